@@ -1,0 +1,4 @@
+//! sim
+
+pub mod trace;
+pub mod workload;
