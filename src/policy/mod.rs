@@ -1,1 +1,247 @@
-//! policy
+//! The policy file, as validated types. A [`Policy`] holds no contradiction, and no default is left open.
+
+mod cluster;
+mod diagnostics;
+mod ladder;
+mod load;
+pub mod locate;
+mod partitions;
+mod pools;
+pub mod prices;
+mod table;
+
+use std::fmt;
+use std::path::PathBuf;
+
+pub use diagnostics::{Diagnostic, PolicyError};
+pub use load::Loaded;
+
+use crate::machines::{self, Capacity, Machine};
+use crate::time::Span;
+
+/// Slurm's `ResumeTimeout` is 16 bits wide, and the two highest values mean something else.
+pub const MAX_RESUME_TIMEOUT: Span = Span::from_secs(65_533);
+/// The shortest and longest life that Google grants a flex-start VM.
+pub const FLEX_RUN_RANGE: (Span, Span) = (Span::from_mins(10), Span::from_hours(7 * 24));
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Policy {
+    pub cluster: String,
+    pub state_dir: PathBuf,
+    pub cloud: CloudSettings,
+    pub slurm: SlurmSettings,
+    pub pools: Vec<Pool>,
+    pub partitions: Vec<Partition>,
+    /// A digest of the file's text, which `status` shows as the policy's version.
+    pub digest: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct CloudSettings {
+    pub project: String,
+    /// Scheme and host, with no path: `https://compute.googleapis.com`.
+    pub endpoint: String,
+    pub poll_interval: Span,
+    pub orphan_grace: Span,
+    /// Pauses after the first, second, … failure in a row. The last one repeats.
+    pub retry_after: Vec<Span>,
+    pub rates: Rates,
+}
+
+/// Calls per minute, per region. Zero is no limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rates {
+    pub writes: u32,
+    pub reads: u32,
+    pub lists: u32,
+    pub operation_reads: u32,
+    /// Operation waits and aggregated lists.
+    pub heavy_reads: u32,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct SlurmSettings {
+    /// Where slurm.conf is, if `SLURM_CONF` does not say.
+    pub conf: Option<PathBuf>,
+    /// Where `scontrol` is, if it is not on the `PATH`.
+    pub bin_dir: Option<PathBuf>,
+    /// Where the hooks are, if not beside `ebbtide`.
+    pub hook_dir: Option<PathBuf>,
+    pub poll_interval: Span,
+    pub resume_timeout: Span,
+    pub suspend_timeout: Span,
+    pub prompt_starts: bool,
+    /// The site's own `PrologSlurmctld`, which ours runs.
+    pub site_prolog: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pool {
+    pub name: String,
+    pub machine_type: String,
+    pub machine: Machine,
+    /// Overrides for the template's `advancedMachineFeatures`.
+    pub threads_per_core: Option<u32>,
+    pub visible_cores: Option<u32>,
+    pub template: String,
+    pub zones: Vec<String>,
+    pub static_count: u32,
+    pub dynamic_max: u32,
+    pub idle_timeout: Span,
+    pub boot_timeout: Span,
+    pub placement: Option<Placement>,
+    pub rungs: Vec<Rung>,
+    /// A job may get its nodes one by one and from several zones.
+    pub best_effort: bool,
+    /// Any VM may serve any later job.
+    pub reuse: bool,
+    pub rdma: bool,
+    pub breaker: Breaker,
+    pub labels: Vec<(String, String)>,
+    pub node_conf: Conf,
+    /// USD per hour for a VM covered by a commitment.
+    pub commitment_price: Option<f64>,
+}
+
+/// One step of the capacity ladder.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rung {
+    pub kind: Capacity,
+    /// How long the rung is retried or queued. Zero is one try per zone.
+    pub wait: Span,
+    pub zones: Vec<String>,
+    pub machine_type: String,
+    pub machine: Machine,
+    pub template: String,
+    /// Present exactly on a reservation rung.
+    pub reservation: Option<ReservationRef>,
+    /// Idle VMs of this rung stay up.
+    pub keep_idle: bool,
+    /// A flex-start VM's life; `None` fits it to the job.
+    pub run_duration: Option<Span>,
+    /// USD per VM-hour, from the policy or else the list. `None` is unknown, never free.
+    pub price: Option<f64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ReservationRef {
+    /// The project that owns it.
+    pub project: String,
+    pub name: String,
+    /// `name` is that of a future reservation, which creates the real one when it begins.
+    pub future: bool,
+    pub block: Option<String>,
+    pub sub_block: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Placement {
+    /// Nodes of different jobs share a placement policy while it has room.
+    pub per_pool: bool,
+    pub max_distance: Option<u8>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Breaker {
+    pub failures: u32,
+    pub trial_after: Span,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Partition {
+    pub name: String,
+    /// Indexes into [`Policy::pools`].
+    pub pools: Vec<usize>,
+    pub default: bool,
+    pub exclusive: bool,
+    pub conf: Conf,
+}
+
+/// Raw `Key=value` settings for one line of slurm.conf.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Conf(pub Vec<(String, String)>);
+
+/// A node as Slurm is told of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NodeShape {
+    pub cpus: u32,
+    pub threads_per_core: u32,
+    pub memory_mib: u64,
+    pub gpus: u32,
+}
+
+impl Policy {
+    pub fn pool(&self, name: &str) -> Option<&Pool> {
+        self.pools.iter().find(|pool| pool.name == name)
+    }
+
+    pub fn partition(&self, name: &str) -> Option<&Partition> {
+        self.partitions.iter().find(|partition| partition.name == name)
+    }
+
+    /// The pause after `failures` failures in a row, counted from one.
+    pub fn retry_after(&self, failures: u32) -> Span {
+        let pauses = &self.cloud.retry_after;
+        pauses[(failures.max(1) as usize).min(pauses.len()) - 1]
+    }
+}
+
+impl Pool {
+    pub fn size(&self) -> u32 {
+        self.static_count + self.dynamic_max
+    }
+
+    /// What a VM of `machine` offers its guest under this pool's settings.
+    pub fn shape_on(&self, machine: &Machine) -> NodeShape {
+        let threads_per_core = self.threads_per_core.unwrap_or(machine.threads_per_core);
+        let cores = self.visible_cores.unwrap_or(machine.vcpus / machine.threads_per_core);
+        // The guest kernel keeps some memory, and Slurm drains a node that reports less than its line says.
+        let reserved = 400 + 30 * (machine.memory_mib / 1024);
+        NodeShape {
+            cpus: cores * threads_per_core,
+            threads_per_core,
+            memory_mib: machine.memory_mib.saturating_sub(reserved).max(1),
+            gpus: machine.gpus,
+        }
+    }
+
+    /// The node's Slurm definition, with `node_conf` applied.
+    pub fn shape(&self) -> NodeShape {
+        let mut shape = self.shape_on(&self.machine);
+        shape.cpus = self.node_conf.number("CPUs").unwrap_or(shape.cpus);
+        shape.memory_mib = self.node_conf.number("RealMemory").unwrap_or(shape.memory_mib);
+        shape
+    }
+
+    /// How many VMs of `rung` one placement policy holds, if the pool places them.
+    pub fn placement_limit(&self, rung: &Rung) -> Option<u32> {
+        self.placement.map(|placement| machines::placement_limit(&rung.machine_type, placement.max_distance))
+    }
+
+    pub fn has(&self, kind: Capacity) -> bool {
+        self.rungs.iter().any(|rung| rung.kind == kind)
+    }
+
+    /// The pool buys Spot VMs, and has something else to offer too.
+    pub fn mixes_spot(&self) -> bool {
+        self.has(Capacity::Spot) && self.rungs.iter().any(|rung| rung.kind != Capacity::Spot)
+    }
+}
+
+impl Conf {
+    /// Slurm's keys ignore case.
+    pub fn get(&self, key: &str) -> Option<&str> {
+        self.0.iter().find(|(name, _)| name.eq_ignore_ascii_case(key)).map(|(_, value)| value.as_str())
+    }
+
+    pub fn number<T: std::str::FromStr>(&self, key: &str) -> Option<T> {
+        self.get(key)?.parse().ok()
+    }
+}
+
+impl fmt::Display for ReservationRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)?;
+        self.block.iter().chain(&self.sub_block).try_for_each(|part| write!(f, "/{part}"))
+    }
+}

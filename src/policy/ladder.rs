@@ -1,0 +1,193 @@
+//! A pool's `capacity` list and its prices. What Google would never sell is refused here.
+
+use super::cluster::{is_project, is_resource_name};
+use super::diagnostics::closest;
+use super::pools::{read_machine, read_machine_type, read_template, read_zones};
+use super::table::{Table, Value};
+use super::{FLEX_RUN_RANGE, Pool, ReservationRef, Rung, prices};
+use crate::machines::{self, Capacity};
+use crate::time::Span;
+
+const MAX_RUNGS: usize = 16;
+const MAX_WAIT: Span = Span::from_hours(30 * 24);
+const MAX_PRICE: f64 = 100_000.0;
+
+pub(super) fn read(pool: &mut Pool, table: &mut Table<'_>, project: &str) {
+    let mut price_table = table.section("price");
+    let mut price = |key| price_table.get(key).and_then(|value| value.number(0.0..=MAX_PRICE));
+    let stated = Capacity::ALL.map(|kind| (kind, price(prices::key(kind))));
+    let list = prices::list(&pool.machine_type);
+    pool.commitment_price = price("commitment").or(list.and_then(|list| list.commit_1y));
+    price_table.finish();
+
+    let mut rungs: Vec<Rung> = match table.get("capacity") {
+        Some(list) => list.list(MAX_RUNGS).iter().filter_map(|item| read_rung(item, pool, project)).collect(),
+        None => {
+            if let Some(cause) = not_sold(Capacity::OnDemand, &pool.machine_type) {
+                table.error(cause, "add a capacity list with a reservation, flex-start or Spot");
+            }
+            vec![plain_rung(Capacity::OnDemand, pool)]
+        }
+    };
+    for rung in &mut rungs {
+        let stated = |kind| stated.iter().find(|entry| entry.0 == kind).and_then(|entry| entry.1);
+        // Without a discount, a reservation is billed at the on-demand rate.
+        let fallback = if rung.kind == Capacity::Reservation { Capacity::OnDemand } else { rung.kind };
+        let of_pool =
+            stated(rung.kind).or(stated(fallback)).filter(|_| rung.machine_type == pool.machine_type);
+        rung.price = rung.price.or(of_pool).or_else(|| prices::list(&rung.machine_type)?.of(rung.kind));
+    }
+    pool.rungs = rungs;
+}
+
+fn plain_rung(kind: Capacity, pool: &Pool) -> Rung {
+    Rung {
+        kind,
+        wait: if kind == Capacity::FlexStart { Span::from_hours(2) } else { Span::ZERO },
+        zones: pool.zones.clone(),
+        machine_type: pool.machine_type.clone(),
+        machine: pool.machine,
+        template: pool.template.clone(),
+        reservation: None,
+        keep_idle: false,
+        run_duration: None,
+        price: None,
+    }
+}
+
+/// A family that we do not know is left for the API to judge.
+fn not_sold(kind: Capacity, machine_type: &str) -> Option<String> {
+    let family = machines::family(machine_type)?;
+    let sold = match kind {
+        Capacity::FlexStart => family.flex_start,
+        Capacity::OnDemand => family.on_demand,
+        Capacity::Reservation | Capacity::Spot => true,
+    };
+    (!sold).then(|| format!("asks for {kind} VMs, which Google does not sell for {machine_type}"))
+}
+
+fn read_kind(value: &Value<'_>) -> Option<Capacity> {
+    let text = value.text()?;
+    let kind = Capacity::from_name(text);
+    if kind.is_none() {
+        let cure = match closest(text, Capacity::ALL.map(Capacity::name)) {
+            Some(meant) => format!("did you mean \"{meant}\"?"),
+            None => "use \"reservation\", \"flex-start\", \"spot\" or \"on-demand\"".to_owned(),
+        };
+        value.error(format!("cannot be {text:?}"), cure);
+    }
+    kind
+}
+
+fn read_rung(item: &Value<'_>, pool: &Pool, project: &str) -> Option<Rung> {
+    let mut table = item.table()?;
+    let Some(kind) = table.get("kind") else {
+        table.error("has no `kind`", "add kind = \"reservation\", \"flex-start\", \"spot\" or \"on-demand\"");
+        return None;
+    };
+    let mut rung = plain_rung(read_kind(&kind)?, pool);
+    let least_wait = if rung.kind == Capacity::FlexStart { Span::from_secs(1) } else { Span::ZERO };
+    rung.wait = table.span("wait", least_wait, MAX_WAIT).unwrap_or(rung.wait);
+    if let Some(value) = table.get("zones") {
+        rung.zones = read_zones(&value);
+        if pool.rdma && rung.zones != pool.zones {
+            value.error("leaves the zone of the pool's RDMA network", "remove it");
+        }
+    }
+    if let Some(value) = table.get("machine_type") {
+        read_other_machine(&value, &mut table, &mut rung, pool);
+    }
+    rung.template = table.get("instance_template").and_then(|v| read_template(&v)).unwrap_or(rung.template);
+    rung.price = table.get("price").and_then(|value| value.number(0.0..=MAX_PRICE));
+    match rung.kind {
+        Capacity::Reservation => {
+            rung.reservation = read_reservation(&mut table, project);
+            // Another project's idle slots are of use to its other consumers.
+            let own = rung.reservation.as_ref().is_some_and(|reservation| reservation.project == project);
+            rung.keep_idle = table.flag("keep_idle").unwrap_or(own);
+        }
+        Capacity::FlexStart => {
+            let value = table.get("run_duration").filter(|value| value.as_text() != Some("job"));
+            rung.run_duration = value.and_then(|value| value.span(FLEX_RUN_RANGE.0, FLEX_RUN_RANGE.1));
+        }
+        Capacity::Spot | Capacity::OnDemand => {}
+    }
+    if let Some(cause) = not_sold(rung.kind, &rung.machine_type) {
+        item.error(cause, "remove this entry, or give it another machine_type");
+    }
+    table.finish();
+    Some(rung)
+}
+
+fn read_other_machine(value: &Value<'_>, table: &mut Table<'_>, rung: &mut Rung, pool: &Pool) {
+    let Some(machine_type) = read_machine_type(value) else { return };
+    if machine_type == pool.machine_type {
+        return;
+    }
+    if let Some(machine) = read_machine(Some(value), &machine_type, table) {
+        let (needed, offered) = (pool.shape(), pool.shape_on(&machine));
+        let fits = offered.cpus >= needed.cpus
+            && offered.memory_mib >= needed.memory_mib
+            && offered.gpus >= needed.gpus
+            && offered.threads_per_core <= machine.threads_per_core;
+        if !fits {
+            let describe = |shape: super::NodeShape| {
+                format!("{} CPUs, {} MiB and {} GPUs", shape.cpus, shape.memory_mib, shape.gpus)
+            };
+            value.error(
+                format!("offers {}, but Slurm is told of {}", describe(offered), describe(needed)),
+                "choose a type that is at least as large, or give it a pool of its own",
+            );
+        }
+        rung.machine = machine;
+    }
+    rung.machine_type = machine_type;
+}
+
+fn read_reservation(table: &mut Table<'_>, project: &str) -> Option<ReservationRef> {
+    let part = |value: Value<'_>| value.name(|name| is_resource_name(name, 63), "give the bare name");
+    let future = table.flag("future").unwrap_or(false);
+    let (block, sub_block) = (table.get("block").and_then(part), table.get("sub_block").and_then(part));
+    let value = table.require("name", "\"my-reservation\"")?;
+    let text = value.text()?;
+    let Some(mut reference) = parse_reservation(text, project) else {
+        let cure = "give a reservation's name, or projects/OWNER/reservations/NAME for a shared one";
+        value.error(format!("cannot be {text:?}"), cure);
+        return None;
+    };
+    reference.future |= future;
+    reference.block = block.or(reference.block);
+    reference.sub_block = sub_block.or(reference.sub_block);
+    if reference.sub_block.is_some() && reference.block.is_none() {
+        table.error("names a sub-block but not its block", "add block = \"NAME\"");
+    }
+    Some(reference)
+}
+
+/// `[projects/P/reservations/]NAME[/reservationBlocks/B[/reservationSubBlocks/S]]`
+fn parse_reservation(text: &str, project: &str) -> Option<ReservationRef> {
+    let parts: Vec<&str> = text.split('/').collect();
+    let (project, future, rest) = match parts[..] {
+        ["projects", owner, kind @ ("reservations" | "futureReservations"), ref rest @ ..]
+            if is_project(owner) =>
+        {
+            (owner, kind != "reservations", rest)
+        }
+        ref rest => (project, false, rest),
+    };
+    let (name, block, sub_block) = match *rest {
+        [name] => (name, None, None),
+        [name, "reservationBlocks", block] => (name, Some(block), None),
+        [name, "reservationBlocks", block, "reservationSubBlocks", sub] => (name, Some(block), Some(sub)),
+        _ => return None,
+    };
+    [name].into_iter().chain(block).chain(sub_block).all(|part| is_resource_name(part, 63)).then(|| {
+        ReservationRef {
+            project: project.to_owned(),
+            name: name.to_owned(),
+            future,
+            block: block.map(str::to_owned),
+            sub_block: sub_block.map(str::to_owned),
+        }
+    })
+}

@@ -1,0 +1,88 @@
+//! Finding the policy, and reading the little of it that a hook needs.
+
+use std::env;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use toml::de::DeTable;
+
+use super::load::read_text;
+
+pub const FILE_NAME: &str = "ebbtide.toml";
+pub const DEFAULT_STATE_DIR: &str = "/var/lib/ebbtide";
+const DEFAULT_FILE: &str = "/etc/ebbtide/ebbtide.toml";
+
+/// The policy file: `flag`, then `EBBTIDE_POLICY`, then beside `SLURM_CONF`, then the default.
+pub fn find(flag: Option<&Path>) -> PathBuf {
+    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let beside_slurm =
+        || Some(variable("SLURM_CONF")?.with_file_name(FILE_NAME)).filter(|file| file.exists());
+    flag.map(Path::to_owned)
+        .or_else(|| variable("EBBTIDE_POLICY"))
+        .or_else(beside_slurm)
+        .unwrap_or_else(|| DEFAULT_FILE.into())
+}
+
+/// What a sandbox puts in place of the policy's endpoint and paths.
+///
+/// It is a file of its own beside the policy, so that no edit of the policy can aim a sandbox at Google.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Redirect {
+    pub endpoint: String,
+    pub state_dir: PathBuf,
+    pub slurm_conf: PathBuf,
+    pub hook_dir: PathBuf,
+}
+
+impl Redirect {
+    pub fn path_beside(policy: &Path) -> PathBuf {
+        policy.with_file_name("ebbtide.sandbox")
+    }
+
+    pub(super) fn beside(policy: &Path) -> io::Result<Option<Redirect>> {
+        match read_text(&Self::path_beside(policy)) {
+            Ok(text) => Ok(Some(serde_json::from_str(&text)?)),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+/// The settings that hooks use. They are read leniently: a bad edit elsewhere must not lose a request.
+#[derive(Debug, PartialEq, Eq)]
+pub struct HookSettings {
+    pub state_dir: PathBuf,
+    pub site_prolog: Option<PathBuf>,
+}
+
+impl HookSettings {
+    pub fn read(policy: &Path) -> HookSettings {
+        let text = read_text(policy).unwrap_or_default();
+        let (document, _) = DeTable::parse_recoverable(text.trim_start_matches('\u{feff}'));
+        let path = |table: &DeTable<'_>, key: &str| {
+            table.get(key)?.get_ref().as_str().map(PathBuf::from).filter(|path| path.is_absolute())
+        };
+        let root = document.get_ref();
+        let redirected = Redirect::beside(policy).ok().flatten().map(|redirect| redirect.state_dir);
+        HookSettings {
+            state_dir: redirected
+                .or_else(|| path(root, "state_dir"))
+                .unwrap_or_else(|| DEFAULT_STATE_DIR.into()),
+            site_prolog: root.get("slurm").and_then(|slurm| path(slurm.get_ref().as_table()?, "site_prolog")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hooks_find_the_spool_in_a_broken_policy() {
+        let dir = tempfile::tempdir().unwrap();
+        let file = dir.path().join(FILE_NAME);
+        std::fs::write(&file, "\u{feff}state_dir = \"/srv/e\"\r\n[pool.a\r\nzones = = 3\r\n").unwrap();
+        assert_eq!(HookSettings::read(&file), HookSettings { state_dir: "/srv/e".into(), site_prolog: None });
+    }
+}

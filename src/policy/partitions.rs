@@ -1,0 +1,102 @@
+//! The `[partition.NAME]` tables, or one partition per pool when there are none.
+
+use super::diagnostics::closest;
+use super::table::{Table, Value};
+use super::{Conf, Partition, Pool};
+
+const MAX_PARTITIONS: usize = 1000;
+
+pub(super) fn read(tables: &Table<'_>, pool_tables: &Table<'_>, pools: &[Pool]) -> Vec<Partition> {
+    let entries = tables.entries();
+    if entries.is_empty() {
+        let own = |(index, pool): (usize, &Pool)| Partition {
+            name: pool.name.clone(),
+            pools: vec![index],
+            default: index == 0,
+            exclusive: false,
+            conf: Conf::default(),
+        };
+        return pools.iter().enumerate().map(own).collect();
+    }
+    if entries.len() > MAX_PARTITIONS {
+        tables.error(format!("names {} partitions", entries.len()), format!("keep at most {MAX_PARTITIONS}"));
+    }
+    let mut partitions: Vec<Partition> = Vec::new();
+    for (name, value) in entries {
+        let Some(partition) = read_partition(name, &value, pools) else { continue };
+        if let Some(other) = partitions.iter().find(|other| other.default && partition.default) {
+            value.error(
+                format!("is the default, and so is `{}`", other.name),
+                "keep default = true on one only",
+            );
+        }
+        partitions.push(partition);
+    }
+    for (name, value) in pool_tables.entries() {
+        if let Some(index) = pools.iter().position(|pool| pool.name == name) {
+            let homes: Vec<&Partition> =
+                partitions.iter().filter(|home| home.pools.contains(&index)).collect();
+            check_membership(&value, &pools[index], &homes);
+        }
+    }
+    partitions
+}
+
+fn read_partition(name: &str, value: &Value<'_>, pools: &[Pool]) -> Option<Partition> {
+    let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c));
+    if !plain || !(1..=64).contains(&name.len()) || name.eq_ignore_ascii_case("default") {
+        value.error(
+            "cannot name a partition",
+            "use up to 64 letters, digits, `_`, `-` and `.`, and not \"default\"",
+        );
+    }
+    let mut table = value.table()?;
+    let mut members = Vec::new();
+    for item in table.require("pools", "[\"my-pool\"]").map(|list| list.list(120)).unwrap_or_default() {
+        let Some(wanted) = item.text() else { continue };
+        match pools.iter().position(|pool| pool.name == wanted) {
+            Some(index) if members.contains(&index) => {
+                item.error(format!("repeats {wanted:?}"), "name it once")
+            }
+            Some(index) => members.push(index),
+            None => {
+                let meant = closest(wanted, pools.iter().map(|pool| pool.name.as_str()));
+                let cure = meant.map_or("add that pool, or remove it here".into(), |name| {
+                    format!("did you mean \"{name}\"?")
+                });
+                item.error(format!("names {wanted:?}, which is not a pool"), cure);
+            }
+        }
+    }
+    let reserved = ["PartitionName", "Nodes", "Default", "SuspendTime", "SuspendTimeout", "ResumeTimeout"];
+    let partition = Partition {
+        name: name.to_owned(),
+        pools: members,
+        default: table.flag("default").unwrap_or(false),
+        exclusive: table.flag("exclusive").unwrap_or(false),
+        conf: table.get("conf").map(|conf| conf.conf(&reserved)).unwrap_or_default(),
+    };
+    table.finish();
+    Some(partition)
+}
+
+fn check_membership(value: &Value<'_>, pool: &Pool, homes: &[&Partition]) {
+    if homes.is_empty() {
+        return value.warn("is in no partition, so no job can use it", "add it to a partition's `pools`");
+    }
+    let Some(exclusive) = homes.iter().find(|home| home.exclusive) else { return };
+    let name = &exclusive.name;
+    if pool.static_count > 0 || homes.iter().any(|home| !home.exclusive) {
+        value.warn(
+            format!(
+                "keeps VMs between jobs, so a job in the exclusive partition `{name}` may get a used one"
+            ),
+            "give that partition a pool of its own, with no static nodes",
+        );
+    } else if let Some(idle) = value.table().and_then(|mut table| table.get("idle_timeout")) {
+        idle.warn(
+            format!("has no effect: in the exclusive partition `{name}`, a VM goes when its job ends"),
+            "remove it, or make the partition non-exclusive",
+        );
+    }
+}
