@@ -21,6 +21,9 @@ impl Time {
     /// Later than any real time, with room left to add any [`Span`].
     pub const NEVER: Time = Time(i64::MAX / 4);
 
+    /// Earlier than any real time.
+    pub const LONG_AGO: Time = Time(i64::MIN / 4);
+
     /// Reads the system clock. The engine, the world and the simulator never call this.
     pub fn now() -> Time {
         let elapsed = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
@@ -41,6 +44,11 @@ impl Time {
 
     pub const fn secs(self) -> i64 {
         self.0.div_euclid(1000)
+    }
+
+    /// Without its fraction of a second, for messages.
+    pub const fn to_second(self) -> Time {
+        Time::from_secs(self.secs())
     }
 
     /// Parses RFC 3339 with any offset.

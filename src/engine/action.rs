@@ -1,0 +1,94 @@
+//! What drivers are told to do. An action is complete: it leaves no choice to the driver.
+
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use super::event::OpenAttempt;
+use super::fleet::{NodeId, NoteId, PoolId, ReservationId, Serial, ZoneId};
+use super::record::Record;
+use crate::machines::Capacity;
+use crate::time::{Span, Time};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Action {
+    /// Comes before the actions that it explains.
+    Record(Record),
+    /// Commands are carried out in order. One that fails is simply asked for again.
+    Slurm(Command, Vec<NodeId>),
+    /// `None` gives the node its placeholder, so that no two nodes share an address.
+    SetAddresses(Vec<(NodeId, Option<Ipv4Addr>)>),
+    /// All the Slurm reservations that we should hold now.
+    Fences(Vec<Fence>),
+    /// Read Slurm after the commands above, with details for these nodes.
+    ReadSlurm {
+        details: Vec<NodeId>,
+    },
+    /// Always answered by `Event::Created`.
+    Create(Create),
+    /// Find out how an attempt ended, without sending it again. Answered by `Event::Created`.
+    Follow(OpenAttempt),
+    /// Cancel a queued attempt. Its `Event::Created` still comes, and may bring a grant.
+    Withdraw(Serial),
+    /// Each is answered by `Event::Deleted`.
+    Delete(Vec<VmTarget>),
+    Inspect(VmTarget),
+    Reset(VmTarget),
+    /// Keep the end of this VM's serial console for `status`.
+    ReadConsole(VmTarget),
+    /// Remove our unused groups, flex templates and placement policies: those numbered below
+    /// `before` and not in `keep`. Answered by `Event::Swept`.
+    Sweep {
+        before: Serial,
+        keep: Vec<Serial>,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Command {
+    Drain(Arc<str>),
+    /// Put back someone else's drain, which a suspension cleared.
+    RestoreDrain(NoteId),
+    /// Clear our own drain, or a DOWN state.
+    Resume,
+    /// Start a node that is off, or restart Slurm's timer for one that is powering up.
+    PowerUp,
+    /// Suspend once idle; a job that slipped in finishes.
+    PowerDown,
+    /// Take no new job, and suspend once idle.
+    Retire(Arc<str>),
+    /// Down and suspend at once. Its jobs are requeued, to start at once or at `not_before`.
+    Fail {
+        reason: Arc<str>,
+        not_before: Option<Time>,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Create {
+    pub attempt: OpenAttempt,
+    pub pool: PoolId,
+    /// Index into the pool's rungs.
+    pub rung: usize,
+    pub reservation: Option<ReservationId>,
+    pub min_count: u32,
+    pub placement: Option<Serial>,
+    /// Flex-start only: the VMs' life, and how long a single VM may queue.
+    pub run_for: Option<Span>,
+    pub queue_for: Option<Span>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct VmTarget {
+    pub node: NodeId,
+    pub zone: ZoneId,
+    pub id: u64,
+    pub capacity: Capacity,
+}
+
+/// No job may be placed on these nodes if it could still be running at `from`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fence {
+    pub from: Time,
+    pub until: Time,
+    pub nodes: Vec<NodeId>,
+}

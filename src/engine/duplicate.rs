@@ -1,0 +1,104 @@
+//! A second VM for one node, in another zone. The one that Slurm talks to stays.
+
+use std::net::Ipv4Addr;
+
+use super::event::{Power, VmFact};
+use super::fleet::{NodeId, ZoneId};
+use super::record::{StopReason, What};
+use super::vm::delete_pause;
+use super::{Engine, Timer};
+use crate::time::Time;
+
+#[derive(Debug)]
+pub(super) struct Duplicate {
+    fact: VmFact,
+    state: State,
+    failures: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum State {
+    Undecided,
+    DeleteAt(Time),
+    Deleting,
+}
+
+impl Engine {
+    pub(super) fn add_duplicate(&mut self, fact: VmFact) {
+        let key = (fact.node, fact.zone);
+        self.duplicates.entry(key).or_insert(Duplicate { fact, state: State::Undecided, failures: 0 });
+        self.out.read_slurm = true;
+    }
+
+    fn duplicates_of(&self, id: NodeId) -> impl Iterator<Item = &Duplicate> {
+        self.duplicates.range((id, ZoneId(0))..=(id, ZoneId(u16::MAX))).map(|(_, duplicate)| duplicate)
+    }
+
+    pub(super) fn has_duplicate(&self, id: NodeId) -> bool {
+        !self.duplicates.is_empty() && self.duplicates_of(id).next().is_some()
+    }
+
+    /// Slurm has `address` for the node.
+    pub(super) fn choose_between_duplicates(&mut self, id: NodeId, address: Option<Ipv4Addr>) {
+        if !self.has_duplicate(id) || !self.reading_is_fresh {
+            return;
+        }
+        let undecided: Vec<VmFact> = self
+            .duplicates_of(id)
+            .filter(|other| other.state == State::Undecided)
+            .map(|other| other.fact)
+            .collect();
+        for mut loser in undecided {
+            self.duplicates.remove(&(id, loser.zone));
+            let node = &self.nodes[id];
+            let in_use = node.view.power == Power::On && address.is_some() && loser.address == address;
+            match node.vm.as_ref().map(|vm| vm.fact) {
+                None => continue,
+                Some(tracked) if in_use && node.live_vm().is_some() => {
+                    self.detach(id);
+                    self.attach(loser, false);
+                    loser = tracked;
+                }
+                // The other is on its way out; the next listing adopts this one.
+                Some(_) if node.live_vm().is_none() => continue,
+                Some(tracked) => self.out.addresses.push((id, tracked.address)),
+            }
+            self.record(id, What::Delete(StopReason::Duplicate));
+            let doomed = Duplicate { fact: loser, state: State::DeleteAt(self.now), failures: 0 };
+            self.duplicates.insert((id, loser.zone), doomed);
+        }
+    }
+
+    pub(super) fn review_duplicates(&mut self) {
+        for duplicate in self.duplicates.values_mut() {
+            match duplicate.state {
+                State::Undecided => {
+                    self.out.details.push(duplicate.fact.node);
+                    self.out.read_slurm = true;
+                }
+                State::DeleteAt(at) if at <= self.now => {
+                    duplicate.state = State::Deleting;
+                    self.out.deletes.push(duplicate.fact.target());
+                }
+                State::DeleteAt(_) | State::Deleting => {}
+            }
+        }
+    }
+
+    /// Returns whether the answer was about a duplicate.
+    pub(super) fn take_duplicate_deletion(&mut self, id: NodeId, zone: ZoneId, gone: bool) -> bool {
+        let Some(duplicate) = self.duplicates.get_mut(&(id, zone)) else { return false };
+        if gone {
+            let node = &mut self.nodes[id];
+            (node.last_vm, node.listing_floor) = (duplicate.fact.id, self.now);
+            self.duplicates.remove(&(id, zone));
+            self.record(id, What::Deleted);
+            self.touch(id);
+        } else {
+            let at = self.now + delete_pause(duplicate.failures);
+            (duplicate.state, duplicate.failures) = (State::DeleteAt(at), duplicate.failures + 1);
+            self.set_timer(at, Timer::Duplicates);
+        }
+        true
+    }
+}

@@ -1,0 +1,177 @@
+//! The facts that drivers report. Any of them may come late or twice, and a hook may not come at all.
+
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use super::fleet::{JobId, NodeId, NoteId, PoolId, ReservationId, Serial, ZoneId};
+use crate::cloud::{Failure, ReservationState, VmStatus};
+use crate::machines::Capacity;
+use crate::policy::Policy;
+use crate::time::{Span, Time};
+
+#[derive(Debug)]
+pub enum Event<'a> {
+    /// Time has reached [`Engine::next_deadline`](super::Engine::next_deadline).
+    Tick,
+    /// Slurm ran the resume hook at `at`.
+    Resume {
+        at: Time,
+        nodes: &'a [NodeId],
+        jobs: &'a [Arc<Job>],
+    },
+    /// Slurm ran the suspend hook or the resume-fail hook at `at`.
+    Suspend {
+        at: Time,
+        nodes: &'a [NodeId],
+    },
+    Slurm(Reading<'a>),
+    /// The `ResumeTimeout` that Slurm really applies to a pool.
+    ResumeTimeout {
+        pool: PoolId,
+        timeout: Span,
+    },
+    /// All that we own in the cloud, once, at start-up. Nothing is done before it and a reading of Slurm.
+    Inventory {
+        vms: &'a [VmFact],
+        open: &'a [OpenAttempt],
+    },
+    /// Our VMs, as a listing begun at `as_of` gave them. It may lag behind the truth.
+    Listing {
+        as_of: Time,
+        vms: &'a [VmFact],
+        unreachable: &'a [ZoneId],
+    },
+    /// The VM `vm` was read by name; `None` means that it is gone.
+    Inspected {
+        node: NodeId,
+        vm: u64,
+        found: Option<VmFact>,
+    },
+    /// An attempt has ended, and exactly `vms` exist. `taken` nodes' names belong to foreign VMs.
+    Created {
+        attempt: Serial,
+        vms: &'a [VmFact],
+        failure: Option<Failure>,
+        taken: &'a [NodeId],
+    },
+    /// The answer to a delete.
+    Deleted {
+        node: NodeId,
+        zone: ZoneId,
+        failure: Option<Failure>,
+    },
+    Reservation {
+        as_of: Time,
+        id: ReservationId,
+        state: ReservationState,
+    },
+    /// The answer to a sweep: whether all that should go has gone.
+    Swept {
+        clean: bool,
+    },
+    Reload(Arc<Policy>),
+    ResetBreaker(PoolId),
+}
+
+/// Slurm's state, as a reading begun at `as_of` gave it.
+#[derive(Debug)]
+pub struct Reading<'a> {
+    pub as_of: Time,
+    /// A node that is left out has not changed.
+    pub nodes: &'a [(NodeId, NodeView)],
+    /// Jobs that wait for nodes to boot. If one job on a node is here, all such jobs on it are.
+    pub jobs: &'a [Arc<Job>],
+    /// For the nodes that [`Action::ReadSlurm`](super::Action::ReadSlurm) named.
+    pub details: &'a [(NodeId, Detail)],
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Power {
+    /// Slurm does not list the node.
+    #[default]
+    Unknown,
+    Off,
+    /// Off, but allocated or asked for: Slurm is about to resume it.
+    Requested,
+    PoweringUp,
+    On,
+    PoweringDown,
+}
+
+/// Who drained or downed a node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Mark {
+    #[default]
+    None,
+    Ours,
+    /// Slurm did, for a fault that a new VM mends.
+    Slurm,
+    /// Slurm did, because the VM is smaller than the node's line says.
+    Mismatch(NoteId),
+    Admin(NoteId),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct NodeView {
+    pub power: Power,
+    /// A job is allocated to it, running or not, or is completing.
+    pub busy: bool,
+    pub down: bool,
+    pub drain: bool,
+    pub mark: Mark,
+    pub unresponsive: bool,
+    /// It will be suspended once it is idle.
+    pub stopping: bool,
+    /// A renewal was asked for, and Slurm has not restarted its timer yet.
+    pub renewing: bool,
+    pub rebooting: bool,
+}
+
+/// What is too dear to read for every node on every poll.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Detail {
+    pub last_busy: Option<Time>,
+    pub address: Option<Ipv4Addr>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Job {
+    pub id: JobId,
+    pub nodes: Vec<NodeId>,
+    /// The resume file does not give these; a reading does.
+    pub terms: Option<Terms>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Terms {
+    /// Its partition gives each job fresh VMs.
+    pub exclusive: bool,
+    pub requeueable: bool,
+    pub limit: Option<Span>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct VmFact {
+    pub node: NodeId,
+    pub zone: ZoneId,
+    /// The cloud's id, which tells a VM from an earlier one of the same name.
+    pub id: u64,
+    pub status: VmStatus,
+    pub address: Option<Ipv4Addr>,
+    pub capacity: Capacity,
+    pub reservation: Option<ReservationId>,
+    pub placement: Option<Serial>,
+    pub created_at: Time,
+    pub started_at: Option<Time>,
+    pub expires_at: Option<Time>,
+}
+
+/// An attempt of an earlier run whose end is not known, from the journal or from the cloud.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct OpenAttempt {
+    pub serial: Serial,
+    pub nodes: Vec<NodeId>,
+    pub zone: ZoneId,
+    pub capacity: Capacity,
+    pub sent_at: Time,
+}

@@ -1,0 +1,157 @@
+//! Names to integers and back. An id never changes its meaning, not even when the policy does.
+
+use crate::policy::ReservationRef;
+
+/// Nodes beyond a pool's size can still be named, up to this index, so that they can be retired.
+const MAX_INDEX: u32 = 65_535;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct NodeId(pub u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PoolId(pub u16);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ZoneId(pub u16);
+
+/// One reservation of the policy, in one zone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ReservationId(pub u16);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct JobId(pub u32);
+
+/// Stands for the text of someone else's drain, which the driver keeps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NoteId(pub u32);
+
+/// Numbers attempts and placement policies. It grows with time, so a restart never repeats one.
+pub type Serial = u64;
+
+#[derive(Debug, Default)]
+pub struct Fleet {
+    cluster: String,
+    pools: Vec<(String, Vec<Option<NodeId>>)>,
+    nodes: Vec<(PoolId, u32)>,
+    zones: Vec<String>,
+    machine_types: Vec<String>,
+    reservations: Vec<(ReservationRef, ZoneId)>,
+}
+
+fn intern<T: PartialEq>(items: &mut Vec<T>, item: T) -> u16 {
+    let index = items.iter().position(|known| *known == item).unwrap_or_else(|| {
+        items.push(item);
+        items.len() - 1
+    });
+    index as u16
+}
+
+impl Fleet {
+    pub(super) fn new(cluster: &str) -> Fleet {
+        Fleet { cluster: cluster.to_owned(), ..Fleet::default() }
+    }
+
+    pub(super) fn add_pool(&mut self, name: &str) -> PoolId {
+        self.pool(name).unwrap_or_else(|| {
+            self.pools.push((name.to_owned(), Vec::new()));
+            PoolId(self.pools.len() as u16 - 1)
+        })
+    }
+
+    pub(super) fn add_node(&mut self, pool: PoolId, index: u32) -> NodeId {
+        let slots = &mut self.pools[usize::from(pool.0)].1;
+        slots.resize(slots.len().max(index as usize + 1), None);
+        *slots[index as usize].get_or_insert_with(|| {
+            self.nodes.push((pool, index));
+            NodeId(self.nodes.len() as u32 - 1)
+        })
+    }
+
+    pub(super) fn add_zone(&mut self, name: &str) -> ZoneId {
+        self.zone(name).unwrap_or_else(|| ZoneId(intern(&mut self.zones, name.to_owned())))
+    }
+
+    pub(super) fn add_machine_type(&mut self, name: &str) -> u16 {
+        intern(&mut self.machine_types, name.to_owned())
+    }
+
+    pub(super) fn add_reservation(&mut self, reference: &ReservationRef, zone: ZoneId) -> ReservationId {
+        ReservationId(intern(&mut self.reservations, (reference.clone(), zone)))
+    }
+
+    /// The pool and index that a name stands for. A domain after the host name is ignored.
+    pub(super) fn parse(&self, name: &str) -> Option<(PoolId, u32)> {
+        let host = name.split('.').next()?;
+        let (pool, digits) = host.strip_prefix(&self.cluster)?.strip_prefix('-')?.rsplit_once('-')?;
+        let canonical = digits == "0" || !digits.starts_with(['0', '+']);
+        let index = digits.parse().ok().filter(|index| canonical && *index <= MAX_INDEX)?;
+        Some((self.pool(pool)?, index))
+    }
+
+    pub fn node(&self, name: &str) -> Option<NodeId> {
+        let (pool, index) = self.parse(name)?;
+        *self.pools[usize::from(pool.0)].1.get(index as usize)?
+    }
+
+    pub fn pool(&self, name: &str) -> Option<PoolId> {
+        self.pools.iter().position(|(known, _)| known == name).map(|index| PoolId(index as u16))
+    }
+
+    pub fn zone(&self, name: &str) -> Option<ZoneId> {
+        self.zones.iter().position(|known| known == name).map(|index| ZoneId(index as u16))
+    }
+
+    pub fn node_count(&self) -> usize {
+        self.nodes.len()
+    }
+
+    pub fn zone_count(&self) -> usize {
+        self.zones.len()
+    }
+
+    /// A pool's nodes, by index.
+    pub fn nodes_of(&self, pool: PoolId) -> impl Iterator<Item = NodeId> + '_ {
+        self.pools[usize::from(pool.0)].1.iter().flatten().copied()
+    }
+
+    /// A node's pool, and its index there.
+    pub fn place_of(&self, node: NodeId) -> (PoolId, u32) {
+        self.nodes[node.0 as usize]
+    }
+
+    pub fn node_name(&self, node: NodeId) -> String {
+        let (pool, index) = self.place_of(node);
+        format!("{}-{}-{index}", self.cluster, self.pool_name(pool))
+    }
+
+    pub fn pool_name(&self, pool: PoolId) -> &str {
+        &self.pools[usize::from(pool.0)].0
+    }
+
+    pub fn zone_name(&self, zone: ZoneId) -> &str {
+        &self.zones[usize::from(zone.0)]
+    }
+
+    pub fn reservation(&self, id: ReservationId) -> (&ReservationRef, ZoneId) {
+        let (reference, zone) = &self.reservations[usize::from(id.0)];
+        (reference, *zone)
+    }
+}
+
+/// Lets a `Vec` be indexed by an id.
+macro_rules! index_by {
+    ($id:ty, $item:ty) => {
+        impl std::ops::Index<$id> for Vec<$item> {
+            type Output = $item;
+            fn index(&self, id: $id) -> &$item {
+                &self.as_slice()[id.0 as usize]
+            }
+        }
+        impl std::ops::IndexMut<$id> for Vec<$item> {
+            fn index_mut(&mut self, id: $id) -> &mut $item {
+                &mut self.as_mut_slice()[id.0 as usize]
+            }
+        }
+    };
+}
+pub(crate) use index_by;

@@ -1,0 +1,170 @@
+//! What the engine knows of one node and its VM.
+
+use std::mem::Discriminant;
+use std::sync::Arc;
+
+use super::action::{Command, VmTarget};
+use super::demand::DemandId;
+use super::event::{Job, NodeView, Terms, VmFact};
+use super::fleet::{JobId, NodeId, NoteId, PoolId, Serial, index_by};
+use super::record::StopReason;
+use crate::time::Time;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Role {
+    Static,
+    Dynamic,
+    /// Beyond the pool's size: it finishes its jobs and is not started again.
+    Surplus,
+}
+
+/// The fields that every reading touches come first, so that they share a cache line.
+#[derive(Debug)]
+#[repr(C)]
+pub(super) struct Node {
+    pub view: NodeView,
+    pub role: Role,
+    /// Up, healthy and wanted by nobody, so a job's start or end needs no review.
+    pub steady: bool,
+    pub pool: PoolId,
+    /// Readings begun before this do not show what we have asked or heard since.
+    pub view_floor: Time,
+    pub idle_since: Time,
+    pub wake_at: Time,
+    pub dirty: bool,
+    pub awaits_reading: bool,
+    /// A job has been waiting for it since it was last resumed.
+    pub claimed: bool,
+    /// Kept out of use while its pool cannot supply it.
+    pub blocked: bool,
+    /// To be started although no job asks for it.
+    pub summoned: bool,
+    /// Its VM has gone, and Slurm does not know yet.
+    pub lost: Option<Loss>,
+    /// VMs lost while booting, since it was last resumed.
+    pub replacements: u8,
+    /// The listing after which it was first seen up without a VM.
+    pub vmless_since: Option<u32>,
+    pub unresponsive_since: Time,
+    /// When Slurm's resume timer last started.
+    pub resumed_at: Time,
+    /// Slurm refuses a VM that started before this. `NEVER` while a renewal is under way.
+    pub oldest_boot: Time,
+    /// The reading that last gave its details.
+    pub detailed_at: Time,
+    pub rest_until: Time,
+    /// Listings begun before this may still show a VM that has gone.
+    pub listing_floor: Time,
+    pub last_vm: u64,
+    /// The widest job that waits for it, and the strictest terms of all that do.
+    pub job: Option<Arc<Job>>,
+    pub terms: Option<Terms>,
+    pub demand: Option<DemandId>,
+    pub attempt: Option<Serial>,
+    pub vm: Option<Vm>,
+    /// A `Command::Fail` that is due.
+    pub failing: Option<Command>,
+    pub asked: Option<(Discriminant<Command>, Time)>,
+    /// Someone else's drain, to be put back if a suspension clears it.
+    pub kept_drain: Option<NoteId>,
+}
+index_by!(NodeId, Node);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Loss {
+    Preempted,
+    Expired,
+    Vanished,
+}
+
+#[derive(Debug)]
+pub(super) struct Vm {
+    pub fact: VmFact,
+    pub phase: Phase,
+    pub registered: bool,
+    /// It serves only the job that it was made for.
+    pub single_use: bool,
+    pub used: bool,
+    /// Whether it counts towards its pool's home zone.
+    pub anchors: bool,
+    /// Why it should go once Slurm lets go of the node.
+    pub stop: Option<StopReason>,
+    pub keep_until: Time,
+    /// Since when, and which listing, it has served no node.
+    pub orphan_since: Option<(Time, u32)>,
+    pub known_since: Time,
+    /// The last listing that showed it.
+    pub listed: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Phase {
+    Starting,
+    Booting {
+        since: Time,
+    },
+    /// Slurm's timer was restarted so that this boot cannot register; a reset follows.
+    Outdated,
+    Ready,
+    Stopped,
+    Deleting(Deletion),
+}
+
+/// A delete that is in flight or, after a failure, due again at `retry_at`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Deletion {
+    pub retry_at: Option<Time>,
+    pub failures: u32,
+}
+
+impl Node {
+    pub fn new(pool: PoolId, role: Role) -> Node {
+        Node {
+            view: NodeView::default(),
+            role,
+            steady: false,
+            pool,
+            view_floor: Time::EPOCH,
+            idle_since: Time::EPOCH,
+            wake_at: Time::NEVER,
+            dirty: false,
+            awaits_reading: false,
+            claimed: false,
+            blocked: false,
+            summoned: false,
+            lost: None,
+            replacements: 0,
+            vmless_since: None,
+            unresponsive_since: Time::EPOCH,
+            resumed_at: Time::LONG_AGO,
+            oldest_boot: Time::LONG_AGO,
+            detailed_at: Time::LONG_AGO,
+            rest_until: Time::LONG_AGO,
+            listing_floor: Time::LONG_AGO,
+            last_vm: 0,
+            job: None,
+            terms: None,
+            demand: None,
+            attempt: None,
+            vm: None,
+            failing: None,
+            asked: None,
+            kept_drain: None,
+        }
+    }
+
+    pub fn job_id(&self) -> Option<JobId> {
+        self.job.as_ref().map(|job| job.id)
+    }
+
+    /// Its VM, unless that has stopped or is being deleted.
+    pub fn live_vm(&self) -> Option<&Vm> {
+        self.vm.as_ref().filter(|vm| !matches!(vm.phase, Phase::Stopped | Phase::Deleting(_)))
+    }
+}
+
+impl VmFact {
+    pub(super) fn target(&self) -> VmTarget {
+        VmTarget { node: self.node, zone: self.zone, id: self.id, capacity: self.capacity }
+    }
+}

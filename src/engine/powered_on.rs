@@ -1,0 +1,194 @@
+//! A node that is up: notice its registration and its faults, and decide when it goes.
+
+use super::Engine;
+use super::action::Command;
+use super::event::Mark;
+use super::fleet::NodeId;
+use super::node::{Loss, Phase, Role};
+use super::record::{Note, StopReason, What};
+use crate::machines::Capacity;
+use crate::time::{Span, Time};
+
+/// A late kill message for the lost VM could otherwise hit the same job on the next one.
+const REST_AFTER_LOSS: Span = Span::from_secs(20);
+const MAX_RENEWAL_LEAD: Span = Span::from_hours(1);
+
+impl Engine {
+    pub(super) fn review_on(&mut self, id: NodeId) {
+        // A forced power-down passes through "on and down", which is no registration.
+        if !self.nodes[id].view.down {
+            self.notice_registration(id);
+        }
+        self.nodes[id].job = None;
+        self.notice_faults(id);
+        if self.press_failure(id) {
+            return;
+        }
+        let node = &mut self.nodes[id];
+        let view = node.view;
+        if view.stopping {
+            node.asked = None;
+            return;
+        }
+        if let Some(vm) = &mut node.vm {
+            vm.used |= view.busy;
+            // Whatever was asked has been taken back, or never happened.
+            let wanted = vm.stop == Some(StopReason::SlotWanted) && !view.busy;
+            if !wanted && self.reading_is_fresh && self.read_at > node.view_floor {
+                vm.stop = None;
+            }
+        }
+        if self.retire_after_job(id) || (!view.busy && self.review_idle(id)) {
+            return;
+        }
+        let node = &self.nodes[id];
+        if view.drain && view.mark == Mark::Ours && node.kept_drain.is_none() {
+            if self.ask(id, Command::Resume) {
+                self.note(id, Note::Resumed, "it is up, so there is no reason to keep it drained");
+            }
+            return;
+        }
+        let plain = node.live_vm().is_some_and(|vm| vm.fact.expires_at.is_none() && vm.stop.is_none());
+        let steady = plain && view.mark == Mark::None && !view.unresponsive && !self.is_single_use(id);
+        let node = &mut self.nodes[id];
+        (node.steady, node.asked) = (steady && node.role != Role::Surplus, None);
+    }
+
+    fn notice_registration(&mut self, id: NodeId) {
+        let now = self.now;
+        let node = &mut self.nodes[id];
+        let Some(vm) = &mut node.vm else { return };
+        let since = match vm.phase {
+            Phase::Booting { since } => since,
+            Phase::Starting | Phase::Outdated => vm.fact.created_at,
+            Phase::Ready | Phase::Stopped | Phase::Deleting(_) => return,
+        };
+        (vm.phase, vm.registered, vm.orphan_since) = (Phase::Ready, true, None);
+        // It got there before the failure was sent, so a job may be running now.
+        if node.asked.is_none() {
+            node.failing = None;
+        }
+        let (pool, created_at) = (node.pool, vm.fact.created_at);
+        if node.resumed_at > Time::LONG_AGO || node.job.is_some() {
+            self.record(id, What::Registered { boot: now - since });
+        }
+        self.count_good_boot(pool, created_at);
+    }
+
+    fn notice_faults(&mut self, id: NodeId) {
+        let node = &self.nodes[id];
+        let view = node.view;
+        let boot_timeout = self.pools[node.pool].config.boot_timeout;
+        if node.failing.is_some() || (view.down && view.stopping) {
+            return;
+        }
+        let gone = node.vm.is_some() && node.live_vm().is_none();
+        let reason = if node.lost.is_some() || gone {
+            let loss = node.lost;
+            self.nodes[id].rest_until = self.now + REST_AFTER_LOSS;
+            match loss {
+                Some(Loss::Preempted) => "its Spot VM was preempted",
+                Some(Loss::Expired) => "its VM reached the end of its run duration",
+                Some(Loss::Vanished) | None => "its VM was deleted or stopped",
+            }
+        } else if view.down && matches!(view.mark, Mark::Slurm | Mark::Ours | Mark::None) {
+            "Slurm marked it down; it gets a new VM"
+        } else if node.vm.is_none() && node.attempt.is_none() && self.lacks_vm_for_certain(id) {
+            "it has no VM"
+        } else if view.unresponsive && !view.busy && view.mark == Mark::None {
+            if !self.due(id, self.nodes[id].unresponsive_since + boot_timeout) {
+                return;
+            }
+            "slurmd stopped answering"
+        } else {
+            return;
+        };
+        if self.confirmed(id) {
+            self.fail(id, reason.into(), None);
+        }
+    }
+
+    /// We never saw this node's VM. While a job runs and slurmd answers, the VM exists, wherever it is.
+    fn lacks_vm_for_certain(&mut self, id: NodeId) -> bool {
+        let node = &mut self.nodes[id];
+        let since = *node.vmless_since.get_or_insert(self.listings);
+        self.listings >= since + 2 && (node.view.unresponsive || !node.view.busy)
+    }
+
+    pub(super) fn is_single_use(&self, id: NodeId) -> bool {
+        let node = &self.nodes[id];
+        let exclusive = self.pools[node.pool].exclusive || node.terms.is_some_and(|terms| terms.exclusive);
+        node.role != Role::Static && (exclusive || node.vm.as_ref().is_some_and(|vm| vm.single_use))
+    }
+
+    /// Closes a node to new jobs if the one that it has is its last. Returns whether that is so.
+    pub(super) fn retire_after_job(&mut self, id: NodeId) -> bool {
+        let node = &self.nodes[id];
+        let reason = match node.role {
+            _ if !node.view.busy => return false,
+            Role::Surplus => StopReason::Surplus,
+            _ if self.is_single_use(id) => StopReason::SingleUse,
+            Role::Static | Role::Dynamic => return false,
+        };
+        let closed = node.view.stopping || node.kept_drain.is_some();
+        if !closed && self.ask(id, Command::Retire(reason.text().into())) {
+            self.stop_for(id, reason);
+        }
+        true
+    }
+
+    /// Returns whether the node is going.
+    fn review_idle(&mut self, id: NodeId) -> bool {
+        let node = &self.nodes[id];
+        let vm = node.vm.as_ref();
+        let reserved = vm.and_then(|vm| vm.fact.reservation);
+        let at_once = match node.role {
+            Role::Surplus => Some(StopReason::Surplus),
+            _ if node.view.drain && node.view.mark == Mark::Slurm => Some(StopReason::Faulty),
+            _ if vm.is_some_and(|vm| vm.stop == Some(StopReason::SlotWanted)) => Some(StopReason::SlotWanted),
+            _ if vm.is_some_and(|vm| vm.used) && self.is_single_use(id) => Some(StopReason::SingleUse),
+            Role::Static | Role::Dynamic => self.is_expiring(id).then_some(StopReason::Expiring),
+        };
+        if reserved.is_some() {
+            self.look_again();
+        }
+        let Some(reason) = at_once.or_else(|| self.idle_verdict(id)) else { return false };
+        if self.ask(id, Command::PowerDown) {
+            self.stop_for(id, reason);
+        }
+        true
+    }
+
+    /// Little fits into the last tenth of a VM's life, so an idle one makes way for a new one.
+    fn is_expiring(&mut self, id: NodeId) -> bool {
+        let Some(fact) = self.nodes[id].vm.as_ref().map(|vm| vm.fact) else { return false };
+        let Some(end) = fact.expires_at.filter(|_| fact.capacity == Capacity::FlexStart) else {
+            return false;
+        };
+        let life = end - fact.started_at.unwrap_or(fact.created_at);
+        self.due(id, end - (life / 10).min(MAX_RENEWAL_LEAD))
+    }
+
+    fn idle_verdict(&mut self, id: NodeId) -> Option<StopReason> {
+        let node = &self.nodes[id];
+        let pool = &mut self.pools[node.pool];
+        let timeout = pool.config.idle_timeout;
+        let mut deadline = node.idle_since + timeout;
+        match node.vm.as_ref().and_then(|vm| vm.fact.reservation) {
+            _ if node.role == Role::Static => return None,
+            Some(reservation) if pool.keeps_idle(reservation) => return None,
+            // Its slot is paid for anyway, so VMs that cost money go first.
+            Some(_) => deadline = deadline.max(pool.paid_idle_until),
+            None => pool.paid_idle_until = pool.paid_idle_until.max(deadline),
+        }
+        // A short job may have come and gone between two readings; the details tell.
+        (self.due(id, deadline) && self.confirmed_in_detail(id)).then_some(StopReason::Idle(timeout))
+    }
+
+    fn stop_for(&mut self, id: NodeId, reason: StopReason) {
+        self.record(id, What::PowerDown(reason));
+        if let Some(vm) = &mut self.nodes[id].vm {
+            vm.stop = Some(reason);
+        }
+    }
+}

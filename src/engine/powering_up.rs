@@ -1,0 +1,184 @@
+//! A node that Slurm is waiting for: get it a VM, keep Slurm's timer alive, and watch the boot.
+
+use super::Engine;
+use super::action::{Action, Command};
+use super::event::Mark;
+use super::fleet::NodeId;
+use super::node::{Loss, Phase, Role};
+use super::record::{Note, StopReason};
+use crate::time::{Span, Time};
+
+/// Time allowed between a request and a running VM, when the timer is renewed or an old VM is found.
+const PROVISION_ALLOWANCE: Span = Span::from_mins(5);
+const STUCK_STARTING_AFTER: Span = Span::from_mins(30);
+/// Slurm compares boot times in whole seconds.
+const BOOT_TIME_SLACK: Span = Span::from_secs(1);
+const MAX_REPLACEMENTS: u8 = 3;
+
+impl Engine {
+    pub(super) fn review_powering_up(&mut self, id: NodeId) {
+        let node = &mut self.nodes[id];
+        node.claimed |= node.view.busy && node.job.is_some();
+        if node.view.down && !matches!(node.view.mark, Mark::Admin(_)) && node.failing.is_none() {
+            self.fail(id, "it was down while powering up".into(), None);
+        }
+        if self.press_failure(id) || !self.absorb_loss(id) || !self.settle_renewal(id) {
+            return;
+        }
+        let node = &mut self.nodes[id];
+        let Some(vm) = &mut node.vm else { return self.await_vm(id) };
+        vm.orphan_since = None;
+        match vm.phase {
+            Phase::Deleting(_) => self.await_vm(id),
+            Phase::Stopped if node.attempt.is_some() => {}
+            Phase::Ready | Phase::Stopped => {
+                let reason = if vm.phase == Phase::Ready { StopReason::Stale } else { StopReason::Stopped };
+                if self.confirmed(id) {
+                    self.delete(id, reason);
+                }
+            }
+            Phase::Starting => {
+                let deadline = vm.fact.created_at + STUCK_STARTING_AFTER;
+                if node.attempt.is_none() && self.due(id, deadline) {
+                    return self.fail(
+                        id,
+                        format!("its VM did not start within {STUCK_STARTING_AFTER}").into(),
+                        None,
+                    );
+                }
+                self.keep_timer_alive(id);
+            }
+            Phase::Booting { since } => self.watch_boot(id, since),
+            Phase::Outdated => self.reset(id),
+        }
+    }
+
+    /// A VM lost before it registered is replaced behind the node's name. Returns whether to go on.
+    fn absorb_loss(&mut self, id: NodeId) -> bool {
+        let Some(loss) = self.nodes[id].lost else { return true };
+        if !self.confirmed(id) {
+            return false;
+        }
+        let node = &mut self.nodes[id];
+        node.lost = None;
+        node.replacements += 1;
+        if node.replacements > MAX_REPLACEMENTS {
+            let fate = if loss == Loss::Preempted { "preempted" } else { "lost" };
+            self.fail(
+                id,
+                format!("{} VMs in a row were {fate} while booting", MAX_REPLACEMENTS + 1).into(),
+                None,
+            );
+            return false;
+        }
+        true
+    }
+
+    /// Notes when a renewal has taken effect. Returns false while a VM's fate hangs on that.
+    fn settle_renewal(&mut self, id: NodeId) -> bool {
+        let node = &mut self.nodes[id];
+        if node.view.renewing {
+            node.oldest_boot = Time::NEVER;
+        } else if node.oldest_boot == Time::NEVER {
+            if self.reading_is_fresh && self.read_at >= node.view_floor {
+                (node.oldest_boot, node.asked) = (self.now, None);
+            } else {
+                self.await_reading(id);
+            }
+        }
+        let node = &self.nodes[id];
+        node.oldest_boot != Time::NEVER || node.live_vm().is_none()
+    }
+
+    fn await_vm(&mut self, id: NodeId) {
+        let node = &self.nodes[id];
+        let creating = node.attempt.is_some_and(|serial| !self.attempts[&serial].is_queued());
+        let cancelled = node.claimed && !node.view.busy && node.role != Role::Static;
+        if node.role == Role::Surplus && !creating {
+            return self.fail(id, "the pool has shrunk, and no longer has this node".into(), None);
+        }
+        // Slurm calls no hook for a job that is cancelled now. A VM that is on its way may as well come.
+        if cancelled && !creating {
+            if self.confirmed(id) {
+                self.fail(id, "no job waits for it any more".into(), None);
+            }
+            return;
+        }
+        match node.demand {
+            Some(demand) => self.touch_demand(demand),
+            None if node.attempt.is_none() && node.vm.is_none() => self.unassigned.push(id),
+            None => {}
+        }
+        self.keep_timer_alive(id);
+    }
+
+    /// Restarts Slurm's timer early enough that a VM granted just before still has time to boot.
+    fn keep_timer_alive(&mut self, id: NodeId) {
+        let node = &mut self.nodes[id];
+        let pool = &self.pools[node.pool];
+        let timeout = pool.resume_timeout;
+        let slack = (timeout - pool.config.boot_timeout - PROVISION_ALLOWANCE).max(timeout / 4);
+        if node.resumed_at == Time::LONG_AGO {
+            // How far the timer has run is unknown. A quick create is not worth racing.
+            node.resumed_at = self.now - slack + (slack / 4).min(PROVISION_ALLOWANCE / 5);
+        }
+        let at = node.resumed_at + slack;
+        if !node.view.renewing && self.due(id, at) && self.renew(id) {
+            self.note(id, Note::Renewed, "restarted Slurm's resume timer, as no VM is running yet");
+            self.due(id, self.now + slack);
+        }
+    }
+
+    fn renew(&mut self, id: NodeId) -> bool {
+        self.nodes[id].asked = None;
+        let sent = self.ask(id, Command::PowerUp);
+        if sent {
+            let node = &mut self.nodes[id];
+            (node.resumed_at, node.oldest_boot) = (self.now, Time::NEVER);
+        }
+        sent
+    }
+
+    fn watch_boot(&mut self, id: NodeId, since: Time) {
+        let node = &self.nodes[id];
+        if since < node.oldest_boot + BOOT_TIME_SLACK {
+            // It may or may not be refused. After one more renewal it will be, so a reset harms no job.
+            if self.renew(id) {
+                self.vm_mut(id).phase = Phase::Outdated;
+            }
+            return;
+        }
+        if node.attempt.is_none() {
+            self.leave_demand(id);
+        }
+        let node = &self.nodes[id];
+        let timeout = self.pools[node.pool].config.boot_timeout;
+        if node.claimed && !node.view.busy && self.is_single_use(id) {
+            if self.confirmed(id) {
+                self.fail(id, "no job waits for it any more".into(), None);
+            }
+        } else if !self.due(id, since + timeout) {
+            self.retire_after_job(id);
+        } else if self.confirmed(id) {
+            self.count_failed_boot(id);
+            self.fail(
+                id,
+                format!("its VM ran for {timeout} (boot_timeout) and slurmd never registered").into(),
+                None,
+            );
+        }
+    }
+
+    fn reset(&mut self, id: NodeId) {
+        if self.confirmed(id) {
+            let now = self.now;
+            self.nodes[id].oldest_boot = Time::LONG_AGO;
+            let vm = self.vm_mut(id);
+            (vm.phase, vm.stop) = (Phase::Booting { since: now }, None);
+            let target = vm.fact.target();
+            self.note(id, Note::Reset, "Slurm refuses a VM that booted before its latest resume request");
+            self.out.others.push(Action::Reset(target));
+            self.touch(id);
+        }
+    }
+}

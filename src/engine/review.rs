@@ -1,0 +1,164 @@
+//! Brings what was touched in line with what is known, and is the only way to ask Slurm for anything.
+
+use std::mem::{discriminant, take};
+use std::sync::Arc;
+
+use super::action::Command;
+use super::event::Power;
+use super::fleet::NodeId;
+use super::record::{Note, StopReason, What};
+use super::{Engine, Timer};
+use crate::time::{Span, Time};
+
+/// How long a command may take to show in Slurm before it is sent again.
+const ASK_AGAIN_AFTER: Span = Span::from_secs(10);
+
+impl Engine {
+    pub(super) fn review_all(&mut self) {
+        loop {
+            if let Some(pool) = self.dirty_pools.pop() {
+                self.review_pool(pool);
+            } else if !self.dirty_nodes.is_empty() {
+                let mut batch = take(&mut self.dirty_nodes);
+                batch.sort_unstable();
+                for id in batch.drain(..) {
+                    self.nodes[id].dirty = false;
+                    self.review(id);
+                }
+                if self.dirty_nodes.is_empty() {
+                    self.dirty_nodes = batch;
+                }
+            } else if !self.unassigned.is_empty() {
+                self.form_demands();
+            } else if let Some(demand) = self.dirty_demands.pop_front() {
+                self.advance(demand);
+            } else {
+                return;
+            }
+        }
+    }
+
+    fn review(&mut self, id: NodeId) {
+        self.nodes[id].steady = false;
+        self.retry_deletion(id);
+        let view = self.nodes[id].view;
+        if view.rebooting {
+            return;
+        }
+        if view.power != Power::PoweringUp {
+            self.leave_demand(id);
+        }
+        if !matches!(view.power, Power::PoweringUp | Power::Requested) {
+            self.forget_claim(id);
+        }
+        match view.power {
+            Power::Unknown | Power::Off | Power::PoweringDown => self.review_off(id),
+            Power::Requested => {}
+            Power::PoweringUp => self.review_powering_up(id),
+            Power::On => self.review_on(id),
+        }
+    }
+
+    fn forget_claim(&mut self, id: NodeId) {
+        let node = &mut self.nodes[id];
+        if take(&mut node.claimed)
+            && let Some(vm) = &mut node.vm
+        {
+            vm.used = true;
+            vm.single_use |= node.terms.is_some_and(|terms| terms.exclusive);
+        }
+        node.terms = None;
+        // The record of its registration names the job.
+        if node.view.power != Power::On {
+            node.job = None;
+        }
+    }
+
+    pub(super) fn touch(&mut self, id: NodeId) {
+        if !std::mem::replace(&mut self.nodes[id].dirty, true) {
+            self.dirty_nodes.push(id);
+        }
+    }
+
+    /// Whether `at` has come. If not, the node is reviewed when it does.
+    pub(super) fn due(&mut self, id: NodeId, at: Time) -> bool {
+        if at > self.now && at < self.nodes[id].wake_at {
+            self.nodes[id].wake_at = at;
+            self.set_timer(at, Timer::Node(id));
+        }
+        at <= self.now
+    }
+
+    /// Whether this step's reading shows the node as it is. If not, the node is reviewed after the next.
+    pub(super) fn confirmed(&mut self, id: NodeId) -> bool {
+        let fresh = self.reading_is_fresh && self.read_at >= self.nodes[id].view_floor;
+        if !fresh {
+            self.await_reading(id);
+            self.out.read_slurm = true;
+        }
+        fresh
+    }
+
+    /// Like [`Self::confirmed`], for a reading with the node's details.
+    pub(super) fn confirmed_in_detail(&mut self, id: NodeId) -> bool {
+        if self.confirmed(id) && self.nodes[id].detailed_at == self.read_at {
+            return true;
+        }
+        self.await_reading(id);
+        self.out.details.push(id);
+        self.out.read_slurm = true;
+        false
+    }
+
+    pub(super) fn await_reading(&mut self, id: NodeId) {
+        if !std::mem::replace(&mut self.nodes[id].awaits_reading, true) {
+            self.awaiting_reading.push(id);
+        }
+    }
+
+    /// Sends a command, unless it was only just sent or the node's state is not confirmed.
+    /// Returns true the first time that it goes out, which is when the caller records why.
+    pub(super) fn ask(&mut self, id: NodeId, command: Command) -> bool {
+        let kind = discriminant(&command);
+        let repeated = self.nodes[id].asked.filter(|(asked, _)| *asked == kind);
+        if repeated.is_some_and(|(_, at)| !self.due(id, at + ASK_AGAIN_AFTER)) || !self.confirmed(id) {
+            return false;
+        }
+        let node = &mut self.nodes[id];
+        (node.asked, node.view_floor) = (Some((kind, self.now)), self.now);
+        self.out.command(command, id);
+        // The reading that follows shows whether it worked.
+        self.await_reading(id);
+        repeated.is_none()
+    }
+
+    /// Marks a node to be failed, with its VM if it has one.
+    pub(super) fn fail(&mut self, id: NodeId, reason: Arc<str>, not_before: Option<Time>) {
+        self.leave_demand(id);
+        self.nodes[id].failing.get_or_insert(Command::Fail { reason, not_before });
+        self.touch(id);
+    }
+
+    /// Carries out a failure that is due. Returns whether there is one.
+    pub(super) fn press_failure(&mut self, id: NodeId) -> bool {
+        let node = &self.nodes[id];
+        let Some(command @ Command::Fail { reason, .. }) = &node.failing else { return false };
+        let (command, reason) = (command.clone(), reason.clone());
+        if !(node.view.down && node.view.stopping) && self.ask(id, command) {
+            self.note(id, Note::Failed, reason);
+            if let Some(vm) = &mut self.nodes[id].vm {
+                vm.stop = Some(StopReason::Failed);
+            }
+        }
+        true
+    }
+
+    pub(super) fn record(&mut self, id: NodeId, what: What) {
+        let node = &self.nodes[id];
+        self.out.record_node(node.pool, id, node.job_id(), what);
+    }
+
+    pub(super) fn note(&mut self, id: NodeId, note: Note, text: impl Into<Arc<str>>) {
+        self.record(id, What::Note(note, text.into()));
+    }
+}

@@ -1,0 +1,230 @@
+//! The engine's knowledge, for `status` and `why`. Nothing here changes it.
+
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::Engine;
+use super::event::{Mark, Power};
+use super::fleet::{JobId, NodeId, NoteId, PoolId, ReservationId, ZoneId};
+use super::memory::OpenBreaker;
+use super::node::{Node, Phase, Role};
+use crate::cloud::ReservationState;
+use crate::machines::Capacity;
+use crate::time::Time;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum NodeState {
+    Busy,
+    Idle,
+    Booting,
+    Creating,
+    Waiting,
+    Draining,
+    Deleting,
+    Off,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct NodeStatus {
+    pub state: NodeState,
+    pub is_static: bool,
+    pub is_surplus: bool,
+    pub known_to_slurm: bool,
+    pub vm: Option<(ZoneId, Capacity)>,
+    pub address: Option<Ipv4Addr>,
+    pub expires_at: Option<Time>,
+    /// The job that waits for it.
+    pub job: Option<JobId>,
+    /// When it began to wait for capacity.
+    pub waiting_since: Option<Time>,
+    /// Someone else's drain.
+    pub drain: Option<NoteId>,
+}
+
+#[derive(Clone, Debug)]
+pub struct PoolStatus {
+    /// Why, until when, and from which size of request.
+    pub blocked: Option<(Arc<str>, Time, u32)>,
+    pub breaker: Option<OpenBreaker>,
+    pub reservations: Vec<ReservationStatus>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct ReservationStatus {
+    pub id: ReservationId,
+    pub state: ReservationState,
+    /// VMs of ours in it.
+    pub ours: u32,
+}
+
+impl NodeState {
+    pub const ALL: [NodeState; 8] = [
+        Self::Busy,
+        Self::Idle,
+        Self::Booting,
+        Self::Creating,
+        Self::Waiting,
+        Self::Draining,
+        Self::Deleting,
+        Self::Off,
+    ];
+
+    pub fn name(self) -> &'static str {
+        ["busy", "idle", "booting", "creating", "waiting", "draining", "deleting", "off"][self as usize]
+    }
+}
+
+impl Engine {
+    pub fn node_status(&self, id: NodeId) -> NodeStatus {
+        let node = &self.nodes[id];
+        let fact = node.vm.as_ref().map(|vm| vm.fact);
+        NodeStatus {
+            state: self.state_of(node),
+            is_static: node.role == Role::Static,
+            is_surplus: node.role == Role::Surplus,
+            known_to_slurm: node.view.power != Power::Unknown,
+            vm: fact.map(|fact| (fact.zone, fact.capacity)),
+            address: fact.and_then(|fact| fact.address),
+            expires_at: fact.and_then(|fact| fact.expires_at),
+            job: node.job_id(),
+            waiting_since: node
+                .demand
+                .and_then(|demand| self.demands.get(&demand))
+                .map(|demand| demand.since),
+            drain: node.kept_drain,
+        }
+    }
+
+    fn state_of(&self, node: &Node) -> NodeState {
+        let view = node.view;
+        match (node.vm.as_ref().map(|vm| vm.phase), view.power) {
+            (Some(Phase::Deleting(_) | Phase::Stopped), _) => NodeState::Deleting,
+            (Some(_), Power::Off | Power::PoweringDown | Power::Unknown) => NodeState::Draining,
+            (Some(Phase::Starting), _) => NodeState::Creating,
+            (Some(Phase::Booting { .. } | Phase::Outdated), _) => NodeState::Booting,
+            // A VM for one job is closed to others from the start, which is no news.
+            (Some(_), _) if view.busy && node.role != Role::Surplus && node.kept_drain.is_none() => {
+                NodeState::Busy
+            }
+            (Some(_), _) if view.stopping || view.mark != Mark::None => NodeState::Draining,
+            (Some(_), _) => NodeState::Idle,
+            (None, _) if node.attempt.is_some_and(|serial| !self.attempts[&serial].is_queued()) => {
+                NodeState::Creating
+            }
+            (None, Power::PoweringUp | Power::Requested) => NodeState::Waiting,
+            (None, _) => NodeState::Off,
+        }
+    }
+
+    pub fn pool_status(&self, id: PoolId) -> PoolStatus {
+        let pool = &self.pools[id];
+        let status = |id| {
+            let slots = &self.reservations[id];
+            ReservationStatus { id, state: slots.state, ours: slots.members.len() as u32 }
+        };
+        PoolStatus {
+            blocked: pool
+                .block
+                .reason
+                .clone()
+                .map(|why| (why, pool.block.backoff.until, pool.block.backoff.size)),
+            breaker: pool.breaker.open,
+            reservations: pool.reservations().map(status).collect(),
+        }
+    }
+
+    /// The reservations that the policy in force names.
+    pub fn reservations_in_use(&self) -> Vec<ReservationId> {
+        let pools = self.pools.iter().filter(|pool| self.policy.pool(&pool.config.name).is_some());
+        let mut ids: Vec<ReservationId> = pools.flat_map(|pool| pool.reservations()).collect();
+        ids.sort_unstable();
+        ids.dedup();
+        ids
+    }
+
+    /// The reservation that a pool's rung draws on in a zone.
+    pub fn reservation_of(&self, pool: PoolId, rung: usize, zone: ZoneId) -> Option<ReservationId> {
+        self.pools[pool].rungs.get(rung)?.sources.iter().find(|source| source.zone == zone)?.reservation
+    }
+
+    /// Whether some VM may register at any moment.
+    pub fn is_booting(&self, id: NodeId) -> bool {
+        self.nodes[id].vm.as_ref().is_some_and(|vm| matches!(vm.phase, Phase::Booting { .. }))
+    }
+
+    /// What happens to the node next, in words, and when if that is known.
+    pub fn next_for(&self, id: NodeId) -> (String, Option<Time>) {
+        let node = &self.nodes[id];
+        let pool = &self.pools[node.pool];
+        let wake = (node.wake_at != Time::NEVER).then_some(node.wake_at);
+        let say = |text: &str, at| (text.to_owned(), at);
+        if let Some(demand) = node.demand.and_then(|demand| self.demands.get(&demand)) {
+            let rungs = &pool.config.rungs;
+            let kind = rungs[demand.progress.rung].kind;
+            let then = rungs
+                .get(demand.progress.rung + 1)
+                .map_or("fail the node".into(), |next| format!("try {}", next.kind));
+            let attempt = demand.attempt.map(|serial| &self.attempts[&serial]);
+            let wake = (demand.wake_at != Time::NEVER).then_some(demand.wake_at);
+            return match attempt {
+                Some(attempt) if attempt.is_queued() => (
+                    format!("wait in the flex-start queue; if it is not granted, {then}"),
+                    attempt.queue_until,
+                ),
+                Some(attempt) => (format!("wait for the {} request to finish", attempt.open.capacity), None),
+                None if node.vm.is_some() => say("create a VM once its last one has gone", None),
+                None if demand.progress.freeing_since.is_some() => {
+                    say("take reserved slots as they come free", None)
+                }
+                None => (format!("ask for {kind} again; when its wait is over, {then}"), wake),
+            };
+        }
+        match (self.state_of(node), node.vm.as_ref()) {
+            (NodeState::Booting, Some(vm)) => {
+                let since = if let Phase::Booting { since } = vm.phase { since } else { self.now };
+                say(
+                    "wait for slurmd to register, or else fail the node",
+                    Some(since + pool.config.boot_timeout),
+                )
+            }
+            (NodeState::Creating | NodeState::Waiting | NodeState::Booting, _) => {
+                say("wait for its VM to start", None)
+            }
+            (NodeState::Busy, _) if node.view.stopping => say("delete its VM when the job ends", None),
+            (NodeState::Busy, _) => say("stay up while it has a job", None),
+            (NodeState::Idle, _) if node.role == Role::Static => say("stay up, as it is static", None),
+            (NodeState::Idle, vm)
+                if vm.and_then(|vm| vm.fact.reservation).is_some_and(|id| pool.keeps_idle(id)) =>
+            {
+                say("stay up, as its reservation is paid for anyway", None)
+            }
+            (NodeState::Idle, _) => {
+                say("power down unless a job comes", Some(node.idle_since + pool.config.idle_timeout))
+            }
+            (NodeState::Off | NodeState::Draining, _) if node.kept_drain.is_some() => {
+                say("stay drained until someone resumes it", None)
+            }
+            (NodeState::Draining, vm) => {
+                say("delete its VM", wake.filter(|_| vm.is_some_and(|vm| vm.orphan_since.is_some())))
+            }
+            (NodeState::Deleting, _) => say("wait for the deletion to finish", None),
+            (NodeState::Off, _) if node.view.power == Power::Unknown => {
+                say("nothing until Slurm knows it; run `ebbtide slurm-conf --apply`", None)
+            }
+            (NodeState::Off, _) if node.role == Role::Surplus => {
+                say("nothing; the pool no longer has it", None)
+            }
+            (NodeState::Off, _) if node.blocked => match pool.breaker.open {
+                Some(open) => {
+                    say("stay drained while the boot breaker is open; one node is tried", Some(open.trial_at))
+                }
+                None => say("return to service", Some(pool.block.backoff.until)),
+            },
+            (NodeState::Off, _) if node.role == Role::Static => say("start again, as it is static", None),
+            (NodeState::Off, _) => say("start when a job needs it", None),
+        }
+    }
+}
