@@ -1,0 +1,111 @@
+//! From a source of bytes to lines of text. No input makes it hold more than one bounded line.
+
+use std::cell::Cell;
+use std::io::{self, BufRead, Cursor, Read};
+use std::rc::Rc;
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use flate2::read::MultiGzDecoder;
+
+use super::TraceError;
+
+pub const BUFFER_BYTES: usize = 64 << 10;
+/// Far above the longest node list.
+pub const MAX_LINE_BYTES: u64 = 1 << 20;
+/// After decompression. `sacct --json` takes some 10 kB a job.
+const MAX_TRACE_BYTES: u64 = 64 << 30;
+/// Indented JSON of near-identical jobs shrinks about 100 times, and a gzip bomb 1,000 times.
+const MAX_EXPANSION: u64 = 400;
+/// Below this size, any expansion is harmless.
+const FREE_EXPANSION_BYTES: u64 = 16 << 20;
+
+const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+
+/// The text of `source`, decompressed and without a byte-order mark.
+pub fn open<'a>(mut source: impl Read + 'a) -> io::Result<impl Read + 'a> {
+    let mut magic = Vec::new();
+    source.by_ref().take(2).read_to_end(&mut magic)?;
+    let compressed = magic == GZIP_MAGIC;
+    let stored = Rc::new(Cell::new(0));
+    let source = Counted { inner: Cursor::new(magic).chain(source), bytes: Rc::clone(&stored) };
+    let inner: Box<dyn Read + 'a> =
+        if compressed { Box::new(MultiGzDecoder::new(source)) } else { Box::new(source) };
+    let bounded = Bounded { inner, stored, expanded: 0, compressed };
+    Ok(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bounded))
+}
+
+struct Counted<R> {
+    inner: R,
+    bytes: Rc<Cell<u64>>,
+}
+
+impl<R: Read> Read for Counted<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.inner.read(buffer).inspect(|&count| self.bytes.update(|bytes| bytes + count as u64))
+    }
+}
+
+struct Bounded<R> {
+    inner: R,
+    stored: Rc<Cell<u64>>,
+    expanded: u64,
+    compressed: bool,
+}
+
+impl<R: Read> Read for Bounded<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.inner.read(buffer).map_err(|error| match error.kind() {
+            io::ErrorKind::UnexpectedEof | io::ErrorKind::InvalidInput if self.compressed => {
+                io::Error::other(format!("its gzip data is damaged or cut short ({error}); copy it again"))
+            }
+            _ => error,
+        })?;
+        self.expanded += count as u64;
+        if self.expanded > MAX_TRACE_BYTES {
+            let limit = MAX_TRACE_BYTES >> 30;
+            return Err(TraceError::over_limit(format!(
+                "the trace is over the limit of {limit} GiB; export a shorter period"
+            )));
+        }
+        if self.expanded > FREE_EXPANSION_BYTES.max(self.stored.get() * MAX_EXPANSION) {
+            return Err(TraceError::over_limit(format!(
+                "the gzip data expands over the limit of {MAX_EXPANSION} times; \
+                 if it really is a trace, decompress it first"
+            )));
+        }
+        Ok(count)
+    }
+}
+
+pub fn line_too_long(line: u64) -> TraceError {
+    TraceError::OverLimit(format!(
+        "line {line} is over the limit of {} MiB; check that the file is a trace and its quotes are closed",
+        MAX_LINE_BYTES >> 20
+    ))
+}
+
+pub struct Lines<R> {
+    reader: R,
+    line: Vec<u8>,
+    number: u64,
+}
+
+impl<R: BufRead> Lines<R> {
+    pub fn new(reader: R, lines_before: u64) -> Lines<R> {
+        Lines { reader, line: Vec::new(), number: lines_before }
+    }
+
+    /// The next line that is not blank, with its number and without trailing white space.
+    pub fn next(&mut self) -> Result<Option<(u64, &[u8])>, TraceError> {
+        loop {
+            self.line.clear();
+            self.number += 1;
+            match self.reader.by_ref().take(MAX_LINE_BYTES + 1).read_until(b'\n', &mut self.line)? as u64 {
+                0 => return Ok(None),
+                length if length > MAX_LINE_BYTES => return Err(line_too_long(self.number)),
+                _ if self.line.trim_ascii_end().is_empty() => {}
+                _ => return Ok(Some((self.number, self.line.trim_ascii_end()))),
+            }
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! sacct's tables, delimited or fixed-width, cut into rows of named cells.
+
+use std::io::{BufRead, Read};
+use std::ops::Range;
+
+use csv::{ByteRecord, ReaderBuilder, StringRecord, Terminator};
+
+use super::TraceError;
+use super::columns::{Column, Header, Row};
+use super::error::{Place, quote};
+use super::input::{BUFFER_BYTES, Lines, MAX_LINE_BYTES, line_too_long};
+use super::record::Records;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Dialect {
+    pub delimiter: u8,
+    pub quoted: bool,
+}
+
+impl Dialect {
+    fn reader<R: Read>(self, source: R) -> csv::Reader<R> {
+        ReaderBuilder::new()
+            .delimiter(self.delimiter)
+            .quoting(self.quoted)
+            // Line numbers lag under the default, which ends a record at the CR of a CRLF.
+            .terminator(Terminator::Any(b'\n'))
+            .has_headers(false)
+            .flexible(true)
+            .from_reader(source)
+    }
+
+    pub fn split(self, line: &str) -> StringRecord {
+        self.reader(line.as_bytes()).into_records().next().and_then(Result::ok).unwrap_or_default()
+    }
+}
+
+pub fn read_delimited(
+    body: impl Read,
+    lines_before: u64,
+    header: &Header,
+    dialect: Dialect,
+    records: &mut Records,
+) -> Result<(), TraceError> {
+    // With a final newline, every record is located by where it ends.
+    let mut reader = dialect.reader(body.chain(&b"\n"[..]).take(0));
+    let mut record = ByteRecord::new();
+    let mut free_text = (0..header.0.len()).filter(|&index| header.0[index] == Some(Column::FreeText));
+    let only_free_text = free_text.next().filter(|_| free_text.next().is_none());
+    let mut trailing = None;
+    loop {
+        // An unclosed quote would otherwise swallow the rest of the file into one record.
+        reader.get_mut().set_limit(MAX_LINE_BYTES + BUFFER_BYTES as u64);
+        let line_before = reader.position().line();
+        let more = reader.read_byte_record(&mut record).map_err(|error| match error.into_kind() {
+            csv::ErrorKind::Io(error) => TraceError::from(error),
+            other => TraceError::Unreadable { first: format!("{other:?}") },
+        })?;
+        if reader.get_ref().limit() == 0 {
+            return Err(line_too_long(lines_before + line_before));
+        }
+        if !more {
+            return Ok(());
+        }
+        let place = Place::Line(lines_before + reader.position().line() - 1);
+        let texts: Vec<_> = record.iter().map(String::from_utf8_lossy).collect();
+        let mut cells: Vec<&str> = texts.iter().map(|text| text.trim()).collect();
+        if cells[0].starts_with('#') || cells.iter().all(|cell| cell.is_empty() || is_rule(cell)) {
+            continue;
+        }
+        let width = header.0.len();
+        if cells.len() >= width {
+            // `sacct -p` and spreadsheets pad every row alike; the first row shows by how much.
+            let padding = cells[width..].iter().rev().take_while(|cell| cell.is_empty()).count();
+            let usual = *trailing.get_or_insert(padding);
+            let all_padding = cells.len() - padding == width && only_free_text.is_none();
+            cells.truncate(cells.len() - if all_padding { padding } else { padding.min(usual) });
+        }
+        // sacct does not escape a separator in a job's name. With one such column, it must be there.
+        if let Some(index) = only_free_text.filter(|_| cells.len() > width) {
+            cells.drain(index..index + cells.len() - width);
+        }
+        if cells.len() == width {
+            add(place, header, &cells, records)?;
+        } else if record.as_slice().contains(&b'\n') {
+            // Skipping this would drop the jobs on every swallowed line uncounted.
+            let first = format!("line {}: a quote is never closed", lines_before + line_before);
+            return Err(TraceError::Unreadable { first });
+        } else {
+            records.unreadable(place, &format!("it has {} cells for {width} columns", cells.len()))?;
+        }
+    }
+}
+
+pub fn read_fixed_width(
+    mut lines: Lines<impl BufRead>,
+    header: &Header,
+    spans: &[Range<usize>],
+    records: &mut Records,
+) -> Result<(), TraceError> {
+    while let Some((number, line)) = lines.next()? {
+        let place = Place::Line(number);
+        let text = String::from_utf8_lossy(line);
+        if is_rule(&text) || text.starts_with('#') {
+            continue;
+        }
+        // sacct pads by bytes, so that is what the spans count.
+        if spans.iter().any(|span| line.get(span.end).is_some_and(|&gap| gap != b' ')) {
+            records.unreadable(place, "it does not line up with the row of dashes")?;
+            continue;
+        }
+        let texts: Vec<_> = spans.iter().map(|span| String::from_utf8_lossy(slice(line, span))).collect();
+        let mut cells: Vec<&str> = texts.iter().map(|text| text.trim()).collect();
+        handle_cut_cells(place, header, &mut cells, records)?;
+        add(place, header, &cells, records)?;
+    }
+    Ok(())
+}
+
+/// sacct ends a value that does not fit with `+`. What is left may do, mislead a little, or be wrong.
+fn handle_cut_cells(
+    place: Place,
+    header: &Header,
+    cells: &mut [&str],
+    records: &mut Records,
+) -> Result<(), TraceError> {
+    use Column::*;
+    let tells_steps = header.0.iter().flatten().any(|column| matches!(column, Partition | User | Limit));
+    for (column, cell) in header.0.iter().zip(cells).filter(|(_, cell)| cell.ends_with('+')) {
+        match *column {
+            None | Some(State | NodeList | FreeText) => {}
+            Some(JobId | JobIdRaw) if tells_steps || cell.contains('.') => {}
+            Some(column @ (Partition | User | Account)) => records.note_cut(column, "kept as cut"),
+            Some(column @ (AllocTres | ReqTres | Gres | ReqGres | ReqMem)) => {
+                records.note_cut(column, "ignored");
+                *cell = "";
+            }
+            Some(column) => {
+                return Err(TraceError::CutValue { place, column: column.name(), value: quote(cell) });
+            }
+        }
+    }
+    Ok(())
+}
+
+fn add(place: Place, header: &Header, cells: &[&str], records: &mut Records) -> Result<(), TraceError> {
+    let mut row = Row::new();
+    for (column, &cell) in header.0.iter().zip(cells) {
+        if let Some(column) = *column {
+            row[column].get_or_insert(cell);
+        }
+    }
+    // Exports joined end to end repeat their header.
+    let repeats_header = row.first(&[Column::JobId, Column::JobIdRaw]).is_some_and(|(column, id)| {
+        !id.starts_with(|c: char| c.is_ascii_digit()) && Column::named(id) == Some(column)
+    });
+    if repeats_header { Ok(()) } else { records.add(place, &row) }
+}
+
+pub fn is_rule(text: &str) -> bool {
+    text.contains("--") && text.bytes().all(|byte| matches!(byte, b'-' | b' '))
+}
+
+fn slice<'a>(line: &'a [u8], span: &Range<usize>) -> &'a [u8] {
+    &line[span.start.min(line.len())..span.end.min(line.len())]
+}
+
+/// The cells of a fixed-width header.
+pub fn cut<'a>(line: &'a str, spans: &'a [Range<usize>]) -> impl Iterator<Item = &'a str> {
+    spans.iter().map(|span| str::from_utf8(slice(line.as_bytes(), span)).unwrap_or(""))
+}
