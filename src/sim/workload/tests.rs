@@ -37,7 +37,10 @@ fn draws_do_not_change_between_releases() {
     let jobs = build(MIXED).unwrap().jobs;
     let draws: Vec<_> =
         jobs[..5].iter().map(|job| (offset_s(job), job.nodes, job.cpus, job.run.secs())).collect();
-    assert_eq!(draws, [(0, 0, 0, 0)]);
+    assert_eq!(
+        draws,
+        [(112, 2, 2, 691), (189, 2, 2, 621), (205, 2, 2, 1454), (379, 0, 1, 2819), (398, 2, 2, 1740)]
+    );
 }
 
 #[test]
