@@ -81,6 +81,7 @@ fn how_a_file_was_saved_changes_nothing() {
             format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
             text.replace('\n', "\r\n").into_bytes(),
             text.replace('\n', "\n\n  \n").into_bytes(),
+            text.replace('\n', "\r").into_bytes(),
             text.trim_end().into(),
             format!("[Draft] Jobs of March, by user\n\n{text}").into_bytes(),
             [gzip(front), gzip(back)].concat(),
@@ -97,6 +98,7 @@ fn separators_quotes_case_and_column_order_change_nothing() {
         |line: &dyn Fn(&str) -> String| PIPES.lines().map(|row| line(row) + "\r\n").collect::<String>();
     for text in [
         rewrite(&|row| row.replace('|', ";")),
+        rewrite(&|row| row.replace('|', ",").replace("n[1-2]", "m1,n[1,3]")),
         rewrite(&|row| row.replace('|', "\t")),
         rewrite(&|row| format!("{row}|")),
         rewrite(&|row| format!("\"{}\"", row.replace('|', "\",\""))),
@@ -164,6 +166,19 @@ fn a_pipe_or_quote_in_a_job_name_shifts_nothing() {
     assert_eq!(trace.jobs.iter().map(|job| job.nodes).collect::<Vec<_>>(), [2, 3]);
     let unclosed = "JobID,JobName,Submit,Elapsed,NNodes\n1,x,0,60,1\n2,\"x,0,60,1\n3,x,0,60,1\n";
     assert_refused(unclosed.as_bytes(), &Options::default(), &["line 3", "never closed"]);
+}
+
+#[test]
+fn unquoted_lists_between_commas_stay_whole() {
+    let text =
+        "JobID,NodeList,ReqTRES,AllocTRES,Submit,Elapsed\n1,n[1,3],cpu=2,node=2,cpu=8,mem=2G,node=2,0,60\n";
+    let job = read(text).jobs[0];
+    assert_eq!((job.nodes, job.cpus, job.memory_mib), (2, 8, 1024));
+}
+
+#[test]
+fn a_json_id_rewritten_as_a_decimal_is_not_a_step() {
+    assert_eq!(describe(&read(JSON.replace("\"job_id\": 101", "\"job_id\": 101.0"))), JOBS);
 }
 
 #[test]

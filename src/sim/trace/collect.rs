@@ -67,6 +67,9 @@ impl Collector {
         if self.jobs.is_empty() && self.skipped.total() == 0 {
             return Err(TraceError::Empty);
         }
+        if self.jobs.is_empty() && self.skipped.total() == self.skipped.count(Skip::Step) {
+            self.notes.push("every id has a dot, as steps do; job ids must be written 101, not 101.0".into());
+        }
         if let Some(first) = self.first_unreadable {
             let count = self.skipped.count(Skip::Unreadable);
             self.notes.push(format!("unreadable rows skipped: {count}; the first is {first}"));

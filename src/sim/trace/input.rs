@@ -77,6 +77,26 @@ impl<R: Read> Read for Bounded<R> {
     }
 }
 
+/// Reads every CR as LF when `enabled`, for the files of spreadsheets that end lines with CR alone.
+pub struct CarriageReturns<R> {
+    pub inner: R,
+    pub enabled: bool,
+}
+
+impl<R: Read> Read for CarriageReturns<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.inner.read(buffer)?;
+        if self.enabled {
+            end_lines(&mut buffer[..count]);
+        }
+        Ok(count)
+    }
+}
+
+pub fn end_lines(text: &mut [u8]) {
+    text.iter_mut().filter(|byte| **byte == b'\r').for_each(|byte| *byte = b'\n');
+}
+
 pub fn line_too_long(line: u64) -> TraceError {
     TraceError::OverLimit(format!(
         "line {line} is over the limit of {} MiB; check that the file is a trace and its quotes are closed",

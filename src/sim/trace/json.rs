@@ -196,6 +196,8 @@ fn cell(value: &Value) -> Option<String> {
         Value::Array(states) => states.first().and_then(cell),
         Value::Object(_) if value["infinite"] == true || value["set"] == false => Some(String::new()),
         Value::Object(_) => cell(&value["number"]),
+        // Data tools rewrite 101 as 101.0, which as an id would be a step.
+        Value::Number(number) if number.is_f64() => number.as_f64().map(|number| number.to_string()),
         Value::Number(_) | Value::Bool(_) => Some(value.to_string()),
     }
 }

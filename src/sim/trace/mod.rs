@@ -49,7 +49,11 @@ pub fn read(path: &Path, options: &Options) -> Result<Trace, TraceError> {
 pub fn read_from(source: impl Read, options: &Options) -> Result<Trace, TraceError> {
     let dates = dates::Dates::new(options.timezone.as_deref(), options.date_order)?;
     let mut text = input::open(source)?;
-    let head = detect::read_head(&mut text)?;
+    let mut head = detect::read_head(&mut text)?;
+    let text = input::CarriageReturns { inner: text, enabled: !head.contains(&b'\n') };
+    if text.enabled {
+        input::end_lines(&mut head);
+    }
     let found = detect::detect(&head, options.columns.as_deref())?;
     let body = BufReader::with_capacity(input::BUFFER_BYTES, head[found.offset..].chain(text));
     let before = found.lines_before;

@@ -118,9 +118,13 @@ impl Records {
         });
         let elapsed_s = elapsed.transpose()?;
 
+        if submit.or(eligible).is_none() {
+            return Err(Rejection::Skip(Skip::NoSubmitTime));
+        }
         let state = row.text(Column::State);
-        let no_nodes = is_one_of(row.text(Column::NodeList), &["None assigned", "(null)"])
-            || row.text(Column::NodeList).starts_with("None ");
+        // sacct prints "None assigned", and jobcomp "(null)".
+        let first_word = row.text(Column::NodeList).split_whitespace().next();
+        let no_nodes = first_word.is_some_and(|word| is_one_of(word, &["None", "(null)"]));
         // jobcomp logs a requeued attempt as PENDING, so the state alone does not settle it.
         let pending = is_one_of(state, &["PENDING", "PD"]) && end.is_none();
         if no_nodes || pending || row[Column::Start].is_some() && start.is_none() {

@@ -99,25 +99,35 @@ fn start_time(comment: &[u8]) -> Option<i64> {
 /// The record's numbers, with any fraction cut off.
 pub fn fields(line: &[u8]) -> Option<[i64; FIELDS]> {
     let mut fields = [0; FIELDS];
-    let mut rest = line;
+    let mut at = 0;
+    let byte = |at: usize| line.get(at).copied().unwrap_or(b'\n');
     for field in &mut fields {
-        let token = rest.trim_ascii_start();
-        let (sign, digits) = token.strip_prefix(b"-").map_or((1, token), |digits| (-1, digits));
-        let mut value = 0i64;
-        rest = digits;
-        while let [digit @ b'0'..=b'9', tail @ ..] = rest {
-            value = value.wrapping_mul(10).wrapping_add(i64::from(digit - b'0'));
-            rest = tail;
+        while byte(at) == b' ' {
+            at += 1;
         }
-        if (1..=18).contains(&(digits.len() - rest.len())) && rest.first().is_none_or(u8::is_ascii_whitespace)
-        {
-            *field = sign * value;
+        let start = at;
+        let negative = byte(at) == b'-';
+        at += usize::from(negative);
+        let (first_digit, mut value) = (at, 0i64);
+        while byte(at).is_ascii_digit() {
+            value = value.wrapping_mul(10).wrapping_add(i64::from(byte(at) - b'0'));
+            at += 1;
+        }
+        if (1..=18).contains(&(at - first_digit)) && matches!(byte(at), b' ' | b'\t' | b'\n') {
+            *field = if negative { -value } else { value };
+            at += 1;
         } else {
-            let length = token.iter().position(u8::is_ascii_whitespace).unwrap_or(token.len());
-            let value: f64 = str::from_utf8(&token[..length]).ok()?.parse().ok()?;
-            *field = value.is_finite().then_some(value as i64)?;
-            rest = &token[length..];
+            (*field, at) = unusual_number(line, start)?;
         }
     }
-    matches!(rest.trim_ascii_start(), [] | [b';' | b'#', ..]).then_some(fields)
+    matches!(line.get(at..).unwrap_or_default().trim_ascii_start(), [] | [b';' | b'#', ..]).then_some(fields)
+}
+
+/// A number that is not plain digits after spaces, and where it ends.
+#[cold]
+fn unusual_number(line: &[u8], start: usize) -> Option<(i64, usize)> {
+    let token = line.get(start..)?.trim_ascii_start();
+    let length = token.iter().position(u8::is_ascii_whitespace).unwrap_or(token.len());
+    let value: f64 = str::from_utf8(&token[..length]).ok()?.parse().ok()?;
+    value.is_finite().then_some((value as i64, line.len() - token.len() + length))
 }

@@ -1,5 +1,6 @@
 //! sacct's tables, delimited or fixed-width, cut into rows of named cells.
 
+use std::borrow::Cow;
 use std::io::{BufRead, Read};
 use std::ops::Range;
 
@@ -62,7 +63,10 @@ pub fn read_delimited(
             return Ok(());
         }
         let place = Place::Line(lines_before + reader.position().line() - 1);
-        let texts: Vec<_> = record.iter().map(String::from_utf8_lossy).collect();
+        let mut texts: Vec<_> = record.iter().map(String::from_utf8_lossy).collect();
+        if dialect.delimiter == b',' && texts.len() > header.0.len() {
+            texts = rejoin_lists(header, texts);
+        }
         let mut cells: Vec<&str> = texts.iter().map(|text| text.trim()).collect();
         if cells[0].starts_with('#') || cells.iter().all(|cell| cell.is_empty() || is_rule(cell)) {
             continue;
@@ -89,6 +93,39 @@ pub fn read_delimited(
             records.unreadable(place, &format!("it has {} cells for {width} columns", cells.len()))?;
         }
     }
+}
+
+/// `sacct --delimiter=,` does not quote its lists of resources and nodes, which hold commas too.
+fn rejoin_lists<'a>(header: &Header, pieces: Vec<Cow<'a, str>>) -> Vec<Cow<'a, str>> {
+    let is_resources = |index| matches!(header.0.get(index), Some(Some(Column::AllocTres | Column::ReqTres)));
+    let has_free_text = header.0.contains(&Some(Column::FreeText));
+    let mut surplus = pieces.len() - header.0.len();
+    let mut cells: Vec<Cow<str>> = Vec::new();
+    let (mut last_key, mut in_brackets) = (None, false);
+    for piece in pieces {
+        let key = piece.split_once('=').map(|(key, _)| key.to_owned());
+        let continues = cells.len().checked_sub(1).is_some_and(|index| {
+            if is_resources(index) {
+                // sacct sorts a list by key, which shows where one ends and its neighbour begins.
+                last_key.is_some() && key.is_some() && (key > last_key || !is_resources(index + 1))
+            } else {
+                let rest_is_plain = !has_free_text && !(index..header.0.len()).any(is_resources);
+                header.0.get(index) == Some(&Some(Column::NodeList))
+                    && (in_brackets || rest_is_plain && !piece.trim().is_empty())
+            }
+        });
+        in_brackets =
+            piece.rfind(['[', ']']).map_or(in_brackets && continues, |at| piece[at..].starts_with('['));
+        last_key = key;
+        match cells.last_mut().filter(|_| continues && surplus > 0) {
+            Some(cell) => {
+                cell.to_mut().extend([",", &piece]);
+                surplus -= 1;
+            }
+            None => cells.push(piece),
+        }
+    }
+    cells
 }
 
 pub fn read_fixed_width(

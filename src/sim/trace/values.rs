@@ -13,9 +13,12 @@ fn decimal(text: &str) -> Option<f64> {
     text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.').then(|| text.parse().ok())?
 }
 
-/// A whole number, perhaps as a spreadsheet writes it: `12.0`, `1,024` or `1 024`. Not `1.000`,
-/// which is one in some countries and a thousand in others.
+/// A whole number, perhaps as a spreadsheet writes it: `12.0`, `1.2E+01` or `1,024`. Not
+/// `1.000`, which is one in some countries and a thousand in others.
 fn whole(text: &str) -> Option<f64> {
+    if text.contains(['e', 'E']) {
+        return text.parse().ok().filter(|&value: &f64| value >= 0.0 && value.fract() == 0.0);
+    }
     let text = text.strip_suffix(".0").or_else(|| text.strip_suffix(".00")).unwrap_or(text);
     let mut groups = text.split([',', ' ', '\u{a0}', '\u{202f}']).enumerate();
     groups.try_fold(0.0, |sum, (index, group)| {
@@ -123,14 +126,16 @@ mod tests {
         ] {
             assert_eq!(seconds(text, 60), Some(expected), "{text}");
         }
-        for text in ["-5", "1:2:3:4", "1e9", "NaN", "1.5", "1-", "soon"] {
+        for text in ["-5", "1:2:3:4", "1e-9", "NaN", "1.5", "1-", "soon"] {
             assert_eq!(seconds(text, 1), None, "{text}");
         }
     }
 
     #[test]
     fn counts_take_suffixes_and_refuse_doubt() {
-        for (text, expected) in [("1.50K", 1536), ("0.00K", 0), ("1,024", 1024), ("12.0", 12)] {
+        for (text, expected) in
+            [("1.50K", 1536), ("0.00K", 0), ("1,024", 1024), ("1.2E+01", 12), ("12.0", 12)]
+        {
             assert_eq!(count(text), Some(expected), "{text}");
         }
         for text in ["1.000", "1,5", "-1", "4294967294", "K"] {
