@@ -131,3 +131,20 @@ fn unusual_number(line: &[u8], start: usize) -> Option<(i64, usize)> {
     let value: f64 = str::from_utf8(&token[..length]).ok()?.parse().ok()?;
     value.is_finite().then_some((value as i64, line.len() - token.len() + length))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_of_any_length_and_spacing_are_read() {
+        let tokens = "0 7 -1 -12 -10 99 105 9999 54321 654321 9999999 99999999 123456789 1.9 2e3 -1.0 007 42";
+        let expected: Vec<_> = tokens.split(' ').map(|token| token.parse::<f64>().unwrap() as i64).collect();
+        for gap in (1..20).map(|width| " ".repeat(width)).chain(["\t".into()]) {
+            assert_eq!(fields(tokens.replace(' ', &gap).as_bytes()).unwrap()[..], expected, "{gap:?}");
+        }
+        for damage in ["", "4x", "4:", "4é", "-", "nan", "4 2"] {
+            assert_eq!(fields(tokens.replace("42", damage).as_bytes()), None, "{damage}");
+        }
+    }
+}
