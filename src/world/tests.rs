@@ -1,0 +1,1 @@
+//! The world, driven as the simulator drives it.
