@@ -1,1 +1,78 @@
-//! emulator
+//! The world behind Compute Engine's HTTP API, in real time. `docs/emulator.md` is its manual.
+//!
+//! It is written from Google's API description and shares no wire type with the client.
+
+mod call;
+mod cloud;
+mod control;
+mod errors;
+mod filter;
+mod front;
+mod groups;
+mod instances;
+mod interference;
+mod listing;
+mod mask;
+mod operations;
+mod policies;
+mod properties;
+mod reservations;
+mod routes;
+mod shapes;
+mod templates;
+mod vm_view;
+mod wire;
+
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use anyhow::Context;
+use tokio::net::TcpListener;
+use tokio::sync::mpsc::UnboundedSender;
+
+use crate::machines::Machine;
+use crate::time::Time;
+use crate::world::CloudFile;
+
+/// An instance template that exists from the start.
+#[derive(Clone, Debug)]
+pub struct TemplateSeed {
+    /// A bare name, or a global or regional link.
+    pub name: String,
+    pub machine_type: String,
+    pub machine: Machine,
+    /// Adds an IRDMA interface, which works only in this zone.
+    pub rdma_zone: Option<String>,
+}
+
+/// Every project name is served, and all see the same resources.
+#[derive(Clone, Debug, Default)]
+pub struct Config {
+    pub cloud: CloudFile,
+    pub templates: Vec<TemplateSeed>,
+    /// Keep each call's request and reply for `GET /emulator/exchanges`.
+    pub record: bool,
+}
+
+/// What happens inside a VM. `id` is the instance id that the API shows.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Guest {
+    PoweredOn { name: String, id: u64, address: Ipv4Addr, at: Time },
+    Booted { name: String, id: u64, address: Ipv4Addr, powered_on_at: Time },
+    PreemptionNotice { name: String, id: u64 },
+    PoweredOff { name: String, id: u64 },
+}
+
+/// Serves until the future is dropped.
+pub async fn serve(
+    listener: TcpListener,
+    config: Config,
+    guests: Option<UnboundedSender<Guest>>,
+) -> anyhow::Result<()> {
+    let front = Arc::new(front::Front::new(cloud::Cloud::new(&config, guests)?, config.record));
+    let router = axum::Router::new().fallback(front::handle).with_state(front.clone());
+    tokio::select! {
+        served = axum::serve(listener, router) => served.context("the emulator stopped serving"),
+        never = front.keep_time() => match never {},
+    }
+}

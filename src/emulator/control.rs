@@ -1,0 +1,54 @@
+//! The routes under `/emulator/`. They need no token, meet no fault and are not logged.
+
+use axum::response::Response;
+use http::Method;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::cloud::World;
+use super::front::{Front, Inner, json_text};
+use super::interference::HttpEvent;
+use crate::time::Time;
+use crate::world::Event;
+
+pub fn answer(front: &Front, method: &Method, path: &str, body: &[u8]) -> Response {
+    let (status, reply) = front.act(|inner, now| match (method.as_str(), path) {
+        ("POST", "/emulator/events") => match apply(inner, now, body) {
+            Ok(()) => (200, "{}".into()),
+            Err(error) => (400, json!({"error": error.to_string()}).to_string()),
+        },
+        ("GET", "/emulator/calls") => (200, json!(inner.calls).to_string()),
+        ("GET", "/emulator/vms") => (200, json!(inner.cloud.lifetimes.values().collect::<Vec<_>>()).to_string()),
+        ("GET", "/emulator/stalled") => (200, json!(inner.interference.stalled.values().collect::<Vec<_>>()).to_string()),
+        ("GET", "/emulator/resources") => (200, resources(&inner.cloud.world).to_string()),
+        ("GET", "/emulator/exchanges") => (200, format!("[{}]", inner.exchanges.make_contiguous().join(",\n"))),
+        _ => {
+            let error = "use POST /emulator/events, or GET /emulator/ with calls, vms, resources, stalled or exchanges";
+            (404, json!({"error": error}).to_string())
+        }
+    });
+    json_text(status, reply)
+}
+
+fn apply(inner: &mut Inner, now: Time, body: &[u8]) -> anyhow::Result<()> {
+    let event: Value = serde_json::from_slice(body)?;
+    if HttpEvent::KINDS.iter().any(|&kind| event["kind"] == kind) {
+        inner.interference.order(HttpEvent::deserialize(event)?).map_err(anyhow::Error::msg)
+    } else {
+        Ok(inner.cloud.world.apply(now, &Event::deserialize(event)?)?)
+    }
+}
+
+fn resources(world: &World) -> Value {
+    let text = |name| world.text(name);
+    let requests = world.groups().flat_map(|group| group.open_requests());
+    let templates = world.templates().filter(|template| !template.original);
+    let policies = world.policies().filter(|policy| !policy.original);
+    json!({
+        "vms": world.vms().iter().map(|vm| text(vm.name)).collect::<Vec<_>>(),
+        "groups": world.groups().map(|group| text(group.name)).collect::<Vec<_>>(),
+        "requests": requests.map(|request| text(request.name)).collect::<Vec<_>>(),
+        "templates": templates.map(|template| text(template.name)).collect::<Vec<_>>(),
+        "policies": policies.map(|policy| text(policy.name)).collect::<Vec<_>>(),
+    })
+}
