@@ -57,7 +57,11 @@ impl Shape {
                 }
             }
             _ => {
-                return Err(Problem::invalid(at, &value.to_string(), "The value is not of the field's type."));
+                return Err(Problem::invalid(
+                    at,
+                    &value.to_string(),
+                    "The value is not of the field's type.",
+                ));
             }
         }
         Ok(())

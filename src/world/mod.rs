@@ -123,7 +123,9 @@ impl<P: Clone + Default> World<P> {
     pub fn advance(&mut self, now: Time, changes: &mut Vec<Change>) {
         self.run_timers(now);
         self.drop_stale_timers();
-        self.operations.forget_before(now - self.limits.keep_operations);
+        // The driver has yet to read the operations that these changes name.
+        let unread = self.outbox.first().map_or(now, |change| change.at);
+        self.operations.forget_before(unread - self.limits.keep_operations);
         changes.append(&mut self.outbox);
     }
 
