@@ -52,8 +52,9 @@ impl Engine {
 
     fn climb(&mut self, demand: &mut Demand) {
         // A name cannot be used again until its last VM has gone.
-        let occupied =
-            |id: super::NodeId| self.nodes[id].vm.is_some() || self.nodes[id].attempt.is_some() || self.has_duplicate(id);
+        let occupied = |id: super::NodeId| {
+            self.nodes[id].vm.is_some() || self.nodes[id].attempt.is_some() || self.has_duplicate(id)
+        };
         if demand.nodes.iter().any(|id| occupied(*id)) {
             return;
         }
