@@ -1,1 +1,231 @@
-//! gce
+//! The Compute Engine client. It does exactly what it is told, and reports what then exists.
+//!
+//! It makes no decisions and knows nothing of Slurm. Google's wire forms and error shapes stop here.
+
+mod api;
+mod auth;
+mod bulk;
+mod cache;
+mod create;
+mod delete;
+mod errors;
+mod flex;
+mod groups;
+mod instances;
+mod inventory;
+mod limits;
+mod names;
+mod operations;
+mod placement;
+mod properties;
+mod reservations;
+mod review;
+mod sweep;
+mod templates;
+
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use futures_util::future::{join, join_all};
+use serde::{Deserialize, Serialize};
+
+use crate::cloud::{Failure, VmStatus};
+use crate::machines::Capacity;
+use crate::policy::{Policy, Pool, ReservationRef};
+use crate::time::{Span, Time};
+
+/// Cheap to clone. Clones share rate limits, caches, locks and connections.
+#[derive(Clone)]
+pub struct Client {
+    policy: Arc<Policy>,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    options: Options,
+    connections: api::Connections,
+    auth: auth::Auth,
+    limits: limits::Limits,
+    watched: operations::Watched,
+    templates: cache::Cache<String, templates::Template>,
+    reservations: cache::Cache<(ReservationRef, String), reservations::Reading>,
+    /// A create reads it from making a flex template until a group uses that; a sweep writes it.
+    flex_templates: tokio::sync::RwLock<()>,
+}
+
+/// Settings that only tests change.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// The base URL of a metadata server to ask for tokens, in place of Google's default credentials.
+    pub metadata_endpoint: Option<String>,
+    /// How long server and transport errors are retried.
+    pub retry_outage_for: Duration,
+    /// How long rate limits and busy resources are retried. Rate quotas refill every minute.
+    pub retry_throttled_for: Duration,
+}
+
+impl Default for Options {
+    fn default() -> Options {
+        Options {
+            metadata_endpoint: None,
+            retry_outage_for: Duration::from_secs(30),
+            retry_throttled_for: Duration::from_secs(90),
+        }
+    }
+}
+
+/// Something that `check --cloud` has to say about a pool.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Finding {
+    pub error: bool,
+    pub pool: String,
+    pub cause: String,
+    pub cure: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Vm {
+    pub name: String,
+    pub zone: String,
+    pub id: u64,
+    pub status: VmStatus,
+    pub address: Option<Ipv4Addr>,
+    pub capacity: Capacity,
+    pub rung: Option<u8>,
+    /// The bare name of the reservation that it consumes or targets.
+    pub reservation: Option<String>,
+    /// The serial of our placement policy that holds it.
+    pub placement: Option<u64>,
+    pub machine_type: String,
+    pub created_at: Time,
+    pub started_at: Option<Time>,
+    pub expires_at: Option<Time>,
+    /// Its physical cluster, block and sub-block, separated by slashes.
+    pub block: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Found {
+    Ours(Vm),
+    Foreign,
+    Absent,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Listing {
+    pub vms: Vec<Vm>,
+    /// Zones of which the listing says nothing.
+    pub unreachable: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Inventory {
+    pub vms: Vec<Vm>,
+    /// Open flex-start requests, ready for [`Client::follow`].
+    pub queued: Vec<Attempt>,
+}
+
+/// All that is needed to find a create again.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attempt {
+    /// Unique, and below 2^53.
+    pub serial: u64,
+    pub pool: String,
+    pub zone: String,
+    pub capacity: Capacity,
+    pub names: Vec<String>,
+    pub sent_at: Time,
+}
+
+#[derive(Clone, Debug)]
+pub struct Create {
+    pub attempt: Attempt,
+    pub pool: Pool,
+    /// An index into the pool's rungs.
+    pub rung: usize,
+    pub min_count: u32,
+    /// The serial of the placement policy to use, which is created if it is not there.
+    pub placement: Option<u64>,
+    /// A flex-start VM's life.
+    pub run_for: Option<Span>,
+    /// How long a single flex-start VM may queue. A group's request waits until it is withdrawn.
+    pub queue_for: Option<Span>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Outcome {
+    /// The requested names that exist as ours. Unless the class is `Unknown`, the others do not.
+    pub vms: Vec<Vm>,
+    /// `None` exactly when all of them exist.
+    pub failure: Option<Failure>,
+    /// Names held by VMs that are not ours.
+    pub taken: Vec<String>,
+}
+
+impl Client {
+    /// Touches no network.
+    pub fn new(policy: Arc<Policy>) -> anyhow::Result<Client> {
+        Client::with_options(policy, Options::default())
+    }
+
+    pub fn with_options(policy: Arc<Policy>, options: Options) -> anyhow::Result<Client> {
+        // An error means that the process has a provider already.
+        #[expect(deprecated, reason = "ring lacks post-quantum key exchange, which the API does not require")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let connections = api::Connections::new(&policy.cloud.endpoint)
+            .context("cannot set up HTTPS; install the ca-certificates package")?;
+        let shared = Shared {
+            auth: auth::Auth::new(options.metadata_endpoint.clone(), connections.direct.clone()),
+            options,
+            connections,
+            limits: Default::default(),
+            watched: Default::default(),
+            templates: Default::default(),
+            reservations: Default::default(),
+            flex_templates: Default::default(),
+        };
+        Ok(Client { policy, shared: Arc::new(shared) })
+    }
+
+    /// The same client under a reloaded policy.
+    pub fn with_policy(&self, policy: Arc<Policy>) -> Client {
+        Client { policy, shared: self.shared.clone() }
+    }
+
+    /// Fetches a token and the policy's templates and reservations, so that a create need not.
+    pub async fn warm(&self) {
+        let rungs = || self.policy.pools.iter().flat_map(|pool| &pool.rungs);
+        let templates = sorted(rungs().map(|rung| rung.template.as_str()));
+        let mut reservations = Vec::new();
+        for rung in rungs() {
+            if let Some(reference) = &rung.reservation {
+                reservations.extend(rung.zones.iter().map(|zone| self.read_reservation(reference, zone)));
+            }
+        }
+        let templates: Vec<_> = templates.into_iter().map(|template| self.read_template(template)).collect();
+        let (templates, reservations) = join(join_all(templates), join_all(reservations)).await;
+        let errors = templates.into_iter().filter_map(Result::err);
+        for error in errors.chain(reservations.into_iter().filter_map(Result::err)) {
+            tracing::warn!(cause = error.message, "cannot read a template or reservation of the policy");
+        }
+    }
+
+    /// Every zone that the policy names.
+    fn zones(&self) -> Vec<&str> {
+        let of_rungs = self.policy.pools.iter().flat_map(|pool| &pool.rungs).flat_map(|rung| &rung.zones);
+        let of_pools = self.policy.pools.iter().flat_map(|pool| &pool.zones);
+        sorted(of_rungs.chain(of_pools).map(String::as_str))
+    }
+
+    /// The pause between looks at something that is about to finish.
+    fn short_pause(&self) -> Duration {
+        (self.policy.cloud.poll_interval.to_std() / 4).min(Duration::from_secs(2))
+    }
+}
+
+/// In order, each once.
+fn sorted<T: Ord>(items: impl IntoIterator<Item = T>) -> Vec<T> {
+    items.into_iter().collect::<std::collections::BTreeSet<T>>().into_iter().collect()
+}

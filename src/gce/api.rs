@@ -1,0 +1,336 @@
+//! One call to the API: its rate limit, credentials, retries and paging.
+//!
+//! Every try of a call is the same request, so a mutation keeps its `requestId`.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use reqwest::{Method, Url, header};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer, de};
+use serde_json::Value;
+use uuid::Uuid;
+
+use super::errors::{ApiError, Kind};
+use super::limits::Group;
+use super::{Client, names};
+use crate::machines::region_of;
+use crate::retry::Retry;
+use crate::time::Time;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const CALL_TIMEOUT: Duration = Duration::from_secs(30);
+/// Google holds an operation's `wait` for up to two minutes.
+const WAIT_TIMEOUT: Duration = Duration::from_secs(150);
+/// A trimmed page of 500 VMs is under 1 MiB, and so is a template.
+const MAX_REPLY_BYTES: usize = 32 << 20;
+/// A million resources.
+const MAX_PAGES: usize = 2000;
+
+pub(super) struct Connections {
+    /// For the emulator, which no proxy can reach and which needs no certificates.
+    pub direct: reqwest::Client,
+    remote: OnceLock<reqwest::Client>,
+}
+
+impl Connections {
+    pub fn new(endpoint: &str) -> anyhow::Result<Connections> {
+        let direct = http_builder().no_proxy().tls_certs_only([]).build()?;
+        let connections = Connections { direct, remote: OnceLock::new() };
+        connections.to(&Url::parse(endpoint)?)?;
+        Ok(connections)
+    }
+
+    fn to(&self, url: &Url) -> reqwest::Result<&reqwest::Client> {
+        let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+        if host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback()) {
+            return Ok(&self.direct);
+        }
+        if let Some(remote) = self.remote.get() {
+            return Ok(remote);
+        }
+        let remote = http_builder().build()?;
+        Ok(self.remote.get_or_init(|| remote))
+    }
+}
+
+fn http_builder() -> reqwest::ClientBuilder {
+    reqwest::Client::builder()
+        .user_agent(concat!("ebbtide/", env!("CARGO_PKG_VERSION")))
+        .connect_timeout(CONNECT_TIMEOUT)
+        .timeout(CALL_TIMEOUT)
+        .pool_max_idle_per_host(128)
+        .redirect(reqwest::redirect::Policy::none())
+}
+
+#[derive(Clone)]
+pub(super) struct Call {
+    method: Method,
+    version: &'static str,
+    /// From `projects/` on.
+    path: String,
+    query: Vec<(&'static str, String)>,
+    body: String,
+    group: Group,
+    urgent: bool,
+}
+
+impl Call {
+    fn new(method: Method, group: Group, path: String) -> Call {
+        Call { method, version: "v1", path, query: Vec::new(), body: String::new(), group, urgent: false }
+    }
+
+    pub fn get(path: String) -> Call {
+        Call::new(Method::GET, Group::Reads, path)
+    }
+
+    pub fn list(path: String) -> Call {
+        Call::new(Method::GET, Group::Lists, path)
+    }
+
+    /// Only the beta API lists `returnPartialSuccess`, without which one dead zone fails the call.
+    pub fn aggregated(project: &str, collection: &str) -> Call {
+        Call::new(Method::GET, Group::HeavyReads, format!("projects/{project}/aggregated/{collection}"))
+            .beta(true)
+            .with("returnPartialSuccess", "true")
+    }
+
+    pub fn operation(path: String) -> Call {
+        Call::new(Method::GET, Group::OperationReads, path)
+    }
+
+    pub fn wait(operation: &str) -> Call {
+        Call::new(Method::POST, Group::HeavyReads, format!("{operation}/wait")).urgent()
+    }
+
+    pub fn post(path: String, request_id: Uuid) -> Call {
+        Call::new(Method::POST, Group::Writes, path).with("requestId", request_id.to_string())
+    }
+
+    pub fn delete(path: String) -> Call {
+        Call::new(Method::DELETE, Group::Writes, path).with("requestId", Uuid::new_v4().to_string())
+    }
+
+    pub fn with(mut self, key: &'static str, value: impl Into<String>) -> Call {
+        self.query.push((key, value.into()));
+        self
+    }
+
+    pub fn body(self, body: &Value) -> Call {
+        Call { body: body.to_string(), ..self }
+    }
+
+    pub fn beta(self, beta: bool) -> Call {
+        Call { version: if beta { "beta" } else { "v1" }, ..self }
+    }
+
+    /// A job is waiting for it, so it goes ahead of housekeeping.
+    pub fn urgent(self) -> Call {
+        Call { urgent: true, ..self }
+    }
+
+    /// `projects/P/zones/Z`, `projects/P/regions/R` or `projects/P/global`.
+    pub fn scope(&self) -> String {
+        let parts = if self.region() == "global" { 3 } else { 4 };
+        self.path.split('/').take(parts).collect::<Vec<_>>().join("/")
+    }
+
+    fn region(&self) -> &str {
+        let mut parts = self.path.split('/').skip(2);
+        match (parts.next(), parts.next()) {
+            (Some("zones"), Some(zone)) => region_of(zone),
+            (Some("regions"), Some(region)) => region,
+            _ => "global",
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Page<Items> {
+    items: Option<Items>,
+    next_page_token: Option<String>,
+    #[serde(default)]
+    unreachables: Vec<String>,
+}
+
+/// One zone's or region's part of an aggregated list.
+#[derive(Deserialize)]
+struct Scoped<T> {
+    #[serde(alias = "instances", alias = "instanceGroupManagers", alias = "resourcePolicies")]
+    resources: Option<Vec<T>>,
+    warning: Option<Warning>,
+}
+
+#[derive(Deserialize)]
+struct Warning {
+    code: Option<String>,
+}
+
+pub(super) struct Aggregate<T> {
+    /// Each resource with its scope: `zones/Z` or `regions/R`.
+    pub resources: Vec<(String, T)>,
+    /// Bare names of zones and regions.
+    pub unreachable: Vec<String>,
+}
+
+impl Client {
+    pub(super) fn zone_path(&self, zone: &str, rest: impl std::fmt::Display) -> String {
+        format!("projects/{}/zones/{zone}/{rest}", self.policy.cloud.project)
+    }
+
+    pub(super) fn project_path(&self, rest: impl std::fmt::Display) -> String {
+        format!("projects/{}/{rest}", self.policy.cloud.project)
+    }
+
+    pub(super) async fn send<T: DeserializeOwned>(&self, call: &Call) -> Result<T, ApiError> {
+        let mut outage = Retry::new(self.shared.options.retry_outage_for);
+        let mut throttled = Retry::new(self.shared.options.retry_throttled_for);
+        let (mut renewed, mut doubtful) = (false, false);
+        loop {
+            let error = match self.send_once(call).await {
+                Ok(reply) => return Ok(reply),
+                Err(error) => error,
+            };
+            tracing::debug!(method = %call.method, path = call.path, cause = error.message, "call failed");
+            doubtful |= call.group == Group::Writes && error.kind == Kind::Server;
+            let again = match error.kind {
+                Kind::Server | Kind::Unreachable => outage.pause().await,
+                Kind::Throttled => throttled.pause().await,
+                Kind::Unauthenticated => !std::mem::replace(&mut renewed, true),
+                _ => false,
+            };
+            if !again {
+                // A refusal on the merits shows that no earlier try was taken, or it would have been replayed.
+                let doubtful = doubtful && (error.is_transient() || error.kind == Kind::Denied);
+                return Err(ApiError { doubtful, ..error });
+            }
+            // A token may expire again during a long wait.
+            renewed &= error.kind == Kind::Unauthenticated;
+        }
+    }
+
+    /// `None` if the resource does not exist.
+    pub(super) async fn fetch<T: DeserializeOwned>(&self, call: &Call) -> Result<Option<T>, ApiError> {
+        match self.send(call).await {
+            Err(error) if error.kind == Kind::NotFound => Ok(None),
+            result => result.map(Some),
+        }
+    }
+
+    async fn send_once<T: DeserializeOwned>(&self, call: &Call) -> Result<T, ApiError> {
+        let cloud = &self.policy.cloud;
+        let lane = self.shared.limits.lane(call.group, call.region(), cloud.rates);
+        let _connection = lane.admit(call.urgent).await;
+        // Boxed, so that the thousands of calls that wait for their turn stay small.
+        Box::pin(self.exchange(call)).await
+    }
+
+    async fn exchange<T: DeserializeOwned>(&self, call: &Call) -> Result<T, ApiError> {
+        let (generation, headers) = self.shared.auth.headers().await?;
+        let mut url =
+            Url::parse(&format!("{}/compute/{}/{}", self.policy.cloud.endpoint, call.version, call.path))
+                .map_err(|error| ApiError::new(Kind::Invalid, format!("bad cloud endpoint: {error}")))?;
+        if !call.query.is_empty() {
+            url.query_pairs_mut().extend_pairs(&call.query);
+        }
+        let http = self.shared.connections.to(&url).map_err(ApiError::transport)?;
+        let mut request = http.request(call.method.clone(), url).headers(headers);
+        if call.method == Method::POST {
+            // Google refuses a POST that states no length, even an empty one.
+            request = request
+                .header(header::CONTENT_TYPE, "application/json")
+                .header(header::CONTENT_LENGTH, call.body.len())
+                .body(call.body.clone());
+            if call.group == Group::HeavyReads {
+                request = request.timeout(WAIT_TIMEOUT);
+            }
+        }
+        let mut response = request.send().await.map_err(ApiError::transport)?;
+        let mut body = Vec::new();
+        while let Some(chunk) = response.chunk().await.map_err(ApiError::transport)? {
+            if body.len() + chunk.len() > MAX_REPLY_BYTES {
+                let message = format!("the reply is over the limit of {} MiB", MAX_REPLY_BYTES >> 20);
+                return Err(ApiError::new(Kind::Server, message));
+            }
+            body.extend_from_slice(&chunk);
+        }
+        if response.status().is_success() {
+            return serde_json::from_slice(&body)
+                .map_err(|error| ApiError::new(Kind::Server, format!("cannot read the reply: {error}")));
+        }
+        let error = ApiError::immediate(response.status().as_u16(), &body);
+        if error.kind == Kind::Unauthenticated {
+            self.shared.auth.discard(generation);
+        }
+        Err(error)
+    }
+
+    async fn pages<Items: DeserializeOwned>(&self, call: Call) -> Result<Vec<Page<Items>>, ApiError> {
+        let mut pages = Vec::new();
+        let mut next = call.clone();
+        while pages.len() < MAX_PAGES {
+            let mut page: Page<Items> = self.send(&next).await?;
+            let token = page.next_page_token.take().filter(|token| !token.is_empty());
+            pages.push(page);
+            match token {
+                Some(token) => next = call.clone().with("pageToken", token),
+                None => return Ok(pages),
+            }
+        }
+        Err(ApiError::new(Kind::Server, format!("{} is over the limit of {MAX_PAGES} pages", call.path)))
+    }
+
+    /// Every page of a list, with only `fields` of each item.
+    pub(super) async fn list_all<T: DeserializeOwned>(
+        &self,
+        call: Call,
+        fields: &str,
+    ) -> Result<Vec<T>, ApiError> {
+        let pages =
+            self.pages::<Vec<T>>(call.with("fields", format!("items({fields}),nextPageToken"))).await?;
+        Ok(pages.into_iter().flat_map(|page| page.items).flatten().collect())
+    }
+
+    pub(super) async fn list_everywhere<T: DeserializeOwned>(
+        &self,
+        collection: &str,
+        filter: String,
+        fields: &str,
+    ) -> Result<Aggregate<T>, ApiError> {
+        let fields =
+            format!("items/*/{collection}({fields}),items/*/warning/code,unreachables,nextPageToken");
+        let call = Call::aggregated(&self.policy.cloud.project, collection)
+            .with("filter", filter)
+            .with("fields", fields);
+        let (mut resources, mut unreachable) = (Vec::new(), Vec::new());
+        for page in self.pages::<BTreeMap<String, Scoped<T>>>(call).await? {
+            unreachable.extend(page.unreachables);
+            for (scope, scoped) in page.items.into_iter().flatten() {
+                resources.extend(scoped.resources.into_iter().flatten().map(|item| (scope.clone(), item)));
+                if scoped.warning.is_some_and(|warning| warning.code.as_deref() == Some("UNREACHABLE")) {
+                    unreachable.push(scope);
+                }
+            }
+        }
+        let unreachable = super::sorted(unreachable.iter().map(|scope| names::last(scope).to_owned()));
+        Ok(Aggregate { resources, unreachable })
+    }
+}
+
+/// A 64-bit integer, which Google writes as a string.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Long(pub u64);
+
+impl<'de> Deserialize<'de> for Long {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Long, D::Error> {
+        String::deserialize(deserializer)?.parse().map(Long).map_err(de::Error::custom)
+    }
+}
+
+/// A timestamp that may be absent or empty.
+pub(super) fn timestamp<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Time>, D::Error> {
+    Ok(Option::<String>::deserialize(deserializer)?.and_then(|text| Time::parse(&text)))
+}

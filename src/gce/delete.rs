@@ -1,0 +1,114 @@
+//! Deleting and resetting VMs. A delete succeeds only when the VM is gone.
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::json;
+use uuid::Uuid;
+
+use super::api::Call;
+use super::errors::{ApiError, Kind};
+use super::operations::{MAX_OPERATION_TIME, overdue};
+use super::{Client, names};
+use crate::cloud::Failure;
+use crate::machines::Capacity;
+use crate::retry::Retry;
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Member {
+    status: String,
+    metadata: Metadata,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Metadata {
+    items: Vec<Item>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Item {
+    key: String,
+    value: String,
+}
+
+impl Member {
+    /// Its group's path within the project.
+    fn group(&self) -> Option<String> {
+        let link = &self.metadata.items.iter().find(|item| item.key == "created-by")?.value;
+        let name = names::after(link, "instanceGroupManagers")?;
+        ["zones", "regions"].into_iter().find_map(|sort| {
+            Some(format!("{sort}/{}/instanceGroupManagers/{name}", names::after(link, sort)?))
+        })
+    }
+}
+
+impl Client {
+    /// Returns once the VM is gone, which it may be already. The caller vouches that it is ours.
+    pub async fn delete(&self, zone: &str, name: &str, capacity: Capacity) -> Result<(), Failure> {
+        if capacity == Capacity::FlexStart {
+            let call = Call::get(self.instance_path(zone, name)).with("fields", "status,metadata/items");
+            let Some(member) = self.fetch::<Member>(&call).await? else { return Ok(()) };
+            if let Some(group) = member.group() {
+                if member.status == "PENDING" {
+                    let message =
+                        format!("{name} is queued in a group, and goes when its request is withdrawn");
+                    return Err(ApiError::new(Kind::Busy, message).into());
+                }
+                return Ok(self.delete_member(zone, name, &group).await?);
+            }
+        }
+        Ok(self.delete_directly(zone, name).await?)
+    }
+
+    pub(super) async fn delete_directly(&self, zone: &str, name: &str) -> Result<(), ApiError> {
+        match self.persist(|| Call::delete(self.instance_path(zone, name))).await {
+            Err(error) if error.kind == Kind::NotFound && !error.doubtful => Ok(()),
+            result => result,
+        }
+    }
+
+    async fn delete_member(&self, zone: &str, name: &str, group: &str) -> Result<(), ApiError> {
+        let instances = [format!("zones/{zone}/instances/{name}")];
+        let body = json!({"instances": instances, "skipInstancesOnValidationError": true});
+        let path = self.project_path(format_args!("{group}/deleteInstances"));
+        match self.persist(|| Call::post(path.clone(), Uuid::new_v4()).body(&body)).await {
+            Err(error) if error.kind == Kind::NotFound => return self.delete_directly(zone, name).await,
+            result => result?,
+        }
+        // The group's operation ends when it has taken the order, not when it has carried it out.
+        let call = Call::get(self.instance_path(zone, name)).with("fields", "name");
+        let mut retry = Retry::new(MAX_OPERATION_TIME);
+        while self.fetch::<IgnoredAny>(&call).await.map_err(ApiError::in_doubt)?.is_some() {
+            if !retry.pause().await {
+                return Err(overdue(&format!("the deletion of {name}")));
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn reset(&self, zone: &str, name: &str) -> Result<(), Failure> {
+        Ok(self.persist(|| Call::post(self.instance_path(zone, name) + "/reset", Uuid::new_v4())).await?)
+    }
+
+    /// Asks again while the resource is busy or the operation fails in passing. Each round needs a
+    /// new `requestId`, as the old one would only replay the failure.
+    async fn persist(&self, call: impl Fn() -> Call) -> Result<(), ApiError> {
+        let mut retry = Retry::new(self.shared.options.retry_throttled_for);
+        loop {
+            let call = call();
+            let result = match self.begin(&call).await {
+                Ok(operation) => self.watch(&call, operation).await,
+                Err(error) if error.kind == Kind::Busy => Err(error),
+                // Whatever else might pass has been retried already.
+                Err(error) => return Err(error),
+            };
+            let Err(error) = &result else { return result };
+            let passing = !error.doubtful && (error.is_transient() || error.kind == Kind::Busy);
+            if !passing || !retry.pause().await {
+                return result;
+            }
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! Comparing the policy with the project, for `check --cloud`. It only reads.
+
+use std::collections::BTreeMap;
+
+use futures_util::future::join_all;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::api::Call;
+use super::errors::{ApiError, Kind};
+use super::templates::Template;
+use super::{Client, Finding, names, sorted};
+use crate::cloud::ReservationState;
+use crate::machines::{Capacity, region_of};
+use crate::policy::{Pool, ReservationRef, Rung};
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Region {
+    quotas: Vec<Quota>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Quota {
+    metric: String,
+    limit: f64,
+}
+
+struct Review<'a> {
+    pool: &'a Pool,
+    findings: Vec<Finding>,
+}
+
+impl Review<'_> {
+    fn add(&mut self, error: bool, cause: String, cure: impl Into<String>) {
+        let finding = Finding { error, pool: self.pool.name.clone(), cause, cure: cure.into() };
+        if !self.findings.contains(&finding) {
+            self.findings.push(finding);
+        }
+    }
+
+    fn template(&mut self, rung: &Rung, template: &Template) {
+        let (pool, name) = (self.pool, &rung.template);
+        if let Some((cause, cure)) = template.cpu_mismatch(pool, rung) {
+            self.add(true, cause, cure);
+        }
+        let items = |field: &str| template.properties[field].as_array().map_or(&[][..], Vec::as_slice);
+        let count = |accelerator: &Value| accelerator["acceleratorCount"].as_u64();
+        let attached: u64 = items("guestAccelerators").iter().filter_map(count).sum();
+        let expected = u64::from(rung.machine.gpus);
+        // Every family but N1 comes with its GPUs, and its templates need not list them.
+        if attached != expected && (attached > 0 || rung.machine_type.starts_with("n1-")) {
+            let cause = format!("template {name} has {attached} GPUs, but the pool's nodes have {expected}");
+            self.add(true, cause, "change the template, or the pool's machine_type or machine.gpus");
+        }
+        let is_rdma = |interface: &Value| matches!(interface["nicType"].as_str(), Some("IRDMA" | "MRDMA"));
+        let has_rdma = items("networkInterfaces").iter().any(is_rdma);
+        if pool.rdma && !has_rdma {
+            let cause = format!("the pool sets rdma, but template {name} has no IRDMA or MRDMA interface");
+            self.add(true, cause, "add the interface to the template, or remove rdma");
+        } else if has_rdma && rung.zones.len() > 1 {
+            let zones = rung.zones.len();
+            let cause = format!(
+                "template {name} has an RDMA network, which lies in one zone, but is used in {zones}"
+            );
+            self.add(true, cause, "keep only the network's zone, and set rdma = true");
+        }
+    }
+}
+
+impl Client {
+    pub async fn review(&self) -> Vec<Finding> {
+        let reviews: Vec<_> = self.policy.pools.iter().map(|pool| self.review_pool(pool)).collect();
+        join_all(reviews).await.into_iter().flatten().collect()
+    }
+
+    async fn review_pool(&self, pool: &Pool) -> Vec<Finding> {
+        let mut review = Review { pool, findings: Vec::new() };
+        if let Err(error) = self.review_rungs(&mut review).await {
+            let cure = "check the credentials, the network and [cloud] in the policy";
+            review.add(true, format!("cannot ask Compute Engine: {}", error.message), cure);
+        }
+        review.findings
+    }
+
+    async fn review_rungs(&self, review: &mut Review<'_>) -> Result<(), ApiError> {
+        let pool = review.pool;
+        // How many nodes each reservation or quota allows; `None` is unknown.
+        let mut sources: BTreeMap<String, Option<u64>> = BTreeMap::new();
+        for rung in &pool.rungs {
+            let name = &rung.template;
+            match self.read_template(name).await {
+                Ok(template) => review.template(rung, &template),
+                Err(error) if error.is_transient() => return Err(error),
+                Err(error) if error.kind == Kind::NotFound => {
+                    let cause = format!("template {} does not exist", self.template_path(name));
+                    review.add(true, cause, "create it, or correct instance_template");
+                }
+                Err(error) => {
+                    let cause = format!("cannot read template {name}: {}", error.message);
+                    review.add(true, cause, "grant compute.instanceTemplates.get to the service account");
+                }
+            }
+            if let Some(reference) = &rung.reservation {
+                let total = self.review_reservation(review, rung, reference).await?;
+                sources.insert(format!("reservation {reference}"), total);
+                continue;
+            }
+            for region in sorted(rung.zones.iter().map(|zone| region_of(zone))) {
+                let call =
+                    Call::get(self.project_path(format_args!("regions/{region}"))).with("fields", "quotas");
+                let quotas = match self.send::<Region>(&call).await {
+                    Ok(region) => region.quotas,
+                    Err(error) if error.is_transient() => return Err(error),
+                    Err(error) => {
+                        let cause = format!("cannot read the quotas of {region}: {}", error.message);
+                        review.add(false, cause, "check the zone's name, and grant compute.regions.get");
+                        Vec::new()
+                    }
+                };
+                let (metric, nodes) = tightest_quota(rung, &quotas).unzip();
+                let most = sources.entry(format!("{} in {region}", metric.unwrap_or_default())).or_default();
+                *most = nodes.max(*most);
+            }
+        }
+        let (needed, allowed) = (u64::from(pool.size()), sources.values().copied().sum::<Option<u64>>());
+        if let Some(allowed) = allowed.filter(|allowed| *allowed < needed)
+            && pool.rungs.iter().any(|rung| rung.reservation.is_none())
+        {
+            let sources = sources.into_keys().collect::<Vec<_>>().join(", ");
+            let cause = format!("pool needs {needed} nodes, quota allows {allowed} ({sources})");
+            review.add(false, cause, "ask Google for more quota, or lower node_count_dynamic_max");
+        }
+        Ok(())
+    }
+
+    /// How many nodes it holds in the rung's zones, if that is known.
+    async fn review_reservation(
+        &self,
+        review: &mut Review<'_>,
+        rung: &Rung,
+        reference: &ReservationRef,
+    ) -> Result<Option<u64>, ApiError> {
+        let (mut nodes, mut exists) = (Some(0), false);
+        for zone in &rung.zones {
+            let reading = self.read_reservation(reference, zone).await?;
+            exists |= reading.state != ReservationState::Missing;
+            match reading.state {
+                ReservationState::Ready { total, .. } => nodes = nodes.map(|nodes| nodes + u64::from(total)),
+                ReservationState::Missing | ReservationState::Inactive => {}
+                ReservationState::Unknown => {
+                    nodes = None;
+                    let cause =
+                        format!("cannot read reservation {reference}, so its free count will be unknown");
+                    review.add(
+                        false,
+                        cause,
+                        format!("grant compute.reservations.get in {}", reference.project),
+                    );
+                }
+            }
+            let (held, wanted) = (reading.machine_type.as_deref().map(names::last), &rung.machine_type);
+            if let Some(held) = held.filter(|held| held != wanted) {
+                let cause =
+                    format!("reservation {reference} in {zone} holds {held}, but the pool asks for {wanted}");
+                review.add(true, cause, "correct machine_type, or name another reservation");
+            }
+        }
+        if !exists {
+            let (project, zones) = (&reference.project, rung.zones.join(" or "));
+            let cause = format!("project {project} has no reservation {reference} in {zones}");
+            review.add(
+                true,
+                cause,
+                "correct its name or the zones; a shared one is projects/OWNER/reservations/NAME",
+            );
+        }
+        Ok(nodes)
+    }
+}
+
+/// The metric that allows the fewest of the rung's VMs, and how many.
+fn tightest_quota<'a>(rung: &Rung, quotas: &'a [Quota]) -> Option<(&'a str, u64)> {
+    let named = |metric: &str| quotas.iter().find(|quota| quota.metric == metric);
+    // Spot and flex-start use the ordinary quota in a project that has no preemptible one.
+    let preemptible = |metric: &str| {
+        let applies = matches!(rung.kind, Capacity::Spot | Capacity::FlexStart);
+        named(&format!("PREEMPTIBLE_{metric}")).filter(|quota| applies && quota.limit > 0.0)
+    };
+    let family = rung.machine_type.split('-').next().unwrap_or_default().to_uppercase();
+    let cpus = preemptible("CPUS").or(named(&format!("{family}_CPUS"))).or(named("CPUS"));
+    let gpu_metric = match family.as_str() {
+        "G2" => Some("NVIDIA_L4_GPUS"),
+        "A2" if rung.machine_type.starts_with("a2-ultra") => Some("NVIDIA_A100_80GB_GPUS"),
+        "A2" => Some("NVIDIA_A100_GPUS"),
+        "A3" if rung.machine_type.starts_with("a3-high") => Some("NVIDIA_H100_GPUS"),
+        _ => None,
+    };
+    let gpus = gpu_metric.and_then(|metric| preemptible(metric).or(named(metric)));
+    let allows = |(quota, each): (Option<&'a Quota>, u32)| {
+        // A negative limit is none.
+        let quota = quota.filter(|quota| quota.limit >= 0.0)?;
+        Some((quota.metric.as_str(), (quota.limit as u64).checked_div(u64::from(each))?))
+    };
+    [(cpus, rung.machine.vcpus), (gpus, rung.machine.gpus)]
+        .into_iter()
+        .filter_map(allows)
+        .min_by_key(|found| found.1)
+}
