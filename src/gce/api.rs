@@ -90,10 +90,9 @@ impl Call {
         Call::new(Method::GET, Group::Lists, path)
     }
 
-    /// Only the beta API lists `returnPartialSuccess`, without which one dead zone fails the call.
+    /// Without `returnPartialSuccess`, which the v1 methods advise but do not list, one dead zone fails the call.
     pub fn aggregated(project: &str, collection: &str) -> Call {
         Call::new(Method::GET, Group::HeavyReads, format!("projects/{project}/aggregated/{collection}"))
-            .beta(true)
             .with("returnPartialSuccess", "true")
     }
 

@@ -193,12 +193,17 @@ impl Client {
         name: &str,
     ) -> Result<Reading, ApiError> {
         let path = format!("projects/{}/zones/{zone}/reservations/{name}", reference.project);
-        // Only the beta API has `reservationMode`.
-        let reservation: Reservation = match self.send(&Call::get(path.clone()).beta(true).urgent()).await {
+        let reservation: Reservation = match self.send(&Call::get(path.clone()).urgent()).await {
             Ok(reservation) => reservation,
             Err(error) => return Ok(Reading::bare(unread(error)?, name)),
         };
         let (specific, ends_at) = (reservation.specific_reservation, reservation.delete_at_time);
+        let dense = reservation.deployment_type == "DENSE";
+        // The mode matters only to one that ends and is not dense, and only the beta API has it.
+        let calendar = ends_at.is_some() && !dense && {
+            let call = Call::get(path.clone()).beta(true).with("fields", "reservationMode").urgent();
+            self.fetch::<Reservation>(&call).await?.is_some_and(|beta| beta.reservation_mode == "CALENDAR")
+        };
         let narrow = |count: Long| u32::try_from(count.0).unwrap_or(u32::MAX);
         let total = narrow(specific.assured_count.unwrap_or(specific.count));
         let free = total.saturating_sub(narrow(specific.in_use_count));
@@ -219,8 +224,8 @@ impl Client {
         Ok(Reading {
             state,
             name: name.to_owned(),
-            dense: reservation.deployment_type == "DENSE",
-            calendar: reservation.reservation_mode == "CALENDAR",
+            dense,
+            calendar,
             policies: reservation
                 .resource_policies
                 .values()
