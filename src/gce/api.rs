@@ -90,7 +90,7 @@ impl Call {
         Call::new(Method::GET, Group::Lists, path)
     }
 
-    /// Without `returnPartialSuccess`, which the v1 methods advise but do not list, one dead zone fails the call.
+    /// Without `returnPartialSuccess`, which v1 advises but does not list, one dead zone fails the call.
     pub fn aggregated(project: &str, collection: &str) -> Call {
         Call::new(Method::GET, Group::HeavyReads, format!("projects/{project}/aggregated/{collection}"))
             .with("returnPartialSuccess", "true")
@@ -198,6 +198,8 @@ impl Client {
             let again = match error.kind {
                 Kind::Server | Kind::Unreachable => outage.pause().await,
                 Kind::Throttled => throttled.pause().await,
+                // Creates share policies and templates, which one may find half made by another.
+                Kind::Busy if call.urgent => throttled.pause().await,
                 Kind::Unauthenticated => !std::mem::replace(&mut renewed, true),
                 _ => false,
             };

@@ -12,6 +12,9 @@ use crate::cloud::{Failure, ReservationState};
 use crate::policy::ReservationRef;
 use crate::time::{Span, Time};
 
+/// How far our clock may be behind Google's.
+const CLOCK_SKEW: Span = Span::from_mins(1);
+
 pub(super) struct Reading {
     pub state: ReservationState,
     /// What VMs target. A future reservation's differs from its own.
@@ -21,6 +24,7 @@ pub(super) struct Reading {
     /// Bare names of its placement policies.
     pub policies: Vec<String>,
     pub machine_type: Option<String>,
+    ends_at: Option<Time>,
 }
 
 #[derive(Default, Deserialize)]
@@ -95,9 +99,13 @@ struct FutureStatus {
 }
 
 impl Reading {
+    fn has_ended(&self) -> bool {
+        self.ends_at.is_some_and(|end| end <= Time::now() + CLOCK_SKEW)
+    }
+
     fn bare(state: ReservationState, name: &str) -> Reading {
         let (name, policies) = (name.to_owned(), Vec::new());
-        Reading { state, name, dense: false, calendar: false, policies, machine_type: None }
+        Reading { state, name, dense: false, calendar: false, policies, machine_type: None, ends_at: None }
     }
 }
 
@@ -133,7 +141,8 @@ impl Client {
         let key = (reference.clone(), zone.to_owned());
         match self.shared.reservations.get(&key) {
             Some((cached, stale))
-                if matches!(cached.state, ReservationState::Ready { .. } | ReservationState::Unknown) =>
+                if matches!(cached.state, ReservationState::Ready { .. } | ReservationState::Unknown)
+                    && !cached.has_ended() =>
             {
                 if stale {
                     let client = self.clone();
@@ -150,12 +159,20 @@ impl Client {
         reference: &ReservationRef,
         zone: &str,
     ) -> Result<Arc<Reading>, ApiError> {
-        let reading = if reference.future {
+        let mut reading = if reference.future {
             self.read_future(reference, zone).await?
         } else {
             self.read_present(reference, zone, &reference.name).await?
         };
-        Ok(self.shared.reservations.put((reference.clone(), zone.to_owned()), reading))
+        let key = (reference.clone(), zone.to_owned());
+        // Google deletes a reservation at its end, which is no mistake in the policy.
+        if reading.state == ReservationState::Missing
+            && let Some((earlier, _)) = self.shared.reservations.get(&key)
+            && earlier.has_ended()
+        {
+            (reading.state, reading.ends_at) = (ReservationState::Inactive, earlier.ends_at);
+        }
+        Ok(self.shared.reservations.put(key, reading))
     }
 
     async fn read_future(&self, reference: &ReservationRef, zone: &str) -> Result<Reading, ApiError> {
@@ -172,8 +189,9 @@ impl Client {
             Some(link) if open => self.read_present(reference, zone, names::last(link)).await?,
             _ => Reading::bare(ReservationState::Inactive, name),
         };
+        reading.ends_at = reading.ends_at.into_iter().chain(end).min();
         match &mut reading.state {
-            ReservationState::Ready { ends_at, .. } => *ends_at = ends_at.iter().copied().chain(end).min(),
+            ReservationState::Ready { ends_at, .. } => *ends_at = reading.ends_at,
             // The name in the policy is right, but what it made has gone or is not there yet.
             ReservationState::Missing if reference.block.is_none() => {
                 reading.state = ReservationState::Inactive
@@ -232,6 +250,7 @@ impl Client {
                 .map(|link| names::last(link).to_owned())
                 .collect(),
             machine_type: specific.instance_properties.machine_type,
+            ends_at,
         })
     }
 }

@@ -1,0 +1,8 @@
+//! The Compute Engine client against the emulator, over HTTP on a loopback port.
+
+mod bulk;
+mod faults;
+mod flex;
+mod harness;
+mod reading;
+mod reservations;
