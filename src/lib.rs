@@ -2,13 +2,19 @@
 //!
 //! Only the programs and their tests use it; the supported interface is the command line.
 
+pub mod cli;
 pub mod cloud;
 pub mod emulator;
 pub mod engine;
 pub mod gce;
+pub mod hooks;
 pub mod machines;
 pub mod policy;
 mod retry;
+mod sandbox;
+mod service;
 pub mod sim;
+pub mod slurm;
+mod store;
 pub mod time;
 pub mod world;

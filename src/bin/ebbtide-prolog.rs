@@ -1,0 +1,5 @@
+//! Slurm's `PrologSlurmctld`.
+
+fn main() -> std::process::ExitCode {
+    ebbtide::hooks::prolog()
+}

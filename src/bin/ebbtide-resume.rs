@@ -1,0 +1,5 @@
+//! Slurm's `ResumeProgram`.
+
+fn main() -> std::process::ExitCode {
+    ebbtide::hooks::forward(ebbtide::hooks::Hook::Resume)
+}

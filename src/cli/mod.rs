@@ -1,0 +1,93 @@
+//! The `ebbtide` command: arguments in, one call, output out.
+//!
+//! Exit codes: 0 done, 1 failed, 2 bad usage or input. With `--json`, standard output holds only the JSON.
+
+mod check;
+mod events;
+mod operate;
+mod output;
+mod run;
+mod slurm_conf;
+mod status;
+mod why;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::policy::{Loaded, Policy, PolicyError, locate};
+
+/// A mistake in what the user gave us, which exits with 2.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct BadInput(pub String);
+
+/// Node-pool manager for Slurm on Google Compute Engine.
+#[derive(Parser)]
+#[command(version, after_help = "Example:\n  ebbtide sandbox -- srun -N2 hostname")]
+struct Arguments {
+    /// The policy file [default: $EBBTIDE_POLICY, ebbtide.toml beside $SLURM_CONF, /etc/ebbtide/ebbtide.toml]
+    #[arg(long, global = true, value_name = "FILE")]
+    policy: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Serve(run::Serve),
+    Check(check::Check),
+    SlurmConf(slurm_conf::SlurmConf),
+    Status(status::Status),
+    Why(why::Why),
+    Events(events::Events),
+    Reload(operate::Reload),
+    Breaker(operate::Breaker),
+    Sandbox(run::Sandbox),
+    Emulate(run::Emulate),
+    #[command(hide = true)]
+    SandboxSupervisor(run::Supervisor),
+}
+
+pub fn main() -> ExitCode {
+    let Arguments { policy, command } = Arguments::parse();
+    let policy = policy.as_deref();
+    let result = match command {
+        Command::Serve(command) => command.run(policy),
+        Command::Check(command) => command.run(policy),
+        Command::SlurmConf(command) => command.run(policy),
+        Command::Status(command) => command.run(policy),
+        Command::Why(command) => command.run(policy),
+        Command::Events(command) => command.run(policy),
+        Command::Reload(command) => command.run(policy),
+        Command::Breaker(command) => command.run(policy),
+        Command::Sandbox(command) => command.run(policy),
+        Command::Emulate(command) => command.run(policy),
+        Command::SandboxSupervisor(command) => command.run(),
+    };
+    result.unwrap_or_else(|error| {
+        // A reader that has seen enough, as `head` does, is no failure.
+        if error
+            .downcast_ref::<std::io::Error>()
+            .is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe)
+        {
+            return ExitCode::SUCCESS;
+        }
+        eprintln!("ebbtide: {error:#}");
+        ExitCode::from(if error.is::<BadInput>() || error.is::<PolicyError>() { 2 } else { 1 })
+    })
+}
+
+fn load_policy(flag: Option<&Path>) -> Result<Loaded, PolicyError> {
+    Policy::load(&locate::find(flag))
+}
+
+/// Found even if the policy has errors, since that is when people ask what is going on.
+fn state_dir(flag: Option<&Path>) -> PathBuf {
+    locate::HookSettings::read(&locate::find(flag)).state_dir
+}
+
+fn block_on<T>(future: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(future)
+}

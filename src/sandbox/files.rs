@@ -1,0 +1,155 @@
+//! The sandbox's directory: configuration for Slurm, munge and the service.
+
+use std::fs::{self, OpenOptions};
+use std::io::{Read, Write};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail};
+
+use super::{EMULATOR_ADDRESS, Options};
+use crate::emulator::TemplateSeed;
+use crate::policy::Policy;
+use crate::policy::locate::{FILE_NAME, Redirect};
+use crate::slurm::conf::{GRES_FILE, HEADER, INCLUDE_FILE, Plan, Site};
+use crate::slurm::{Client, Version};
+
+/// Stand-ins for `/dev/nvidiaN`, under the sandbox's directory.
+pub const GPU_DEVICES: &str = "dev/gpu";
+const MAX_DIR_BYTES: usize = 64;
+const HOOKS: [&str; 4] = ["ebbtide-resume", "ebbtide-suspend", "ebbtide-resume-fail", "ebbtide-prolog"];
+
+/// The templates that a policy names, for the emulator.
+pub fn template_seeds(policy: &Policy) -> Vec<TemplateSeed> {
+    let mut seeds: Vec<TemplateSeed> = Vec::new();
+    for (pool, rung) in policy.pools.iter().flat_map(|pool| pool.rungs.iter().map(move |rung| (pool, rung))) {
+        if seeds.iter().all(|seed| seed.name != rung.template) {
+            let (name, machine_type) = (rung.template.clone(), rung.machine_type.clone());
+            seeds.push(TemplateSeed {
+                name,
+                machine_type,
+                machine: rung.machine,
+                rdma_zone: pool.rdma.then(|| pool.zones[0].clone()),
+            });
+        }
+    }
+    seeds
+}
+
+/// Makes a directory that the user named, which must hold nothing of theirs.
+pub(super) fn claim(dir: &Path) -> anyhow::Result<PathBuf> {
+    fs::create_dir_all(dir).with_context(|| format!("cannot create {}", dir.display()))?;
+    let dir = dir.canonicalize()?;
+    let plain = dir
+        .to_str()
+        .is_some_and(|text| text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c)));
+    if fs::read_dir(&dir)?.next().is_some() || dir.as_os_str().len() > MAX_DIR_BYTES || !plain {
+        bail!(
+            "{} will not do: name an empty directory with a plain path of at most {MAX_DIR_BYTES} bytes",
+            dir.display()
+        );
+    }
+    Ok(dir)
+}
+
+pub(super) async fn write(dir: &Path, options: &Options, program: &Path) -> anyhow::Result<()> {
+    fs::set_permissions(dir, fs::Permissions::from_mode(0o755))?;
+    for name in ["slurm-state", "vms", "state", "dev"] {
+        fs::create_dir(dir.join(name))?;
+    }
+    for hook in HOOKS {
+        let target = program.with_file_name(hook);
+        if !target.exists() {
+            bail!("{} is missing; build or install all of ebbtide's programs", target.display());
+        }
+        symlink(target, dir.join(hook))?;
+    }
+    let mut key = [0; 128];
+    fs::File::open("/dev/urandom")?.read_exact(&mut key)?;
+    OpenOptions::new()
+        .write(true)
+        .create_new(true)
+        .mode(0o600)
+        .open(dir.join("munge.key"))?
+        .write_all(&key)?;
+    fs::write(dir.join("hosts"), "127.0.0.1 localhost\n")?;
+    let services = fs::read_to_string("/etc/nsswitch.conf").unwrap_or_default();
+    let others = services.lines().filter(|line| !line.starts_with("hosts:"));
+    fs::write(dir.join("nsswitch.conf"), others.chain(["hosts: files\n"]).collect::<Vec<_>>().join("\n"))?;
+
+    let policy_file = dir.join(FILE_NAME);
+    let redirect = Redirect {
+        endpoint: format!("http://{EMULATOR_ADDRESS}"),
+        state_dir: dir.join("state"),
+        slurm_conf: dir.join("slurm.conf"),
+        hook_dir: dir.to_owned(),
+    };
+    fs::write(Redirect::path_beside(&policy_file), serde_json::to_string_pretty(&redirect)?)?;
+    fs::write(&policy_file, &options.policy)?;
+    fs::write(dir.join("cloud.toml"), &options.cloud)?;
+    write_slurm(dir, &Policy::load(&policy_file)?.policy, &options.slurm_conf).await
+}
+
+async fn write_slurm(dir: &Path, policy: &Policy, extra: &str) -> anyhow::Result<()> {
+    let version = Client::new(policy).version().await?;
+    let user = tokio::process::Command::new("id").arg("-un").output().await?.stdout;
+    let (user, at) = (String::from_utf8_lossy(&user).trim().to_owned(), dir.display());
+    let cluster = &policy.cluster;
+    let conf = format!(
+        "ClusterName={cluster}
+SlurmctldHost=localhost(127.0.0.1)
+SlurmUser={user}
+SlurmdUser={user}
+AuthType=auth/munge
+AuthInfo=socket={at}/munge.sock
+StateSaveLocation={at}/slurm-state
+SlurmctldPidFile={at}/slurmctld.pid
+SlurmctldLogFile={at}/slurmctld.log
+SlurmdSpoolDir={at}/vms/%n/spool
+SlurmdPidFile={at}/vms/%n/slurmd.pid
+SlurmdLogFile={at}/slurmd-%n.log
+JobCompType=jobcomp/filetxt
+JobCompLoc={at}/jobs.txt
+MailProg=/bin/true
+DebugFlags=NO_CONF_HASH
+
+# No cgroups, and nodes are taken to be as large as their lines say.
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+SlurmdParameters=config_overrides
+SelectType=select/cons_tres
+SelectTypeParameters=CR_Core_Memory
+
+# Everything that Slurm does on a timer, it does every second.
+SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=1,sched_min_interval=0
+SlurmctldParameters=power_save_interval=1,power_save_min_interval=0
+SlurmdTimeout=30
+KillWait=1
+
+{extra}
+Include {at}/{INCLUDE_FILE}
+"
+    );
+    fs::write(dir.join("slurm.conf"), conf)?;
+    // Each slurmd listens on its own VM's address only, so a wrong NodeAddr fails here as it would for real.
+    fs::write(
+        dir.join("node.conf"),
+        format!("Include {at}/slurm.conf\nCommunicationParameters=NoInAddrAny\n"),
+    )?;
+    if version >= Version(24, 11) {
+        fs::write(dir.join("cgroup.conf"), "CgroupPlugin=disabled\n")?;
+    }
+    let site = Site::read(&dir.join("slurm.conf"));
+    let sizes = policy.pools.iter().map(|pool| pool.size()).collect();
+    let plan = Plan { policy, version, hook_dir: dir, site: &site, sizes, topology: false };
+    fs::write(dir.join(INCLUDE_FILE), plan.include_file())?;
+    for number in 0..64 {
+        symlink("/dev/null", format!("{at}/{GPU_DEVICES}{number}"))?;
+    }
+    fs::write(
+        dir.join(GRES_FILE),
+        plan.gres_file(&format!("{at}/{GPU_DEVICES}")).unwrap_or(HEADER.to_owned()),
+    )?;
+    Ok(fs::write(dir.join("gres.conf"), format!("Include {at}/{GRES_FILE}\n"))?)
+}

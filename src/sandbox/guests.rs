@@ -1,0 +1,78 @@
+//! Each emulated VM is a real `slurmd`, with its own processes, host name, address and uptime.
+
+use std::collections::HashMap;
+use std::fs;
+use std::net::Ipv4Addr;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+use tokio::process::Command;
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::task::JoinHandle;
+
+use super::supervisor::logged;
+use crate::emulator::Guest;
+use crate::time::Time;
+
+/// The VM outlives its slurmd, as a real one would.
+const BOOT: &str = r#"
+name=$1
+shift
+hostname "$name" && mount --bind "$EBBTIDE_SANDBOX/vms/$name/hosts" /etc/hosts || exit
+slurmd -D -N "$name" -f "$EBBTIDE_SANDBOX/node.conf" "$@"
+sleep infinity
+"#;
+
+pub(super) async fn run(dir: PathBuf, mut events: UnboundedReceiver<Guest>) {
+    let probe =
+        Command::new("unshare").args(["--time", "--fork", "true"]).stderr(Stdio::null()).status().await;
+    let own_clock = probe.is_ok_and(|status| status.success());
+    let mut running: HashMap<u64, JoinHandle<()>> = HashMap::new();
+    while let Some(event) = events.recv().await {
+        match event {
+            Guest::Booted { name, id, address, powered_on_at } => {
+                let dir = dir.clone();
+                let guest = async move {
+                    if let Err(error) = boot(&dir, &name, address, powered_on_at, own_clock).await {
+                        eprintln!("ebbtide sandbox: VM {name} could not boot: {error}");
+                    }
+                };
+                running.insert(id, tokio::spawn(guest)).inspect(|earlier| earlier.abort());
+            }
+            // Dropping the process kills it, and with it everything on the VM.
+            Guest::PoweredOff { id, .. } => drop(running.remove(&id).inspect(|guest| guest.abort())),
+            Guest::PoweredOn { .. } | Guest::PreemptionNotice { .. } => {}
+        }
+    }
+}
+
+fn uptime() -> f64 {
+    let now = clock_gettime(ClockId::Boottime);
+    now.tv_sec as f64 + now.tv_nsec as f64 / 1e9
+}
+
+async fn boot(
+    dir: &Path,
+    name: &str,
+    address: Ipv4Addr,
+    powered_on_at: Time,
+    own_clock: bool,
+) -> std::io::Result<()> {
+    // Slurm rounds a boot time down by up to two seconds and refuses one before its request. A real VM
+    // takes longer than that to start, so ours counts from the first whole second that is as safe.
+    let born = (uptime() - (Time::now() - powered_on_at).secs_f64() + 1.0).ceil();
+    tokio::time::sleep(Duration::from_secs_f64((born - uptime()).max(0.0))).await;
+    let home = dir.join("vms").join(name);
+    let _ = fs::remove_dir_all(&home);
+    fs::create_dir_all(home.join("spool"))?;
+    fs::write(home.join("hosts"), format!("127.0.0.1 localhost\n{address} {name}\n"))?;
+    let mut command = logged("unshare", &dir.join("vms.log"))?;
+    command.args(["--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]);
+    if own_clock {
+        command.args(["--time".to_owned(), format!("--boottime=-{born}")]);
+    }
+    command.args(["sh", "-c", BOOT, "vm", name]).args((!own_clock).then_some("-b"));
+    command.status().await.map(drop)
+}

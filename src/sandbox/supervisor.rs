@@ -1,0 +1,154 @@
+//! Inside the namespaces: starts the daemons, keeps them up, and runs the user's command.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, OpenOptions};
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+use std::{env, io};
+
+use anyhow::{Context, bail};
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::io::AsyncReadExt;
+use tokio::net::{TcpListener, UnixStream};
+use tokio::process::Command;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{EMULATOR_ADDRESS, exit_code, guests, template_seeds};
+use crate::emulator;
+use crate::policy::Policy;
+use crate::service::control::{self, Request, Status};
+use crate::store::write_atomically;
+use crate::world::CloudFile;
+
+const START_DEADLINE: Duration = Duration::from_secs(60);
+const RESTART_PAUSE: Duration = Duration::from_millis(200);
+const STOP_GRACE: Duration = Duration::from_secs(2);
+
+/// A daemon: out of the terminal's reach, with its output in a log, and dead when dropped.
+pub(super) fn logged(program: impl AsRef<OsStr>, log: &Path) -> io::Result<Command> {
+    let log = OpenOptions::new().create(true).append(true).open(log)?;
+    let mut command = Command::new(program);
+    command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).process_group(0).kill_on_drop(true);
+    Ok(command)
+}
+
+pub async fn run(command: Vec<OsString>, record: bool) -> anyhow::Result<u8> {
+    let dir =
+        PathBuf::from(env::var_os("EBBTIDE_SANDBOX").context("this runs only inside `ebbtide sandbox`")?);
+    let mut lifeline = UnixStream::connect(dir.join("lifeline.sock")).await?;
+    // Ctrl-C is for the command. We end when it does.
+    let _ignored =
+        [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?, signal(SignalKind::hangup())?];
+    tokio::select! {
+        started = start(&dir, record) => started?,
+        _ = lifeline.read_u8() => return Ok(1),
+    }
+    let shell = [env::var_os("SHELL").unwrap_or_else(|| "sh".into())];
+    if command.is_empty() {
+        eprintln!(
+            "This shell is in a sandbox. Try `sinfo`, `srun -N2 hostname` and `ebbtide status`; `exit` stops it all."
+        );
+        eprintln!("Its logs are in {}.", dir.display());
+    }
+    let words = if command.is_empty() { &shell[..] } else { &command[..] };
+    let mut child = match Command::new(&words[0]).args(&words[1..]).spawn() {
+        Ok(child) => child,
+        Err(error) => {
+            eprintln!("ebbtide: cannot run {:?}: {error}", words[0]);
+            return Ok(127);
+        }
+    };
+    tokio::select! {
+        status = child.wait() => return Ok(exit_code(status?)),
+        _ = lifeline.read_u8() => {}
+    }
+    if let Some(pid) = child.id().and_then(|id| Pid::from_raw(id as i32)) {
+        let _ = kill_process(pid, Signal::TERM);
+    }
+    let _ = timeout(STOP_GRACE, child.wait()).await;
+    Ok(1)
+}
+
+async fn start(dir: &Path, record: bool) -> anyhow::Result<()> {
+    let policy = Policy::load(&dir.join("ebbtide.toml"))?.policy;
+    let config = emulator::Config {
+        cloud: CloudFile::load(&dir.join("cloud.toml"))?,
+        templates: template_seeds(&policy),
+        record,
+    };
+    let (guest_sender, guest_events) = tokio::sync::mpsc::unbounded_channel();
+    let mut emulator =
+        tokio::spawn(emulator::serve(TcpListener::bind(EMULATOR_ADDRESS).await?, config, Some(guest_sender)));
+    tokio::spawn(guests::run(dir.to_owned(), guest_events));
+
+    let file = |option: &str, name: &str| format!("--{option}={}", dir.join(name).display());
+    let mut munged = logged("munged", &dir.join("munged.log"))?;
+    munged.args(["--foreground", "--force", "--origin=127.0.0.1"]).arg(file("socket", "munge.sock"));
+    munged.args([
+        file("key-file", "munge.key"),
+        file("pid-file", "munged.pid"),
+        file("seed-file", "munge.seed"),
+    ]);
+    tokio::spawn(keep_up(munged, dir.join("munged")));
+    wait_for(dir, "munged", async || dir.join("munge.sock").exists()).await?;
+
+    // Its own log has the same lines, with times.
+    let mut slurmctld = logged("slurmctld", &dir.join("slurmctld.out"))?;
+    slurmctld.args(["-D", "-i"]);
+    tokio::spawn(keep_up(slurmctld, dir.join("slurmctld")));
+    let listens = async || tokio::net::TcpStream::connect("127.0.0.1:6817").await.is_ok();
+    wait_for(dir, "slurmctld", listens).await?;
+
+    let mut service = logged(env::current_exe()?, &dir.join("service.log"))?;
+    // Without a home it cannot find the user's own Google credentials.
+    service.arg("serve").env("HOME", dir);
+    tokio::spawn(keep_up(service, dir.join("service")));
+    let ready = async || {
+        let state_dir = policy.state_dir.clone();
+        let status =
+            tokio::task::spawn_blocking(move || control::ask::<Status>(&state_dir, &Request::Status)).await;
+        // The cloud file may begin with an outage.
+        matches!(status, Ok(Ok(status)) if status.ready || status.cloud_error.is_some())
+    };
+    tokio::select! {
+        result = wait_for(dir, "service", ready) => result,
+        stopped = &mut emulator => stopped?.context("the emulator did not start"),
+    }
+}
+
+/// Restarts a daemon when it dies, as systemd would, unless the file `NAME.hold` exists.
+async fn keep_up(mut command: Command, stem: PathBuf) {
+    loop {
+        if !stem.with_extension("hold").exists()
+            && let Ok(mut child) = command.spawn()
+        {
+            // The others write their own.
+            if let Some(pid) = child.id().filter(|_| stem.ends_with("service")) {
+                let _ = write_atomically(&stem.with_extension("pid"), &format!("{pid}\n"));
+            }
+            let _ = child.wait().await;
+        }
+        sleep(RESTART_PAUSE).await;
+    }
+}
+
+async fn wait_for(dir: &Path, name: &str, ready: impl AsyncFn() -> bool) -> anyhow::Result<()> {
+    let deadline = Instant::now() + START_DEADLINE;
+    while !ready().await {
+        let log = ["out", "log"]
+            .iter()
+            .find_map(|end| fs::read_to_string(dir.join(format!("{name}.{end}"))).ok())
+            .unwrap_or_default();
+        if Instant::now() > deadline || log.contains("fatal: ") {
+            let lines: Vec<&str> = log.lines().collect();
+            bail!(
+                "the sandbox's {name} did not start. Its log ends:\n{}",
+                lines[lines.len().saturating_sub(8)..].join("\n")
+            );
+        }
+        sleep(Duration::from_millis(30)).await;
+    }
+    Ok(())
+}

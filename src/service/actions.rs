@@ -1,0 +1,203 @@
+//! Carries out the engine's actions. What is about to be done is on disk before it is done.
+
+use std::mem::take;
+
+use tokio::time::Instant;
+
+use super::Service;
+use super::slurm_worker::{Order, Work, reservation_prefix};
+use crate::engine::{Action, Command, Fence, NodeId, Note, Outcome, Record, Remark, What};
+use crate::slurm::{Reservation, conf, hostlist};
+use crate::store::journal::{AttemptEntry, Entry};
+use crate::store::memory::Breaker;
+use crate::time::Time;
+
+impl Service {
+    pub(super) fn act(&mut self) {
+        let actions = take(&mut self.actions);
+        for action in &actions {
+            match action {
+                Action::Record(record) => self.record(record),
+                Action::Create(crate::engine::Create { attempt, .. }) | Action::Follow(attempt) => {
+                    self.batch.closed.retain(|serial| *serial != attempt.serial);
+                    self.batch.opened.push(self.attempt_of(attempt).into());
+                }
+                _ => {}
+            }
+        }
+        // A full disk must not stop the cluster: Slurm and the cloud still hold the truth.
+        let stored = self.journal.write(&take(&mut self.batch)).and_then(|()| self.remember());
+        if let Err(error) = stored {
+            self.warn_once(format!(
+                "cannot write to {}, so history is being lost: {error:#}",
+                self.policy.state_dir.display()
+            ));
+        }
+        actions.into_iter().for_each(|action| self.perform(action));
+        let hurry = self.prologs.nodes().any(|node| self.engine.is_booting(node));
+        if std::mem::replace(&mut self.prologs.hurried, hurry) != hurry {
+            self.slurm.send(Work::Hurry(hurry));
+        }
+    }
+
+    fn perform(&mut self, action: Action) {
+        match action {
+            Action::Record(_) => {}
+            Action::Slurm(command, nodes) => {
+                self.slurm.send(Work::Order(self.order(command), self.names(&nodes), Instant::now()));
+            }
+            Action::SetAddresses(addresses) => {
+                let named = addresses.into_iter().map(|(node, address)| {
+                    (self.name(node), address.unwrap_or_else(|| self.placeholder(node)))
+                });
+                self.slurm.send(Work::Addresses(named.collect()));
+            }
+            Action::Fences(fences) => self
+                .slurm
+                .send(Work::Reservations(fences.iter().map(|fence| self.reservation(fence)).collect())),
+            Action::ReadSlurm { details } => self.slurm.send(Work::Read { details: self.names(&details) }),
+            Action::Create(create) => self.create(&create),
+            Action::Follow(open) => self.follow(&open),
+            Action::Withdraw(serial) => {
+                self.withdrawals.entry(serial).and_modify(|sender| _ = sender.send_replace(true));
+            }
+            Action::Delete(targets) => targets.into_iter().for_each(|target| self.delete(target)),
+            Action::Inspect(target) => self.inspect(target),
+            Action::Reset(target) => self.reset(target),
+            Action::ReadConsole(target) => self.read_console(target),
+            Action::Sweep { before, keep } => self.sweep(before, keep),
+        }
+    }
+
+    fn order(&self, command: Command) -> Order {
+        let set = |state, reason: Option<&str>| Order::SetState { state, reason: reason.map(str::to_owned) };
+        match command {
+            Command::Drain(reason) => set("drain", Some(&reason)),
+            Command::RestoreDrain(note) => Order::RestoreDrain(self.notes.text(note).to_owned()),
+            Command::Resume => set("resume", None),
+            Command::PowerUp => set("power_up", None),
+            Command::PowerDown => set("power_down", None),
+            Command::Retire(reason) => set("power_down_asap", Some(&reason)),
+            Command::Fail { reason, not_before } => Order::Fail { reason: reason.to_string(), not_before },
+        }
+    }
+
+    /// The node's name in Slurm.
+    fn name(&self, node: NodeId) -> String {
+        self.slurm_names.get(&node).cloned().unwrap_or_else(|| self.engine.fleet().node_name(node))
+    }
+
+    fn names(&self, nodes: &[NodeId]) -> Vec<String> {
+        nodes.iter().map(|node| self.name(*node)).collect()
+    }
+
+    fn placeholder(&self, node: NodeId) -> std::net::Ipv4Addr {
+        let (pool, index) = self.engine.fleet().place_of(node);
+        let name = self.engine.fleet().pool_name(pool);
+        conf::placeholder(self.policy.pools.iter().take_while(|pool| pool.name != name).count(), index)
+    }
+
+    fn reservation(&self, fence: &Fence) -> Reservation {
+        let name = format!("{}expiry_{}", reservation_prefix(&self.policy), fence.from.secs());
+        Reservation { name, from: fence.from, until: fence.until, nodes: self.names(&fence.nodes) }
+    }
+
+    fn record(&mut self, record: &Record) {
+        let fleet = self.engine.fleet();
+        let attempt = if let What::Attempt(step) = &record.what { Some(step) } else { None };
+        let entry = Entry {
+            at: Time::now(),
+            kind: record.what.kind().to_owned(),
+            pool: Some(fleet.pool_name(record.pool).to_owned()),
+            nodes: record.nodes.iter().map(|node| fleet.node_name(*node)).collect(),
+            jobs: record.jobs.iter().map(|job| job.0).collect(),
+            reason: record.what.reason(fleet),
+            attempt: attempt.map(|step| AttemptEntry {
+                serial: step.serial,
+                capacity: step.capacity,
+                zone: fleet.zone_name(step.zone).to_owned(),
+                outcome: step.outcome.name().to_owned(),
+            }),
+        };
+        self.annotate(&record.what, &entry);
+        if record.what.is_trouble() {
+            tracing::warn!(
+                kind = entry.kind,
+                pool = entry.pool,
+                nodes = hostlist::compress(&entry.nodes),
+                "{}",
+                entry.reason
+            );
+            self.batch.entries.push(entry);
+        } else {
+            self.enter(entry);
+        }
+    }
+
+    /// Puts the gist in the jobs' comments. A job whose first request simply works gets none.
+    fn annotate(&mut self, what: &What, entry: &Entry) {
+        let jobs: Vec<u32> = match what {
+            What::Attempt(step) if step.outcome == Outcome::Created => {
+                entry.jobs.iter().copied().filter(|job| self.annotated.remove(job)).collect()
+            }
+            What::Attempt(step) if step.outcome == Outcome::Pending && step.remark == Remark::None => return,
+            What::Attempt(_) | What::Note(Note::Waiting, _) => {
+                // Jobs that were cancelled are never removed.
+                if self.annotated.len() > 100_000 {
+                    self.annotated.clear();
+                }
+                self.annotated.extend(&entry.jobs);
+                entry.jobs.clone()
+            }
+            _ => return,
+        };
+        if !jobs.is_empty() {
+            self.slurm.send(Work::Annotate(jobs, entry.reason.clone()));
+        }
+    }
+
+    pub(super) fn enter(&mut self, entry: Entry) {
+        let nodes = Some(hostlist::compress(&entry.nodes)).filter(|list| !list.is_empty());
+        tracing::info!(kind = entry.kind, pool = entry.pool, nodes, "{}", entry.reason);
+        self.batch.entries.push(entry);
+    }
+
+    /// Records something that concerns no node.
+    pub(super) fn log(&mut self, kind: &str, reason: String) {
+        let (nodes, jobs) = (Vec::new(), Vec::new());
+        self.enter(Entry {
+            at: Time::now(),
+            kind: kind.to_owned(),
+            pool: None,
+            nodes,
+            jobs,
+            reason,
+            attempt: None,
+        });
+    }
+
+    fn remember(&mut self) -> anyhow::Result<()> {
+        let changed = self.engine.take_memory();
+        let fleet = self.engine.fleet();
+        let mut file = self.memory.clone();
+        if let Some(memory) = changed {
+            let drain = |&(node, note)| (fleet.node_name(node), self.notes.text(note).to_owned());
+            file.kept_drains = memory.kept_drains.iter().map(drain).collect();
+            file.breakers.clear();
+            for (pool, open) in memory.breakers {
+                let crate::engine::OpenBreaker { since, failures, trial_at, trials } = open;
+                let breaker = Breaker { since, failures, trial_at, trials, console: None };
+                file.breakers.insert(fleet.pool_name(pool).to_owned(), breaker);
+            }
+        }
+        self.consoles.retain(|pool, _| file.breakers.contains_key(fleet.pool_name(*pool)));
+        for (name, breaker) in &mut file.breakers {
+            breaker.console = fleet.pool(name).and_then(|pool| self.consoles.get(&pool)).cloned();
+        }
+        if file != self.memory {
+            self.memory = file;
+            self.memory.save(&self.policy.state_dir)?;
+        }
+        Ok(())
+    }
+}

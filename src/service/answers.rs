@@ -1,0 +1,241 @@
+//! Answers the control socket from the engine's knowledge and the journal.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::Service;
+use super::control::{
+    Attempt, Blocked, Call, NodeStatus, PolicyStatus, PoolStatus, Reply, Request, ReservationStatus, Status,
+    Why,
+};
+use crate::cloud::ReservationState;
+use crate::engine::{Event, NodeId, NodeState, PoolId};
+use crate::policy::{Policy, Pool};
+use crate::store::journal::{Entry, Query};
+use crate::time::Time;
+
+const MAX_WHY_EVENTS: u32 = 500;
+
+fn json(value: &impl Serialize) -> Reply {
+    serde_json::to_string(value).map_err(|error| error.to_string())
+}
+
+impl Service {
+    pub(super) fn answer(&mut self, call: Call) -> Reply {
+        // The journal must hold what the engine has just decided.
+        self.act();
+        let trusted = [Some(0), Some(rustix::process::geteuid().as_raw()), self.health.slurm_uid]
+            .contains(&Some(call.uid));
+        match call.request {
+            Request::Status => json(&self.status()),
+            Request::Events(query) => json(&self.journal.events(&query).map_err(|error| error.to_string())?),
+            Request::Why { job, nodes, partition } => json(&self.why(job, &nodes, partition.as_deref())?),
+            Request::Reload | Request::ResetBreaker { .. } if !trusted => {
+                Err("only root and Slurm's user may do this".into())
+            }
+            Request::Reload => self.reload().and_then(|()| json(&self.policy.digest)),
+            Request::ResetBreaker { pool, dry_run } => {
+                let id = self
+                    .engine
+                    .fleet()
+                    .pool(&pool)
+                    .ok_or_else(|| format!("the policy in force has no pool {pool:?}"))?;
+                let was_open = self.engine.pool_status(id).breaker.is_some();
+                if !dry_run {
+                    self.step(Event::ResetBreaker(id));
+                }
+                json(&was_open)
+            }
+        }
+    }
+
+    fn status(&self) -> Status {
+        let fleet = self.engine.fleet();
+        let (mut pools, mut nodes) = (Vec::new(), Vec::new());
+        for (id, pool) in self.policy.pools.iter().filter_map(|pool| Some((fleet.pool(&pool.name)?, pool))) {
+            let mut status = self.pool_status(id, pool);
+            for node in fleet.nodes_of(id) {
+                let known = self.engine.node_status(node);
+                if !(known.is_surplus && known.state == NodeState::Off) {
+                    *status.states.entry(known.state).or_default() += 1;
+                    status.unknown_to_slurm += u32::from(!known.known_to_slurm && self.engine.is_ready());
+                    nodes.push(self.node_status(node));
+                }
+            }
+            pools.push(status);
+        }
+        let applied = self.policy.digest.clone();
+        let policy = match Policy::load(&self.policy_path) {
+            Ok(file) if file.policy.digest == applied => {
+                PolicyStatus { wanted: Some(applied.clone()), applied, error: None }
+            }
+            Ok(file) => PolicyStatus {
+                applied,
+                wanted: Some(file.policy.digest),
+                error: self.health.policy_error.clone(),
+            },
+            Err(error) => PolicyStatus { applied, wanted: None, error: Some(error.to_string()) },
+        };
+        Status {
+            cluster: self.policy.cluster.clone(),
+            ready: self.engine.is_ready(),
+            policy,
+            slurm_error: self.health.slurm_error.clone(),
+            cloud_error: self.health.cloud_error.clone(),
+            pools,
+            nodes,
+        }
+    }
+
+    fn pool_status(&self, id: PoolId, pool: &Pool) -> PoolStatus {
+        let (fleet, known) = (self.engine.fleet(), self.engine.pool_status(id));
+        let reservation = |found: &crate::engine::ReservationStatus| {
+            let (reference, zone) = fleet.reservation(found.id);
+            let (state, total, free) = match found.state {
+                ReservationState::Ready { total, free, .. } => ("ready", Some(total), Some(free)),
+                ReservationState::Inactive => ("inactive", None, None),
+                ReservationState::Missing => ("missing", None, None),
+                ReservationState::Unknown => ("unknown", None, None),
+            };
+            let (name, zone) = (reference.to_string(), fleet.zone_name(zone).to_owned());
+            ReservationStatus { name, zone, state: state.to_owned(), total, free, ours: found.ours }
+        };
+        PoolStatus {
+            name: pool.name.clone(),
+            machine_type: pool.machine_type.clone(),
+            node_count_static: pool.static_count,
+            node_count_dynamic_max: pool.dynamic_max,
+            states: BTreeMap::new(),
+            unknown_to_slurm: 0,
+            blocked: known.blocked.map(|(reason, until, from_size)| Blocked {
+                reason: reason.to_string(),
+                until,
+                from_size,
+            }),
+            breaker: self.memory.breakers.get(&pool.name).cloned(),
+            reservations: known.reservations.iter().map(reservation).collect(),
+        }
+    }
+
+    fn node_status(&self, node: NodeId) -> NodeStatus {
+        let (fleet, known) = (self.engine.fleet(), self.engine.node_status(node));
+        NodeStatus {
+            name: fleet.node_name(node),
+            pool: fleet.pool_name(fleet.place_of(node).0).to_owned(),
+            state: known.state,
+            is_static: known.is_static,
+            zone: known.vm.map(|(zone, _)| fleet.zone_name(zone).to_owned()),
+            capacity: known.vm.map(|(_, capacity)| capacity),
+            address: known.address,
+            block: known.vm.and(self.blocks.get(&node).cloned()),
+            expires_at: known.expires_at,
+            job: known.job.map(|job| job.0),
+            drain: known.drain.map(|note| self.notes.text(note).to_owned()),
+        }
+    }
+
+    fn why(&self, job: Option<u32>, list: &str, partition: Option<&str>) -> Result<Why, String> {
+        let mut nodes = Vec::new();
+        crate::slurm::hostlist::for_each(list, |name| nodes.extend(self.engine.fleet().node(name)))
+            .map_err(|e| e.to_string())?;
+        let entries = self.history(job, &nodes).map_err(|error| error.to_string())?;
+        // The node that is furthest from ready is the one that the job waits for.
+        let rank = |node: &NodeId| {
+            let state = self.engine.node_status(*node).state;
+            [NodeState::Booting, NodeState::Creating, NodeState::Deleting, NodeState::Waiting]
+                .iter()
+                .position(|s| *s == state)
+        };
+        let slowest = nodes.iter().copied().max_by_key(rank);
+        let (next, next_at) = match slowest {
+            Some(node) if job.is_none() || rank(&node).is_some() => self.engine.next_for(node),
+            Some(_) => ("nothing; its nodes are up".to_owned(), None),
+            None => partition
+                .and_then(|names| self.closure(names))
+                .unwrap_or(("nothing; it holds no node of ours".to_owned(), None)),
+        };
+        let (attempts, events) = split_history(entries);
+        Ok(Why {
+            waiting_since: nodes.iter().filter_map(|node| self.engine.node_status(*node).waiting_since).min(),
+            nodes: nodes.iter().map(|node| self.node_status(*node)).collect(),
+            attempts,
+            events,
+            next,
+            next_at,
+        })
+    }
+
+    /// A job's whole story, or a node's since Slurm last started it.
+    fn history(&self, job: Option<u32>, nodes: &[NodeId]) -> anyhow::Result<Vec<Entry>> {
+        let query = Query { limit: MAX_WHY_EVENTS, ..Query::default() };
+        let entries =
+            if job.is_some() { self.journal.events(&Query { job, ..query.clone() })? } else { Vec::new() };
+        // A job that shares a booting node with another is not named in that node's records.
+        let shared =
+            |node: &&NodeId| self.engine.node_status(**node).job.is_some_and(|other| Some(other.0) != job);
+        let node = if job.is_some() { nodes.iter().find(shared) } else { nodes.first() };
+        let Some(node) = node.filter(|_| entries.iter().all(|entry| entry.attempt.is_none())) else {
+            return Ok(entries);
+        };
+        let mut entries =
+            self.journal.events(&Query { node: Some(self.engine.fleet().node_name(*node)), ..query })?;
+        let is_hook = |entry: &Entry, program: &str| entry.kind == "hook" && entry.reason.ends_with(program);
+        let last_start = entries.iter().rposition(|entry| is_hook(entry, "ebbtide-resume")).unwrap_or(0);
+        let stop_before = entries[..last_start].iter().rposition(|entry| is_hook(entry, "ebbtide-suspend"));
+        let start = stop_before.map_or(0, |at| {
+            at + entries[at..].iter().position(|e| is_hook(e, "ebbtide-resume")).unwrap_or(0)
+        });
+        Ok(entries.split_off(start))
+    }
+
+    /// Why a pending job's partitions give it no nodes, if the cause is ours.
+    fn closure(&self, partitions: &str) -> Option<(String, Option<Time>)> {
+        let pools = partitions
+            .split(',')
+            .filter_map(|name| self.policy.partition(name))
+            .flat_map(|found| &found.pools);
+        pools.map(|at| &self.policy.pools[*at].name).find_map(|name| {
+            let status = self.engine.pool_status(self.engine.fleet().pool(name)?);
+            if let Some(open) = status.breaker {
+                return Some((
+                    format!("try one node of pool {name}, whose boot breaker is open"),
+                    Some(open.trial_at),
+                ));
+            }
+            let (reason, until, _) = status.blocked?;
+            Some((format!("open pool {name} again, which is closed after {reason}"), Some(until)))
+        })
+    }
+}
+
+/// One attempt per request, with its start's time and its end's outcome; and the rest.
+fn split_history(entries: Vec<Entry>) -> (Vec<Attempt>, Vec<Entry>) {
+    let (mut attempts, mut events) = (Vec::<Attempt>::new(), Vec::new());
+    let mut pending: BTreeMap<u64, usize> = BTreeMap::new();
+    for entry in entries {
+        let Some(step) = entry.attempt else {
+            events.extend((entry.kind != "hook").then_some(entry));
+            continue;
+        };
+        let attempt = Attempt {
+            at: entry.at,
+            capacity: step.capacity,
+            zone: step.zone,
+            outcome: step.outcome,
+            detail: entry.reason,
+        };
+        match step.serial.and_then(|serial| pending.remove(&serial)) {
+            Some(index) => attempts[index] = Attempt { at: attempts[index].at, ..attempt },
+            None => {
+                pending.extend(
+                    step.serial
+                        .filter(|_| attempt.outcome == "pending")
+                        .map(|serial| (serial, attempts.len())),
+                );
+                attempts.push(attempt);
+            }
+        }
+    }
+    (attempts, events)
+}

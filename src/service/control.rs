@@ -1,0 +1,213 @@
+//! The control socket: one line of JSON in, one out. Anyone may ask; only root and Slurm's user may change.
+//!
+//! The types of the answers are also what `--json` prints, so their fields are part of the interface.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::net::Ipv4Addr;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::{Semaphore, oneshot};
+
+use super::{Message, Sender};
+use crate::engine::NodeState;
+use crate::machines::Capacity;
+use crate::store::control_socket;
+use crate::store::journal::Query;
+use crate::store::memory::Breaker;
+use crate::time::Time;
+
+const MAX_REQUEST_BYTES: u64 = 1 << 20;
+const DEADLINE: Duration = Duration::from_secs(30);
+static CONNECTIONS: Semaphore = Semaphore::const_new(256);
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    Status,
+    Events(Query),
+    /// `nodes` is a hostlist: the node asked about, or those of the job.
+    Why {
+        job: Option<u32>,
+        nodes: String,
+        partition: Option<String>,
+    },
+    Reload,
+    ResetBreaker {
+        pool: String,
+        dry_run: bool,
+    },
+}
+
+pub(super) struct Call {
+    pub request: Request,
+    pub uid: u32,
+}
+
+/// The answer as JSON, or why there is none.
+pub(super) type Reply = Result<String, String>;
+
+#[derive(Debug, Default)]
+pub(super) struct Health {
+    pub has_inventory: bool,
+    pub policy_error: Option<String>,
+    pub slurm_error: Option<String>,
+    pub cloud_error: Option<String>,
+    pub slurm_uid: Option<u32>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub cluster: String,
+    /// Both Slurm and the cloud have been read since the service started.
+    pub ready: bool,
+    pub policy: PolicyStatus,
+    pub slurm_error: Option<String>,
+    pub cloud_error: Option<String>,
+    pub pools: Vec<PoolStatus>,
+    pub nodes: Vec<NodeStatus>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PolicyStatus {
+    /// The version in force.
+    pub applied: String,
+    /// The version in the file; absent if that is not valid.
+    pub wanted: Option<String>,
+    /// Why the file is not in force.
+    pub error: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PoolStatus {
+    pub name: String,
+    pub machine_type: String,
+    pub node_count_static: u32,
+    pub node_count_dynamic_max: u32,
+    pub states: BTreeMap<NodeState, u32>,
+    pub unknown_to_slurm: u32,
+    pub blocked: Option<Blocked>,
+    pub breaker: Option<Breaker>,
+    pub reservations: Vec<ReservationStatus>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Blocked {
+    pub reason: String,
+    pub until: Time,
+    /// Smaller requests are still made.
+    pub from_size: u32,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ReservationStatus {
+    pub name: String,
+    pub zone: String,
+    /// `ready`, `inactive`, `missing` or `unknown`.
+    pub state: String,
+    pub total: Option<u32>,
+    pub free: Option<u32>,
+    pub ours: u32,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct NodeStatus {
+    pub name: String,
+    pub pool: String,
+    pub state: NodeState,
+    #[serde(rename = "static")]
+    pub is_static: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub zone: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub capacity: Option<Capacity>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub address: Option<Ipv4Addr>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub block: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expires_at: Option<Time>,
+    /// The job that waits for it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub job: Option<u32>,
+    /// Someone else's drain reason.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub drain: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Why {
+    pub nodes: Vec<NodeStatus>,
+    pub waiting_since: Option<Time>,
+    pub attempts: Vec<Attempt>,
+    /// Everything else that happened to it.
+    pub events: Vec<crate::store::journal::Entry>,
+    pub next: String,
+    pub next_at: Option<Time>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Attempt {
+    pub at: Time,
+    pub capacity: Capacity,
+    pub zone: String,
+    pub outcome: String,
+    pub detail: String,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the service is not running ({socket}: {cause}); start it with `systemctl start ebbtide`")]
+pub struct NotRunning {
+    socket: String,
+    cause: io::Error,
+}
+
+pub fn ask<T: DeserializeOwned>(state_dir: &Path, request: &Request) -> anyhow::Result<T> {
+    let socket = control_socket(state_dir);
+    let connected = std::os::unix::net::UnixStream::connect(&socket);
+    let mut stream = connected.map_err(|cause| NotRunning { socket: socket.display().to_string(), cause })?;
+    stream.set_read_timeout(Some(DEADLINE))?;
+    stream.write_all(format!("{}\n", serde_json::to_string(request)?).as_bytes())?;
+    let text = io::read_to_string(stream).context("the service gave no answer")?;
+    let reply: Result<T, String> = serde_json::from_str(&text)
+        .context("the service's answer makes no sense; restart it after an upgrade")?;
+    reply.map_err(|error| anyhow!(error))
+}
+
+pub(super) async fn listen(listener: UnixListener, service: Sender) {
+    while let Ok(permit) = CONNECTIONS.acquire().await {
+        let Ok((stream, _)) = listener.accept().await else {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let conversation = tokio::time::timeout(DEADLINE, converse(stream, service.clone()));
+        tokio::spawn(async move { (conversation.await.is_ok(), drop(permit)) });
+    }
+}
+
+async fn converse(mut stream: UnixStream, service: Sender) -> Option<()> {
+    let uid = stream.peer_cred().ok()?.uid();
+    let mut line = String::new();
+    BufReader::new((&mut stream).take(MAX_REQUEST_BYTES)).read_line(&mut line).await.ok()?;
+    let reply = match serde_json::from_str(&line) {
+        Ok(request) => {
+            let (sender, reply) = oneshot::channel();
+            service.send(Message::Control(Call { request, uid }, sender)).ok()?;
+            reply.await.ok()?
+        }
+        Err(error) => {
+            Err(format!("the service does not understand the request ({error}); restart it after an upgrade"))
+        }
+    };
+    let text = match reply {
+        Ok(json) => format!("{{\"Ok\":{json}}}"),
+        Err(error) => serde_json::json!({ "Err": error }).to_string(),
+    };
+    stream.write_all(text.as_bytes()).await.ok()
+}

@@ -1,0 +1,121 @@
+//! The live driver: one loop that feeds the engine facts from Slurm and the cloud, and carries out its actions.
+//!
+//! It decides nothing. Slow work runs in tasks that report back by message, so the loop never waits on them.
+
+mod actions;
+mod answers;
+mod cloud;
+pub mod control;
+mod facts;
+mod prologs;
+mod slurm_worker;
+mod startup;
+mod views;
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{mpsc, oneshot, watch};
+
+use crate::cloud::{Failure, ReservationState};
+use crate::engine::{Action, Engine, Event, NodeId, PoolId, ReservationId, Serial, VmTarget};
+use crate::gce;
+use crate::policy::Policy;
+use crate::store::journal::{Batch, Journal};
+use crate::store::memory::{Console, MemoryFile};
+use crate::store::spool::Spool;
+use crate::time::Time;
+
+pub use startup::serve;
+
+enum Message {
+    /// A hook has left something in the spool.
+    Spool,
+    Prolog(prologs::Waiter),
+    Control(control::Call, oneshot::Sender<control::Reply>),
+    Reload,
+    Stop,
+    Slurm(Result<slurm_worker::Snapshot, String>),
+    SlurmSettings(crate::slurm::Settings),
+    /// Nodes of these jobs were failed.
+    Requeued(Vec<u32>),
+    Inventory(gce::Inventory),
+    Listing(Time, Result<gce::Listing, Failure>),
+    Inspected(VmTarget, Option<gce::Vm>),
+    Created(Serial, gce::Outcome),
+    Deleted(VmTarget, Option<Failure>),
+    Reservation(Time, ReservationId, ReservationState),
+    Swept(bool),
+    Console(PoolId, Console),
+}
+
+type Sender = mpsc::UnboundedSender<Message>;
+
+struct Service {
+    policy_path: PathBuf,
+    policy: Arc<Policy>,
+    engine: Engine,
+    sender: Sender,
+    cloud: gce::Client,
+    cloud_poll: watch::Sender<cloud::Poll>,
+    slurm: slurm_worker::Handle,
+    spool: Spool,
+    journal: Journal,
+    /// To be journalled before the actions are carried out.
+    batch: Batch,
+    actions: Vec<Action>,
+    memory: MemoryFile,
+    notes: views::Notes,
+    prologs: prologs::Prologs,
+    /// Slurm's name for a node, where it has a domain that the VM's name lacks.
+    slurm_names: HashMap<NodeId, String>,
+    /// Each VM's physical block, where the cloud tells.
+    blocks: HashMap<NodeId, String>,
+    /// Ends a queued attempt.
+    withdrawals: HashMap<Serial, watch::Sender<bool>>,
+    /// Jobs whose comment tells of a setback, and is brought up to date when their VMs come.
+    annotated: HashSet<u32>,
+    consoles: BTreeMap<PoolId, Console>,
+    health: control::Health,
+    /// What has been logged once and need not be again.
+    warned: HashSet<String>,
+}
+
+impl Service {
+    async fn run(&mut self, mut inbox: mpsc::UnboundedReceiver<Message>) {
+        // The watchdog is fed from this loop, so that systemd notices if it hangs.
+        let beat = sd_notify::watchdog_enabled().map(|timeout| timeout / 3);
+        let mut heartbeat = tokio::time::interval(beat.unwrap_or(Duration::from_secs(3600)));
+        let mut messages = Vec::new();
+        loop {
+            let pause = self
+                .engine
+                .next_deadline()
+                .map_or(Duration::from_secs(3600), |at| (at - Time::now()).to_std());
+            tokio::select! {
+                _ = inbox.recv_many(&mut messages, 1024) => {}
+                () = tokio::time::sleep(pause) => self.step(Event::Tick),
+                _ = heartbeat.tick() => drop(sd_notify::notify(&[sd_notify::NotifyState::Watchdog])),
+            }
+            for message in messages.drain(..) {
+                if matches!(message, Message::Stop) {
+                    return self.act();
+                }
+                self.receive(message);
+            }
+            self.act();
+        }
+    }
+
+    fn step(&mut self, event: Event<'_>) {
+        self.engine.step(Time::now(), event, &mut self.actions);
+    }
+
+    fn warn_once(&mut self, text: String) {
+        if self.warned.insert(text.clone()) {
+            tracing::warn!("{text}");
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! Holds each job's `ebbtide-prolog` until there is nothing more for it to wait for.
+
+use std::time::Duration;
+
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::oneshot;
+
+use super::{Message, Sender};
+use crate::engine::{NodeId, NodeView, Power};
+use crate::slurm::JobRow;
+use crate::time::{Span, Time};
+
+const MAX_LINE_BYTES: u64 = 1 << 20;
+
+/// Dropping `release` ends the prolog.
+pub(super) struct Waiter {
+    pub job: u32,
+    pub hostlist: String,
+    pub release: oneshot::Sender<()>,
+}
+
+struct Waiting {
+    job: u32,
+    nodes: Vec<NodeId>,
+    since: Time,
+    release: oneshot::Sender<()>,
+}
+
+#[derive(Default)]
+pub(super) struct Prologs {
+    waiting: Vec<Waiting>,
+    /// The latest reading, by node.
+    views: Vec<NodeView>,
+    /// Slurm fails a job whose prolog outlasts `PrologEpilogTimeout`.
+    pub patience: Option<Span>,
+    pub hurried: bool,
+}
+
+pub(super) async fn listen(listener: UnixListener, service: Sender) {
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => drop(tokio::spawn(hold(stream, service.clone()))),
+            Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+        }
+    }
+}
+
+async fn hold(mut stream: UnixStream, service: Sender) -> Option<()> {
+    let mut line = String::new();
+    BufReader::with_capacity(256, (&mut stream).take(MAX_LINE_BYTES)).read_line(&mut line).await.ok()?;
+    let (job, hostlist) = line.trim_end().split_once(' ')?;
+    let (release, released) = oneshot::channel();
+    service
+        .send(Message::Prolog(Waiter { job: job.parse().ok()?, hostlist: hostlist.to_owned(), release }))
+        .ok()?;
+    tokio::select! {
+        _ = released => {}
+        // `scancel` kills the prolog.
+        _ = stream.read_u8() => {}
+    }
+    Some(())
+}
+
+impl Prologs {
+    fn view(&self, node: NodeId) -> NodeView {
+        self.views.get(node.0 as usize).copied().unwrap_or_default()
+    }
+
+    /// Returns whether the job has to wait.
+    pub fn admit(&mut self, waiter: Waiter, nodes: Vec<NodeId>) -> bool {
+        let up = |node: &NodeId| self.view(*node).power == Power::On && !self.view(*node).stopping;
+        let waits = !nodes.iter().all(up);
+        if waits {
+            self.waiting.push(Waiting {
+                job: waiter.job,
+                nodes,
+                since: Time::now(),
+                release: waiter.release,
+            });
+        }
+        waits
+    }
+
+    /// Lets go of the jobs whose nodes are up, and of those that wait for them no longer.
+    pub fn review(&mut self, as_of: Time, views: Vec<NodeView>, configuring: &[JobRow]) {
+        self.views = views;
+        let mut jobs: Vec<u32> = configuring.iter().map(|job| job.id).collect();
+        jobs.sort_unstable();
+        let mut waiting = std::mem::take(&mut self.waiting);
+        waiting.retain(|waiter| {
+            let coming =
+                |node: &NodeId| matches!(self.view(*node).power, Power::Requested | Power::PoweringUp);
+            let waits = jobs.binary_search(&waiter.job).is_ok() && waiter.nodes.iter().any(coming);
+            let in_time = self.patience.is_none_or(|patience| as_of < waiter.since + patience);
+            (as_of <= waiter.since || waits) && in_time && !waiter.release.is_closed()
+        });
+        self.waiting = waiting;
+    }
+
+    /// A requeued job stays pending for as long as its prolog runs.
+    pub fn release(&mut self, jobs: &[u32]) {
+        self.waiting.retain(|waiter| !jobs.contains(&waiter.job));
+    }
+
+    /// While Slurm cannot be read, nobody can tell when to let go.
+    pub fn release_all(&mut self) {
+        self.waiting.clear();
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = NodeId> + '_ {
+        self.waiting.iter().flat_map(|waiter| &waiter.nodes).copied()
+    }
+}

@@ -1,0 +1,187 @@
+//! Starting the service: its state directory, sockets, signals and tasks; and reloading its policy.
+
+use std::fs::{self, File};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, bail};
+use rustix::process::{Resource, getrlimit, setrlimit};
+use tokio::net::{UnixDatagram, UnixListener};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{mpsc, watch};
+
+use super::{Message, Sender, Service, cloud, control, prologs, slurm_worker};
+use crate::engine::{Engine, Event, Memory, OpenBreaker};
+use crate::gce;
+use crate::policy::{Loaded, Policy};
+use crate::store::control_socket;
+use crate::store::journal::Journal;
+use crate::store::memory::MemoryFile;
+use crate::store::spool::Spool;
+
+/// Runs until SIGTERM or SIGINT. Requests in flight are in the journal, and the next start follows them up.
+pub async fn serve(policy_path: PathBuf, loaded: Loaded) -> anyhow::Result<()> {
+    let policy = Arc::new(loaded.policy);
+    loaded.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    let (sender, inbox) = mpsc::unbounded_channel();
+    forward_signals(&sender)?;
+    let dir = &policy.state_dir;
+    let spool = Spool::new(dir);
+    let _lock =
+        prepare(dir, &spool).with_context(|| format!("cannot use the state directory {}", dir.display()))?;
+    // Each waiting job holds a connection.
+    let mut files = getrlimit(Resource::Nofile);
+    files.current = files.maximum;
+    let _ = setrlimit(Resource::Nofile, files);
+
+    let client = gce::Client::new(policy.clone())?;
+    let mut service = Service {
+        policy_path,
+        engine: Engine::new(policy.clone()),
+        sender: sender.clone(),
+        cloud_poll: watch::Sender::new(cloud::Poll::new(&client, &policy, Vec::new())),
+        cloud: client,
+        slurm: slurm_worker::Handle::start(&policy, sender.clone()),
+        journal: Journal::open(dir)?,
+        memory: MemoryFile::load(dir)?,
+        spool: spool.clone(),
+        policy: policy.clone(),
+        batch: Default::default(),
+        actions: Vec::new(),
+        notes: Default::default(),
+        prologs: Default::default(),
+        slurm_names: Default::default(),
+        blocks: Default::default(),
+        withdrawals: Default::default(),
+        annotated: Default::default(),
+        consoles: Default::default(),
+        health: Default::default(),
+        warned: Default::default(),
+    };
+    service.recall();
+    service.aim_cloud_poll();
+    tokio::spawn(cloud::poll(service.cloud_poll.subscribe(), sender.clone()));
+    tokio::spawn(control::listen(bind(&control_socket(dir), UnixListener::bind)?, sender.clone()));
+    tokio::spawn(prologs::listen(bind(&spool.prolog_socket(), UnixListener::bind)?, sender.clone()));
+    tokio::spawn(forward_wakes(bind(&spool.wake_socket(), UnixDatagram::bind)?, sender));
+
+    service.log("service", format!("started, with version {} of the policy", policy.digest));
+    service.act();
+    let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
+    service.run(inbox).await;
+    let _ = sd_notify::notify(&[sd_notify::NotifyState::Stopping]);
+    service.log("service", "stopped; VMs and jobs carry on".into());
+    service.act();
+    Ok(())
+}
+
+/// Returns the lock that keeps a second service out.
+fn prepare(dir: &Path, spool: &Spool) -> anyhow::Result<File> {
+    fs::create_dir_all(dir)
+        .context("create it and give it to Slurm's user, or set `state_dir` in the policy")?;
+    let lock = File::create(dir.join("lock")).context("give it to the user that runs the service")?;
+    if lock.try_lock().is_err() {
+        bail!("another ebbtide service is using it; stop that one first");
+    }
+    spool.create()?;
+    fs::set_permissions(spool.dir(), fs::Permissions::from_mode(0o700))?;
+    Ok(lock)
+}
+
+/// Anyone who can reach the socket may connect. Its directory, or the peer's id, says who may do what.
+fn bind<S>(path: &Path, bind: impl FnOnce(PathBuf) -> std::io::Result<S>) -> anyhow::Result<S> {
+    let _ = fs::remove_file(path);
+    let socket = bind(path.to_owned())
+        .with_context(|| format!("cannot listen on {}; is `state_dir` too long?", path.display()))?;
+    fs::set_permissions(path, fs::Permissions::from_mode(0o666))?;
+    Ok(socket)
+}
+
+fn forward_signals(sender: &Sender) -> anyhow::Result<()> {
+    for kind in [SignalKind::hangup(), SignalKind::terminate(), SignalKind::interrupt()] {
+        let (mut signals, sender) = (signal(kind)?, sender.clone());
+        tokio::spawn(async move {
+            while signals.recv().await.is_some() {
+                let _ =
+                    sender.send(if kind == SignalKind::hangup() { Message::Reload } else { Message::Stop });
+            }
+        });
+    }
+    Ok(())
+}
+
+async fn forward_wakes(socket: UnixDatagram, sender: Sender) {
+    while socket.recv(&mut [0]).await.is_ok() {
+        while socket.try_recv(&mut [0]).is_ok() {}
+        let _ = sender.send(Message::Spool);
+    }
+}
+
+impl Service {
+    /// Gives the engine back what an earlier run remembered.
+    fn recall(&mut self) {
+        let mut memory = Memory::default();
+        for (name, reason) in &self.memory.kept_drains {
+            memory
+                .kept_drains
+                .extend(self.engine.node_named(name).map(|node| (node, self.notes.intern(reason))));
+        }
+        for (name, kept) in &self.memory.breakers {
+            if let Some(pool) = self.engine.fleet().pool(name) {
+                let (since, failures, trial_at, trials) =
+                    (kept.since, kept.failures, kept.trial_at, kept.trials);
+                memory.breakers.push((pool, OpenBreaker { since, failures, trial_at, trials }));
+                self.consoles.extend(kept.console.clone().map(|console| (pool, console)));
+            }
+        }
+        self.engine.restore(&memory);
+    }
+
+    /// A policy that is refused changes nothing.
+    pub(super) fn reload(&mut self) -> Result<(), String> {
+        let loaded = Policy::load(&self.policy_path).map_err(|error| error.to_string());
+        let loaded = loaded.and_then(|loaded| self.objection_to(&loaded.policy).map_or(Ok(loaded), Err));
+        self.health.policy_error = loaded.as_ref().err().cloned();
+        let loaded = loaded.inspect_err(|error| {
+            tracing::error!(
+                "the edited policy is refused, and version {} stays in force: {error}",
+                self.policy.digest
+            );
+            self.log("policy_refused", format!("version {} stays in force: {error}", self.policy.digest));
+        })?;
+        loaded.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        self.policy = Arc::new(loaded.policy);
+        self.log("policy", format!("version {} is in force", self.policy.digest));
+        self.cloud = self.cloud.with_policy(self.policy.clone());
+        self.step(Event::Reload(self.policy.clone()));
+        self.slurm.reconfigure(&self.policy);
+        self.aim_cloud_poll();
+        Ok(())
+    }
+
+    fn objection_to(&self, new: &Policy) -> Option<String> {
+        let old = &self.policy;
+        let fixed = [
+            ("cluster", old.cluster != new.cluster),
+            ("state_dir", old.state_dir != new.state_dir),
+            ("cloud.project", old.cloud.project != new.cloud.project),
+            ("cloud.endpoint", old.cloud.endpoint != new.cloud.endpoint),
+        ];
+        if let Some((key, _)) = fixed.iter().find(|(_, changed)| *changed) {
+            return Some(format!(
+                "`{key}` cannot change while the service runs; change it back, or restart the service"
+            ));
+        }
+        let fleet = self.engine.fleet();
+        let in_use = |name: &str| {
+            let mut nodes = fleet.pool(name).into_iter().flat_map(|pool| fleet.nodes_of(pool));
+            nodes.any(|node| self.engine.node_status(node).state != crate::engine::NodeState::Off)
+        };
+        let dropped = old.pools.iter().find(|pool| new.pool(&pool.name).is_none() && in_use(&pool.name))?;
+        Some(format!(
+            "pool `{}` still has VMs; set its counts to 0, and remove it once they have gone",
+            dropped.name
+        ))
+    }
+}

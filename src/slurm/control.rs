@@ -1,0 +1,149 @@
+//! Changing Slurm's state. Each call is safe to repeat.
+
+use std::net::Ipv4Addr;
+
+use super::client::{Client, Error, field, one_line};
+use super::{JobRow, REASON_PREFIX, hostlist};
+use crate::time::Time;
+
+/// Keeps one argument under the kernel's 128 KiB, whatever the names.
+pub(super) const NODES_PER_CALL: usize = 2000;
+const MAX_REASON: usize = 400;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Reservation {
+    pub name: String,
+    pub from: Time,
+    pub until: Time,
+    pub nodes: Vec<String>,
+}
+
+fn ours(text: &str) -> String {
+    format!("{REASON_PREFIX}{}", one_line(text, MAX_REASON))
+}
+
+impl Client {
+    async fn update_nodes(&self, names: &[String], settings: &[&str]) -> Result<(), Error> {
+        let mut result = Ok(());
+        for part in names.chunks(NODES_PER_CALL) {
+            let nodes = format!("nodename={}", hostlist::compress(part));
+            let args = [&["update", nodes.as_str()], settings].concat();
+            result = result.and(self.run("scontrol", &args).await.map(drop));
+        }
+        result
+    }
+
+    /// `state` is one of `scontrol`'s words, such as `power_up`.
+    pub async fn set_state(&self, names: &[String], state: &str, reason: Option<&str>) -> Result<(), Error> {
+        let state = format!("state={state}");
+        match reason {
+            Some(reason) => self.update_nodes(names, &[&state, &format!("reason={}", ours(reason))]).await,
+            None => self.update_nodes(names, &[&state]).await,
+        }
+    }
+
+    /// Drains with a reason that someone else wrote.
+    pub async fn restore_drain(&self, names: &[String], reason: &str) -> Result<(), Error> {
+        let reason = if reason.trim().is_empty() { "drained" } else { reason };
+        // scontrol drops one pair of outer quotes.
+        self.update_nodes(names, &["state=drain", &format!("reason=\"{reason}\"")]).await
+    }
+
+    pub async fn set_addresses(&self, nodes: &[(String, Ipv4Addr)]) -> Result<(), Error> {
+        for part in nodes.chunks(NODES_PER_CALL) {
+            let names: Vec<String> = part.iter().map(|(name, _)| name.clone()).collect();
+            let addresses: Vec<String> = part.iter().map(|(_, address)| address.to_string()).collect();
+            self.update_nodes(&names, &[&format!("nodeaddr={}", addresses.join(","))]).await?;
+        }
+        Ok(())
+    }
+
+    /// Downs and suspends the nodes, which requeues their jobs or ends them. Returns those jobs.
+    pub async fn fail(&self, names: &[String], reason: &str) -> Result<Vec<JobRow>, Error> {
+        let mut jobs = Vec::new();
+        for part in names.chunks(NODES_PER_CALL) {
+            jobs.extend(self.jobs_on(&hostlist::compress(part)).await?);
+        }
+        let _ = self.annotate(&jobs.iter().map(|job| job.id).collect::<Vec<_>>(), reason).await;
+        // A waiting srun would otherwise hear only "Node failure".
+        for job in jobs.iter().filter(|job| !job.batch) {
+            let _ = self.run("scontrol", &["notify", &job.id.to_string(), &ours(reason)]).await;
+        }
+        // Down comes first: a forced power-down alone leaves a running job stuck in COMPLETING.
+        self.set_state(names, "down", Some(reason)).await?;
+        self.set_state(names, "power_down_force", Some(reason)).await?;
+        Ok(jobs)
+    }
+
+    /// Replaces the two minutes that Slurm makes a requeued job wait.
+    pub async fn start_jobs_at(&self, jobs: &[u32], at: Time) -> Result<(), Error> {
+        self.update_jobs(jobs, &format!("starttime=uts{}", at.secs())).await
+    }
+
+    /// Puts `text` in the jobs' comments. Where the owner has written one, it goes in the admin's comment.
+    pub async fn annotate(&self, jobs: &[u32], text: &str) -> Result<(), Error> {
+        for part in jobs.chunks(NODES_PER_CALL) {
+            let mut rest = part.to_vec();
+            for (field, key) in [("Comment", "comment"), ("Admin_Comment", "admincomment")] {
+                if !rest.is_empty() {
+                    let taken = self.commented(&rest, field).await?;
+                    let free: Vec<u32> = rest.extract_if(.., |job| !taken.contains(job)).collect();
+                    self.update_jobs(&free, &format!("{key}={}", ours(text))).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn update_jobs(&self, jobs: &[u32], setting: &str) -> Result<(), Error> {
+        let mut result = Ok(());
+        for part in jobs.chunks(NODES_PER_CALL) {
+            let list = part.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
+            result = result
+                .and(self.run("scontrol", &["update", &format!("jobid={list}"), setting]).await.map(drop));
+        }
+        result
+    }
+
+    /// Makes the reservations whose names begin with `prefix` exactly `wanted`. No others are touched.
+    pub async fn keep_reservations(&self, prefix: &str, wanted: &[Reservation]) -> Result<(), Error> {
+        let text = self.run("scontrol", &["-a", "-o", "show", "reservations"]).await?;
+        let held: Vec<(&str, &str)> = text
+            .lines()
+            .filter_map(|line| Some((field(line, "ReservationName")?, field(line, "Nodes")?)))
+            .filter(|(name, _)| name.starts_with(prefix))
+            .collect();
+        let mut result = Ok(());
+        for (name, _) in held.iter().filter(|(name, _)| wanted.iter().all(|other| other.name != *name)) {
+            result = result
+                .and(self.run("scontrol", &["delete", &format!("reservationname={name}")]).await.map(drop));
+        }
+        let now = Time::now();
+        for reservation in wanted.iter().filter(|reservation| reservation.until > now) {
+            let list = hostlist::compress(&reservation.nodes);
+            let (name, nodes) = (format!("reservationname={}", reservation.name), format!("nodes={list}"));
+            let start = format!("starttime=uts{}", reservation.from.max(now).secs());
+            let end = format!("endtime=uts{}", reservation.until.secs());
+            let args = match held.iter().find(|(name, _)| *name == reservation.name) {
+                Some((_, held)) if *held == list => continue,
+                Some(_) => vec!["update", &name, &nodes],
+                None => vec![
+                    "create",
+                    "reservation",
+                    &name,
+                    &nodes,
+                    &start,
+                    &end,
+                    "users=root",
+                    "flags=maint,ignore_jobs",
+                ],
+            };
+            result = result.and(self.run("scontrol", &args).await.map(drop));
+        }
+        result
+    }
+
+    pub async fn reconfigure(&self) -> Result<(), Error> {
+        self.run("scontrol", &["reconfigure"]).await.map(drop)
+    }
+}

@@ -1,0 +1,113 @@
+//! Reading jobs. Free text, such as a name, is never asked for beside other fields.
+
+use super::client::{Client, Error};
+use crate::time::Span;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct JobRow {
+    pub id: u32,
+    /// Such as `CONFIGURING`.
+    pub state: String,
+    pub partition: String,
+    /// A hostlist; empty while the job is pending.
+    pub nodes: String,
+    pub limit: Option<Span>,
+    /// Slurm requeues only batch jobs, and only those that allow it.
+    pub requeueable: bool,
+    pub batch: bool,
+    /// Slurm's reason for a pending job.
+    pub reason: String,
+}
+
+const FORMAT: &str = "JobID:|,State:|,Partition:|,NodeList:|,TimeLimit:|,Requeue:|,BatchFlag:|,Reason:";
+
+impl Client {
+    async fn jobs(&self, selection: &str) -> Result<Vec<JobRow>, Error> {
+        Ok(parse(&self.run("squeue", &["-a", "-h", selection, "-O", FORMAT]).await?))
+    }
+
+    /// Jobs that have nodes and wait for them to boot.
+    pub async fn configuring_jobs(&self) -> Result<Vec<JobRow>, Error> {
+        self.jobs("--states=CONFIGURING").await
+    }
+
+    pub(super) async fn jobs_on(&self, hostlist: &str) -> Result<Vec<JobRow>, Error> {
+        self.jobs(&format!("--nodelist={hostlist}")).await
+    }
+
+    /// `id` may name an array task, as `7_3`. `None` if Slurm does not know the job, or has forgotten it.
+    pub async fn job(&self, id: &str) -> Result<Option<JobRow>, Error> {
+        match self.run("squeue", &["-a", "-h", "--states=all", &format!("--jobs={id}"), "-O", FORMAT]).await {
+            Ok(text) => Ok(parse(&text).into_iter().min_by_key(|job| job.id.to_string() != id)),
+            Err(Error::Failed { message, .. }) if message.contains("Invalid job id") => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Those of these jobs that Slurm still has in its queue.
+    pub async fn jobs_among(&self, ids: &[u32]) -> Result<Vec<JobRow>, Error> {
+        // One unknown id is an error and several are not, so the first is given twice.
+        let list = ids.iter().chain(ids.first()).map(u32::to_string).collect::<Vec<_>>().join(",");
+        self.jobs(&format!("--jobs={list}")).await
+    }
+
+    /// Which of these jobs have someone else's text in a comment `field`.
+    pub(super) async fn commented(&self, jobs: &[u32], field: &str) -> Result<Vec<u32>, Error> {
+        let marker = format!("|{}|", uuid::Uuid::new_v4().simple());
+        let list = jobs.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
+        let args = ["-a", "-h", &format!("--jobs={list}"), "-O", &format!("JobID:|,{field}:{marker}")];
+        let text = self.run("squeue", &args).await?;
+        let own = |row: &str| {
+            let (id, comment) = row.trim_start().split_once('|')?;
+            let free = comment.is_empty() || comment == "(null)" || comment.starts_with(super::REASON_PREFIX);
+            id.parse().ok().filter(|_| !free)
+        };
+        Ok(text.split(&marker).filter_map(own).collect())
+    }
+}
+
+fn parse(text: &str) -> Vec<JobRow> {
+    let row = |line: &str| {
+        let [id, state, partition, nodes, limit, requeue, batch, reason] =
+            line.splitn(8, '|').collect::<Vec<_>>()[..]
+        else {
+            return None;
+        };
+        Some(JobRow {
+            id: id.parse().ok()?,
+            state: state.to_owned(),
+            partition: partition.to_owned(),
+            nodes: nodes.to_owned(),
+            // Slurm's backfill turns "unlimited" into a year.
+            limit: parse_duration(limit).filter(|limit| *limit < Span::from_hours(365 * 24)),
+            requeueable: requeue == "1" && batch != "0",
+            batch: batch != "0",
+            reason: if reason == "None" { String::new() } else { reason.trim().to_owned() },
+        })
+    };
+    text.lines().filter_map(row).collect()
+}
+
+/// `[D-][HH:]MM:SS`; `None` for `UNLIMITED` and its kin.
+fn parse_duration(text: &str) -> Option<Span> {
+    let (days, clock) = text.split_once('-').unwrap_or(("0", text));
+    let seconds = clock
+        .split(':')
+        .take(3)
+        .try_fold(0, |sum, part| Some(sum * 60 + i64::from(part.parse::<u32>().ok()?)))?;
+    Some(Span::from_secs(i64::from(days.parse::<u32>().ok()?) * 86_400 + seconds))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn limits_and_requeueing_are_read() {
+        let jobs =
+            parse("7|CONFIGURING|main|n[1-2]|1-02:03:04|1|1|None\n8|PENDING|main||UNLIMITED|1|0|a|b\n");
+        assert_eq!((jobs[0].limit, jobs[0].requeueable), (Some(Span::from_secs(93_784)), true));
+        assert_eq!((jobs[1].limit, jobs[1].requeueable, jobs[1].reason.as_str()), (None, false, "a|b"));
+        assert_eq!(parse_duration("5:00"), Some(Span::from_mins(5)));
+    }
+}

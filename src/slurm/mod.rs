@@ -1,0 +1,19 @@
+//! Slurm: hostlists, reading its state, commanding it, and writing its configuration. Knows nothing of the cloud.
+
+mod client;
+pub mod conf;
+mod control;
+pub mod hostlist;
+mod jobs;
+mod nodes;
+pub mod resume_file;
+mod settings;
+
+pub use client::{Client, Error};
+pub use control::Reservation;
+pub use jobs::JobRow;
+pub use nodes::{Base, NodeDetail, NodeRow, State};
+pub use settings::{Settings, Version};
+
+/// Starts the reason of every drain or down of ours, which is how we know them again.
+pub const REASON_PREFIX: &str = "ebbtide: ";

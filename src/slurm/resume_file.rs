@@ -1,0 +1,32 @@
+//! The JSON that Slurm offers the resume hook, in the shapes before and since 23.02.
+
+use serde::Deserialize;
+
+#[derive(Debug, Deserialize, PartialEq, Eq)]
+pub struct ResumedJob {
+    pub job_id: u32,
+    /// A hostlist.
+    #[serde(alias = "nodes_alloc")]
+    pub nodes: String,
+}
+
+pub fn parse(text: &str) -> serde_json::Result<Vec<ResumedJob>> {
+    #[derive(Deserialize)]
+    struct File {
+        jobs: Option<Vec<ResumedJob>>,
+    }
+    Ok(serde_json::from_str::<File>(text)?.jobs.unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_shapes_give_the_same_jobs() {
+        let old = parse(include_str!("../../tests/data/slurm/22.05/resume-file.json")).unwrap();
+        let new = parse(include_str!("../../tests/data/slurm/24.11/resume-file.json")).unwrap();
+        assert_eq!(old, new);
+        assert_eq!((old.len(), &old[2]), (4, &ResumedJob { job_id: 9, nodes: "n7".into() }));
+    }
+}

@@ -1,0 +1,71 @@
+//! `memory.json`: the little that neither Slurm nor the cloud knows. It outlives the loss of the database.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use serde::{Deserialize, Serialize};
+
+use crate::time::Time;
+
+const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MemoryFile {
+    version: u32,
+    /// Other people's drain reasons, by node.
+    pub kept_drains: BTreeMap<String, String>,
+    /// Open breakers, by pool.
+    pub breakers: BTreeMap<String, Breaker>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Breaker {
+    pub since: Time,
+    pub failures: u32,
+    pub trial_at: Time,
+    pub trials: u32,
+    /// The last lines of a failed VM's serial console.
+    pub console: Option<Console>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Console {
+    pub node: String,
+    pub text: String,
+}
+
+impl Default for MemoryFile {
+    fn default() -> MemoryFile {
+        MemoryFile { version: VERSION, kept_drains: BTreeMap::new(), breakers: BTreeMap::new() }
+    }
+}
+
+fn path(state_dir: &Path) -> PathBuf {
+    state_dir.join("memory.json")
+}
+
+impl MemoryFile {
+    /// A damaged file is set aside; one from a newer release is refused.
+    pub fn load(state_dir: &Path) -> io::Result<MemoryFile> {
+        let path = path(state_dir);
+        let bytes = match fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(MemoryFile::default()),
+            result => result?,
+        };
+        let value: serde_json::Value = serde_json::from_slice(&bytes).unwrap_or_default();
+        if value["version"].as_u64().is_some_and(|version| version > u64::from(VERSION)) {
+            let message =
+                format!("{} is from a newer release of ebbtide; install that release again", path.display());
+            return Err(io::Error::other(message));
+        }
+        serde_json::from_value(value).or_else(|error| {
+            tracing::error!(%error, "{} is damaged, and is set aside", path.display());
+            fs::rename(&path, path.with_extension("damaged")).map(|()| MemoryFile::default())
+        })
+    }
+
+    pub fn save(&self, state_dir: &Path) -> io::Result<()> {
+        super::write_atomically(&path(state_dir), &serde_json::to_string_pretty(self)?)
+    }
+}
