@@ -54,7 +54,7 @@ pub(super) fn claim(dir: &Path) -> anyhow::Result<PathBuf> {
 
 pub(super) async fn write(dir: &Path, options: &Options, program: &Path) -> anyhow::Result<()> {
     fs::set_permissions(dir, fs::Permissions::from_mode(0o755))?;
-    for name in ["slurm-state", "vms", "state", "dev"] {
+    for name in ["slurm-state", "vm", "vms", "state", "dev"] {
         fs::create_dir(dir.join(name))?;
     }
     for hook in HOOKS {
@@ -105,9 +105,8 @@ AuthInfo=socket={at}/munge.sock
 StateSaveLocation={at}/slurm-state
 SlurmctldPidFile={at}/slurmctld.pid
 SlurmctldLogFile={at}/slurmctld.log
-SlurmdSpoolDir={at}/vms/%n/spool
-SlurmdPidFile={at}/vms/%n/slurmd.pid
-SlurmdLogFile={at}/slurmd-%n.log
+SlurmdSpoolDir={at}/vm/spool
+SlurmdPidFile={at}/vm/slurmd.pid
 JobCompType=jobcomp/filetxt
 JobCompLoc={at}/jobs.txt
 MailProg=/bin/true
@@ -132,15 +131,17 @@ Include {at}/{INCLUDE_FILE}
 "
     );
     fs::write(dir.join("slurm.conf"), conf)?;
+    let site = Site::read(&dir.join("slurm.conf"));
     // Each slurmd listens on its own VM's address only, so a wrong NodeAddr fails here as it would for real.
-    fs::write(
-        dir.join("node.conf"),
-        format!("Include {at}/slurm.conf\nCommunicationParameters=NoInAddrAny\n"),
-    )?;
+    // A job's srun must not inherit that: every connection on loopback seems to come from 127.0.0.1.
+    let node_conf = format!("Include {at}/slurm.conf\nCommunicationParameters=NoInAddrAny\nTaskProlog={at}/task-prolog\n");
+    fs::write(dir.join("node.conf"), node_conf)?;
+    let chained = site.get("TaskProlog").unwrap_or_default();
+    fs::write(dir.join("task-prolog"), format!("#!/bin/sh\necho export SLURM_CONF={at}/slurm.conf\n{chained}\n"))?;
+    fs::set_permissions(dir.join("task-prolog"), fs::Permissions::from_mode(0o755))?;
     if version >= Version(24, 11) {
         fs::write(dir.join("cgroup.conf"), "CgroupPlugin=disabled\n")?;
     }
-    let site = Site::read(&dir.join("slurm.conf"));
     let sizes = policy.pools.iter().map(|pool| pool.size()).collect();
     let plan = Plan { policy, version, hook_dir: dir, site: &site, sizes, topology: false };
     fs::write(dir.join(INCLUDE_FILE), plan.include_file())?;

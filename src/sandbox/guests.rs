@@ -16,12 +16,12 @@ use super::supervisor::logged;
 use crate::emulator::Guest;
 use crate::time::Time;
 
-/// The VM outlives its slurmd, as a real one would.
+/// `vm` is the guest's own disk. The VM outlives its slurmd, as a real one would.
 const BOOT: &str = r#"
 name=$1
 shift
-hostname "$name" && mount --bind "$EBBTIDE_SANDBOX/vms/$name/hosts" /etc/hosts || exit
-slurmd -D -N "$name" -f "$EBBTIDE_SANDBOX/node.conf" "$@"
+cd "$EBBTIDE_SANDBOX" && hostname "$name" && mount --bind "vms/$name" vm && mount --bind vm/hosts /etc/hosts || exit
+slurmd -D -f "$PWD/node.conf" -L "$PWD/slurmd-$name.log" "$@"
 sleep infinity
 "#;
 

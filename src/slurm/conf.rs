@@ -57,7 +57,7 @@ impl Site {
         }
     }
 
-    fn get(&self, key: &str) -> Option<&str> {
+    pub fn get(&self, key: &str) -> Option<&str> {
         self.settings.get(&key.to_ascii_lowercase()).map(String::as_str)
     }
 
