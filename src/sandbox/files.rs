@@ -72,7 +72,7 @@ pub(super) async fn write(dir: &Path, options: &Options, program: &Path) -> anyh
         .mode(0o600)
         .open(dir.join("munge.key"))?
         .write_all(&key)?;
-    fs::write(dir.join("hosts"), "127.0.0.1 localhost\n")?;
+    fs::write(dir.join("hosts"), "127.0.0.1 localhost controller\n")?;
     let services = fs::read_to_string("/etc/nsswitch.conf").unwrap_or_default();
     let others = services.lines().filter(|line| !line.starts_with("hosts:"));
     fs::write(dir.join("nsswitch.conf"), others.chain(["hosts: files\n"]).collect::<Vec<_>>().join("\n"))?;
@@ -97,7 +97,7 @@ async fn write_slurm(dir: &Path, policy: &Policy, extra: &str) -> anyhow::Result
     let cluster = &policy.cluster;
     let conf = format!(
         "ClusterName={cluster}
-SlurmctldHost=localhost(127.0.0.1)
+SlurmctldHost=localhost(controller)
 SlurmUser={user}
 SlurmdUser={user}
 AuthType=auth/munge
@@ -133,11 +133,16 @@ Include {at}/{INCLUDE_FILE}
     fs::write(dir.join("slurm.conf"), conf)?;
     let site = Site::read(&dir.join("slurm.conf"));
     // Each slurmd listens on its own VM's address only, so a wrong NodeAddr fails here as it would for real.
-    // A job's srun must not inherit that: every connection on loopback seems to come from 127.0.0.1.
-    let node_conf = format!("Include {at}/slurm.conf\nCommunicationParameters=NoInAddrAny\nTaskProlog={at}/task-prolog\n");
+    // A job's srun must not inherit that: the tasks on each VM call it back at their own VM's address.
+    let node_conf = format!(
+        "Include {at}/slurm.conf\nCommunicationParameters=NoInAddrAny\nTaskProlog={at}/task-prolog\n"
+    );
     fs::write(dir.join("node.conf"), node_conf)?;
     let chained = site.get("TaskProlog").unwrap_or_default();
-    fs::write(dir.join("task-prolog"), format!("#!/bin/sh\necho export SLURM_CONF={at}/slurm.conf\n{chained}\n"))?;
+    fs::write(
+        dir.join("task-prolog"),
+        format!("#!/bin/sh\necho export SLURM_CONF={at}/slurm.conf\n{chained}\n"),
+    )?;
     fs::set_permissions(dir.join("task-prolog"), fs::Permissions::from_mode(0o755))?;
     if version >= Version(24, 11) {
         fs::write(dir.join("cgroup.conf"), "CgroupPlugin=disabled\n")?;

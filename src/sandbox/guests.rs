@@ -67,7 +67,9 @@ async fn boot(
     let home = dir.join("vms").join(name);
     let _ = fs::remove_dir_all(&home);
     fs::create_dir_all(home.join("spool"))?;
-    fs::write(home.join("hosts"), format!("127.0.0.1 localhost\n{address} {name}\n"))?;
+    // The controller listens everywhere, and a call to a VM's address also comes from that address.
+    // So Slurm 23.11 and later, which take a node's address from its registration, get the right one.
+    fs::write(home.join("hosts"), format!("127.0.0.1 localhost\n{address} {name} controller\n"))?;
     let mut command = logged("unshare", &dir.join("vms.log"))?;
     command.args(["--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]);
     if own_clock {

@@ -30,6 +30,7 @@ const INIT: &str = r#"
 set -e
 ip link set lo up
 ip address add 127.0.0.2/8 dev lo # Slurm's lookups fail if 127.0.0.1 is the only address.
+ip route add local 127.1.0.0/16 dev lo table local # The VMs' addresses.
 ip route add unreachable 127.128.0.0/9 table local # The addresses of nodes that have no VM.
 hostname localhost
 mount --bind "$EBBTIDE_SANDBOX/hosts" /etc/hosts

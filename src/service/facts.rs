@@ -10,9 +10,11 @@ use crate::engine::{Detail, Event, Job, JobId, NodeId, NodeView, OpenAttempt, Re
 use crate::gce;
 use crate::machines::Capacity;
 use crate::slurm::{Settings, hostlist, resume_file};
-use crate::store::journal::{Entry, Intent};
+use crate::store::journal::{Entry, Intent, Query};
 use crate::store::spool::{Hook, Request};
 use crate::time::{Span, Time};
+
+const RECALLED_DELETIONS: u32 = 1000;
 
 impl Service {
     pub(super) fn receive(&mut self, message: Message) {
@@ -231,7 +233,21 @@ impl Service {
         self.set_health("Compute Engine", None);
         self.health.has_inventory = true;
         self.step(Event::Inventory { vms: &vms, open: &open });
+        self.recall_deletions();
         self.read_spool();
+    }
+
+    /// A VM that the last run had let go of need not sit out an orphan's grace period.
+    fn recall_deletions(&mut self) {
+        for kind in ["power_down", "delete"] {
+            let query = Query { kind: Some(kind.into()), limit: RECALLED_DELETIONS, ..Query::default() };
+            let query = Query { since: Some(Time::now() - Span::from_hours(1)), ..query };
+            for entry in self.journal.events(&query).unwrap_or_default() {
+                let nodes: Vec<NodeId> =
+                    entry.nodes.iter().filter_map(|name| self.engine.node_named(name)).collect();
+                self.step(Event::Suspend { at: entry.at, nodes: &nodes });
+            }
+        }
     }
 
     fn facts(&mut self, vms: &[gce::Vm]) -> Vec<VmFact> {
