@@ -8,6 +8,7 @@ pub mod engine;
 pub mod gce;
 pub mod machines;
 pub mod policy;
+pub mod report;
 mod retry;
 pub mod sim;
 pub mod time;

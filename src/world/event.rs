@@ -126,7 +126,8 @@ impl<P: Clone + Default> World<P> {
         vm.map(|vm| vm.id).ok_or_else(|| EventError::NoSuchVm(text.into()))
     }
 
-    pub(super) fn die(&mut self, now: Time, id: VmId, how: Death) {
+    /// Kills a VM that exists. Time must have been advanced to `now`.
+    pub fn die(&mut self, now: Time, id: VmId, how: Death) {
         match how {
             Death::Stop => self.stop(now, id, Cause::Died),
             Death::Hang => self.power_off(now, id, Cause::Died),

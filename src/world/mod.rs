@@ -151,6 +151,11 @@ impl<P: Clone + Default> World<P> {
         &self.timing
     }
 
+    /// What has begun keeps the time that it drew.
+    pub fn set_timing(&mut self, timing: Timing) {
+        self.timing = timing;
+    }
+
     pub fn faults(&self) -> &Faults {
         &self.faults
     }

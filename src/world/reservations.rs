@@ -122,7 +122,8 @@ impl<P: Clone + Default> World<P> {
         self.reservations.iter().find(|each| each.is_named(zone, owner, name) && !each.has_ended(now))
     }
 
-    pub(super) fn add_reservation(&mut self, start: Time, entry: &ReservationEntry) {
+    /// The entry's times count from `start`.
+    pub fn add_reservation(&mut self, start: Time, entry: &ReservationEntry) {
         let id = self.next_id();
         let whole = Cell { block: None, sub_block: None, count: 0, in_use: 0, block_id: id };
         let mut cells = Vec::new();

@@ -1,0 +1,9 @@
+//! Cost and waiting, worked out from plain records. Nothing here knows whether they are real or simulated.
+
+mod ledger;
+mod spread;
+mod usage;
+
+pub use ledger::{Ledger, Part, Parts, ReservationTerm, Tariff, VmLife};
+pub use spread::Spread;
+pub use usage::{JobSpan, Usage};

@@ -1,0 +1,277 @@
+//! A job from its arrival to its fate. It takes its nodes at once, and is launched when all are up.
+//!
+//! A job on a node whose VM has died never ends by itself: it holds its nodes until one is downed.
+
+use std::cmp::Reverse;
+use std::mem::take;
+use std::sync::Arc;
+
+use super::Cluster;
+use super::queues::{Trigger, Waiting};
+use super::settings::next_beat;
+use crate::engine::{self, JobId, NodeId, Power, Terms};
+use crate::report::JobSpan;
+use crate::time::Time;
+
+/// A vacant allocation keeps a list up to this long for the next job.
+const KEPT_CAPACITY: usize = 256;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Fate {
+    #[default]
+    Unfinished,
+    Completed,
+    /// It lost a node, and could not be requeued.
+    Failed,
+    Cancelled,
+    TooLarge,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct JobResult {
+    /// Its last launch, if `launched`.
+    pub start: Time,
+    pub nodes: u32,
+    pub requeues: u16,
+    pub launched: bool,
+    pub fate: Fate,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Stage {
+    Vacant,
+    Configuring,
+    Running,
+    /// Slurm takes it for running, but one of its VMs has died.
+    Doomed,
+}
+
+pub(super) struct Allocation {
+    pub waiting: Waiting,
+    pub nodes: Vec<NodeId>,
+    pub stage: Stage,
+    /// When its time limit ends, as the scheduler believes.
+    pub deadline: Time,
+    /// Its launch or its end.
+    due: Time,
+}
+
+impl Cluster {
+    pub(super) fn arrive(&mut self) {
+        let job = self.arrived as u32;
+        self.arrived += 1;
+        match self.layout.need_of(&self.trace.jobs[job as usize]) {
+            Some(need) => self.enqueue(job, need),
+            None => {
+                self.results[job as usize].fate = Fate::TooLarge;
+                self.settled += 1;
+            }
+        }
+    }
+
+    /// Gives the job the nodes in `chosen`, and leaves an empty list there.
+    pub(super) fn allocate(&mut self, waiting: Waiting, chosen: &mut Vec<NodeId>) {
+        let (need, mut ready, mut alive) = (waiting.need, true, true);
+        for &id in chosen.iter() {
+            let node = &mut self.nodes[id.0 as usize];
+            (node.jobs, node.state.busy) = (node.jobs + 1, true);
+            if need.whole {
+                node.free.cpus = 0;
+            } else {
+                node.free.cpus -= need.each.cpus;
+                node.free.memory_mib -= need.each.memory_mib;
+                node.free.gpus -= need.each.gpus;
+            }
+            ready &= node.state.power == Power::On;
+            alive &= node.answers;
+            if node.state.power == Power::Off {
+                self.ask_power_loop(id);
+            }
+            self.refresh(id);
+        }
+        let (stage, deadline) = (Stage::Configuring, self.now + need.limit);
+        let allocation = Allocation { waiting, nodes: take(chosen), stage, deadline, due: Time::NEVER };
+        let slot = self.vacant.pop().unwrap_or(self.allocations.len() as u32);
+        match self.allocations.get_mut(slot as usize) {
+            Some(vacant) => *chosen = std::mem::replace(vacant, allocation).nodes,
+            None => self.allocations.push(allocation),
+        }
+        if ready {
+            return self.launch(slot, alive);
+        }
+        let job = &self.trace.jobs[waiting.job as usize];
+        let terms = Terms {
+            exclusive: self.layout.partitions[usize::from(need.partition)].exclusive,
+            requeueable: job.requeueable,
+            limit: Some(job.limit).filter(|limit| *limit == need.limit),
+        };
+        let nodes = self.allocations[slot as usize].nodes.clone();
+        self.configuring.push(slot);
+        self.configuring_jobs.push(Arc::new(engine::Job {
+            id: JobId(waiting.job),
+            nodes,
+            terms: Some(terms),
+        }));
+    }
+
+    fn set_job_timer(&mut self, slot: u32, at: Time) {
+        self.allocations[slot as usize].due = at;
+        self.job_timers.push(Reverse((at, slot)));
+    }
+
+    pub(super) fn launch_configured(&mut self) {
+        let at = match self.prompt_starts {
+            true => self.now + self.settings.prompt_start,
+            false => next_beat(self.now, self.settings.configuring_sweep),
+        };
+        for index in 0..self.configuring.len() {
+            let slot = self.configuring[index];
+            let allocation = &self.allocations[slot as usize];
+            let is_up = |id: &NodeId| self.node(*id).state.power == Power::On;
+            if allocation.due == Time::NEVER && allocation.nodes.iter().rev().all(is_up) {
+                self.set_job_timer(slot, at);
+            }
+        }
+    }
+
+    fn stop_configuring(&mut self, slot: u32) {
+        if let Some(index) = self.configuring.iter().position(|other| *other == slot) {
+            self.configuring.swap_remove(index);
+            self.configuring_jobs.swap_remove(index);
+        }
+    }
+
+    fn launch(&mut self, slot: u32, alive: bool) {
+        let allocation = &mut self.allocations[slot as usize];
+        let job = allocation.waiting.job as usize;
+        let result = &mut self.results[job];
+        (result.start, result.launched, result.nodes) = (self.now, true, allocation.nodes.len() as u32);
+        (allocation.stage, allocation.due) =
+            (if alive { Stage::Running } else { Stage::Doomed }, Time::NEVER);
+        if alive {
+            self.set_job_timer(slot, self.now + self.trace.jobs[job].run + self.settings.job_overhead);
+        }
+    }
+
+    pub(super) fn fire_job_timers(&mut self) {
+        while let Some(&Reverse((at, slot))) = self.job_timers.peek().filter(|timer| timer.0.0 <= self.now) {
+            self.job_timers.pop();
+            let allocation = &mut self.allocations[slot as usize];
+            match allocation.stage {
+                _ if allocation.due != at => {}
+                Stage::Running => self.conclude(slot, Fate::Completed),
+                Stage::Configuring => {
+                    // Booting does not use up a job's limit.
+                    allocation.deadline = self.now + allocation.waiting.need.limit;
+                    self.queues.move_deadline(&allocation.waiting, allocation.deadline);
+                    let alive = allocation.nodes.iter().all(|id| self.nodes[id.0 as usize].answers);
+                    self.stop_configuring(slot);
+                    self.launch(slot, alive);
+                    self.trigger(Trigger::Quiet);
+                }
+                Stage::Vacant | Stage::Doomed => {}
+            }
+        }
+    }
+
+    fn conclude(&mut self, slot: u32, fate: Fate) {
+        let waiting = self.release(slot, fate == Fate::Failed);
+        self.queues.finish(&waiting);
+        self.results[waiting.job as usize].fate = fate;
+        (self.settled, self.last_settled_at) = (self.settled + 1, self.now);
+    }
+
+    fn release(&mut self, slot: u32, lost: bool) -> Waiting {
+        let allocation = &mut self.allocations[slot as usize];
+        let (waiting, stage, mut nodes) = (allocation.waiting, allocation.stage, take(&mut allocation.nodes));
+        (allocation.stage, allocation.due) = (Stage::Vacant, Time::NEVER);
+        let span = JobSpan { start: self.results[waiting.job as usize].start, end: self.now, lost };
+        for id in nodes.drain(..) {
+            let node = &mut self.nodes[id.0 as usize];
+            node.jobs -= 1;
+            if node.jobs == 0 {
+                (node.state.busy, node.last_busy) = (false, self.now);
+                node.free = self.layout.pools[usize::from(node.pool)].shape;
+            } else {
+                node.free.cpus += waiting.need.each.cpus;
+                node.free.memory_mib += waiting.need.each.memory_mib;
+                node.free.gpus += waiting.need.each.gpus;
+            }
+            match stage {
+                Stage::Running if node.jobs == 0 => node.usage.add_last(span),
+                Stage::Running => node.usage.add(span),
+                Stage::Vacant | Stage::Configuring | Stage::Doomed => {}
+            }
+            if node.state.stopping {
+                self.ask_power_loop(id);
+            }
+            self.refresh(id);
+        }
+        if nodes.capacity() <= KEPT_CAPACITY {
+            self.allocations[slot as usize].nodes = nodes;
+        }
+        if stage == Stage::Configuring {
+            self.stop_configuring(slot);
+        }
+        self.vacant.push(slot);
+        self.trigger(Trigger::JobEnded);
+        waiting
+    }
+
+    fn slots_on(&self, id: NodeId) -> Vec<u32> {
+        let slots = (0..).zip(&self.allocations).filter(|(_, allocation)| allocation.nodes.contains(&id));
+        slots.map(|(slot, _)| slot).take(self.node(id).jobs as usize).collect()
+    }
+
+    /// The node's VM has died, and with it the work of its jobs.
+    pub(super) fn doom_jobs_on(&mut self, id: NodeId) {
+        for slot in self.slots_on(id) {
+            let allocation = &mut self.allocations[slot as usize];
+            if allocation.stage == Stage::Running {
+                (allocation.stage, allocation.due) = (Stage::Doomed, Time::NEVER);
+                let start = self.results[allocation.waiting.job as usize].start;
+                for id in &allocation.nodes {
+                    self.nodes[id.0 as usize].usage.add(JobSpan { start, end: self.now, lost: true });
+                }
+            }
+        }
+    }
+
+    /// Requeues the node's jobs, to start at `not_before`. Those that forbid it die.
+    pub(super) fn evict(&mut self, id: NodeId, not_before: Time) {
+        for slot in self.slots_on(id) {
+            let job = self.allocations[slot as usize].waiting.job as usize;
+            if self.trace.jobs[job].requeueable {
+                let waiting = self.release(slot, true);
+                self.results[job].requeues = self.results[job].requeues.saturating_add(1);
+                self.held.add(not_before.max(self.now), waiting);
+            } else {
+                self.conclude(slot, Fate::Failed);
+            }
+        }
+    }
+
+    /// `scancel`, for a job that holds nodes. Returns whether it did.
+    pub fn cancel(&mut self, job: u32) -> bool {
+        let holds =
+            |allocation: &Allocation| allocation.stage != Stage::Vacant && allocation.waiting.job == job;
+        let slot = self.allocations.iter().position(holds);
+        slot.inspect(|slot| self.conclude(*slot as u32, Fate::Cancelled)).is_some()
+    }
+
+    /// The jobs that wait for nodes to boot.
+    pub fn configuring(&self) -> &[Arc<engine::Job>] {
+        &self.configuring_jobs
+    }
+
+    /// The jobs that have been launched on the node.
+    pub fn running_on(&self, id: NodeId) -> Vec<u32> {
+        let allocations = self.slots_on(id).into_iter().map(|slot| &self.allocations[slot as usize]);
+        allocations.filter(|one| one.stage != Stage::Configuring).map(|one| one.waiting.job).collect()
+    }
+
+    /// Ends the books of the jobs that are still running when a simulation gives up.
+    pub fn abandon_running(&mut self) {
+        self.node_ids().for_each(|id| self.doom_jobs_on(id));
+    }
+}

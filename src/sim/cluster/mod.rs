@@ -1,0 +1,230 @@
+//! A model of Slurm's controller: jobs, nodes and their power states, under one of three schedulers.
+//!
+//! It knows nothing of the cloud or of the engine's decisions. Within an instant come ends, arrivals,
+//! the scheduler and then power saving. Nodes are numbered as a new engine numbers them.
+
+mod backfill;
+mod commands;
+mod jobs;
+mod layout;
+mod node;
+mod power;
+mod queues;
+mod settings;
+mod shelves;
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::sync::Arc;
+
+pub use jobs::{Fate, JobResult};
+pub use node::Node;
+pub use power::Hook;
+pub use settings::{Scheduler, Settings, next_beat};
+
+use super::agenda::Agenda;
+use super::job::Trace;
+use crate::engine::{self, Detail, NodeId, NodeView, Power};
+use crate::policy::Policy;
+use crate::time::{Span, Time};
+use layout::Layout;
+use shelves::Shelves;
+
+pub struct Cluster {
+    trace: Arc<Trace>,
+    layout: Layout,
+    settings: Settings,
+    resume_timeout: Span,
+    suspend_timeout: Span,
+    prompt_starts: bool,
+    now: Time,
+
+    nodes: Vec<Node>,
+    shelves: Shelves,
+    /// Nodes that no reading has shown as they are now.
+    changed: Vec<NodeId>,
+    fenced: Vec<NodeId>,
+    node_timers: BinaryHeap<Reverse<(Time, NodeId)>>,
+    /// Nodes for the power loop to look at, and when it next does.
+    power_work: Vec<NodeId>,
+    power_at: Time,
+    hooks: Vec<Hook>,
+
+    arrived: usize,
+    /// Until then no job arrives.
+    opens_at: Time,
+    queues: queues::Queues,
+    held: Agenda<queues::Waiting>,
+    allocations: Vec<jobs::Allocation>,
+    vacant: Vec<u32>,
+    /// Launches and ends, by allocation.
+    job_timers: BinaryHeap<Reverse<(Time, u32)>>,
+    /// The allocations that wait for nodes, and the same as the engine is told of them.
+    configuring: Vec<u32>,
+    configuring_jobs: Vec<Arc<engine::Job>>,
+    registered_lately: bool,
+    results: Vec<JobResult>,
+    settled: usize,
+    last_settled_at: Time,
+}
+
+impl Cluster {
+    pub fn new(
+        policy: &Policy,
+        trace: Arc<Trace>,
+        scheduler: Scheduler,
+        settings: Settings,
+        cores_per_node: Option<u32>,
+    ) -> Cluster {
+        let textbook = scheduler != Scheduler::Slurm;
+        let layout = Layout::new(policy, &trace.names, cores_per_node, textbook);
+        let pools = layout.pools.iter().enumerate();
+        let nodes =
+            pools.flat_map(|(index, pool)| pool.nodes.clone().map(move |_| Node::new(index, pool.shape)));
+        let mut cluster = Cluster {
+            settings: if textbook { settings.without_delays() } else { settings },
+            resume_timeout: policy.slurm.resume_timeout,
+            suspend_timeout: if textbook { Span::ZERO } else { policy.slurm.suspend_timeout },
+            prompt_starts: policy.slurm.prompt_starts,
+            now: Time::LONG_AGO,
+            nodes: nodes.collect(),
+            shelves: Shelves::new(layout.pools.iter().map(|pool| pool.nodes.clone()).collect(), textbook),
+            changed: Vec::new(),
+            fenced: Vec::new(),
+            node_timers: BinaryHeap::new(),
+            power_work: Vec::new(),
+            power_at: Time::NEVER,
+            hooks: Vec::new(),
+            arrived: 0,
+            opens_at: Time::LONG_AGO,
+            queues: queues::Queues::new(scheduler, layout.partitions.len()),
+            held: Agenda::default(),
+            allocations: Vec::new(),
+            vacant: Vec::new(),
+            job_timers: BinaryHeap::new(),
+            configuring: Vec::new(),
+            configuring_jobs: Vec::new(),
+            registered_lately: false,
+            results: vec![JobResult::default(); trace.jobs.len()],
+            settled: 0,
+            last_settled_at: Time::LONG_AGO,
+            layout,
+            trace,
+        };
+        (0..cluster.nodes.len() as u32).for_each(|id| cluster.refresh(NodeId(id)));
+        cluster
+    }
+
+    /// When the first job that fits the cluster arrives.
+    pub fn first_arrival(&self) -> Option<Time> {
+        self.trace.jobs.iter().find(|job| self.layout.need_of(job).is_some()).map(|job| job.submit)
+    }
+
+    /// Keeps jobs out and takes no time, until [`Cluster::open`] is given what this returns.
+    pub fn close(&mut self) -> Settings {
+        self.opens_at = Time::NEVER;
+        let instant = self.settings.without_delays();
+        std::mem::replace(&mut self.settings, instant)
+    }
+
+    pub fn open(&mut self, settings: Settings) {
+        (self.opens_at, self.settings) = (Time::LONG_AGO, settings);
+    }
+
+    fn next_arrival(&self) -> Time {
+        self.trace.jobs.get(self.arrived).map_or(Time::NEVER, |job| job.submit.max(self.opens_at))
+    }
+
+    pub fn next_wake(&self) -> Time {
+        let job = self.job_timers.peek().map_or(Time::NEVER, |timer| timer.0.0);
+        let node = self.node_timers.peek().map_or(Time::NEVER, |timer| timer.0.0);
+        self.next_arrival()
+            .min(job)
+            .min(node)
+            .min(self.held.next())
+            .min(self.queues.next())
+            .min(self.power_at)
+    }
+
+    /// Call first in each instant, before anything is done to the cluster.
+    pub fn set_time(&mut self, now: Time) {
+        self.now = now;
+    }
+
+    /// Does what is due, and appends the hooks that Slurm runs.
+    pub fn advance(&mut self, hooks: &mut Vec<Hook>) {
+        self.fire_node_timers();
+        if std::mem::take(&mut self.registered_lately) {
+            self.launch_configured();
+        }
+        self.fire_job_timers();
+        while self.next_arrival() <= self.now {
+            self.arrive();
+        }
+        while let Some(waiting) = self.held.pop(self.now) {
+            self.enqueue_again(waiting);
+        }
+        self.schedule();
+        if self.power_at <= self.now {
+            self.do_power_work();
+        }
+        hooks.append(&mut self.hooks);
+    }
+
+    pub fn node(&self, id: NodeId) -> &Node {
+        &self.nodes[id.0 as usize]
+    }
+
+    pub fn node_ids(&self) -> impl Iterator<Item = NodeId> + use<> {
+        (0..self.nodes.len() as u32).map(NodeId)
+    }
+
+    pub fn has_changed(&self) -> bool {
+        !self.changed.is_empty()
+    }
+
+    /// Puts the node into the next reading.
+    #[inline]
+    pub fn mark_changed(&mut self, id: NodeId) {
+        if !std::mem::replace(&mut self.nodes[id.0 as usize].changed, true) {
+            self.changed.push(id);
+        }
+    }
+
+    /// Reads the nodes that changed since the last call. Returns the jobs that wait, if that may be news.
+    pub fn read(&mut self, views: &mut Vec<(NodeId, NodeView)>) -> &[Arc<engine::Job>] {
+        let mut booting = false;
+        views.clear();
+        views.extend(self.changed.drain(..).map(|id| {
+            let node = &mut self.nodes[id.0 as usize];
+            node.changed = false;
+            let view = node.view();
+            booting |= matches!(view.power, Power::Requested | Power::PoweringUp);
+            (id, view)
+        }));
+        if booting { &self.configuring_jobs } else { &[] }
+    }
+
+    pub fn detail(&self, id: NodeId) -> Detail {
+        let node = self.node(id);
+        Detail { last_busy: Some(node.last_busy), address: node.address }
+    }
+
+    /// By place in the trace.
+    pub fn results(&self) -> &[JobResult] {
+        &self.results
+    }
+
+    pub fn into_results(self) -> Vec<JobResult> {
+        self.results
+    }
+
+    /// How many jobs have met their fate, and when the last that fitted the cluster did.
+    pub fn settled(&self) -> (usize, Time) {
+        (self.settled, self.last_settled_at)
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.settled == self.results.len()
+    }
+}

@@ -1,0 +1,221 @@
+//! The waiting jobs, one queue a partition, and when each scheduler looks at them. Priority is by arrival.
+//!
+//! A pass that could find nothing new is never made, so quiet time costs nothing.
+
+use std::collections::VecDeque;
+use std::mem::take;
+
+use super::Cluster;
+use super::backfill::Plan;
+use super::layout::Need;
+use super::settings::{Scheduler, next_beat};
+use crate::engine::NodeId;
+use crate::sim::textbook::{Discipline, Queue, Started, Ticket};
+use crate::time::Time;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Waiting {
+    pub job: u32,
+    pub need: Need,
+    /// Its place in a textbook queue.
+    ticket: Option<Ticket>,
+}
+
+/// What may have let a job start.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Trigger {
+    /// The main scheduler runs at once.
+    JobEnded,
+    /// It runs at its next tick, unless it has only just run.
+    Request,
+    /// Only the periodic passes notice.
+    Quiet,
+}
+
+pub(super) struct Queues {
+    /// One of these two is empty.
+    textbook: Vec<Queue>,
+    pub slurm: Vec<VecDeque<Waiting>>,
+    length: usize,
+    main_at: Time,
+    last_main: Time,
+    full_at: Time,
+    backfill_at: Time,
+    started: Vec<Started>,
+    pub chosen: Vec<NodeId>,
+    blocked: Vec<bool>,
+    pub plan: Plan,
+}
+
+impl Queues {
+    pub fn new(scheduler: Scheduler, partitions: usize) -> Queues {
+        let textbook = |discipline| (0..partitions).map(|_| Queue::new(discipline)).collect();
+        let (textbook, slurm) = match scheduler {
+            Scheduler::Slurm => (Vec::new(), vec![VecDeque::new(); partitions]),
+            Scheduler::Easy => (textbook(Discipline::Easy), Vec::new()),
+            Scheduler::Fcfs => (textbook(Discipline::Fcfs), Vec::new()),
+        };
+        Queues {
+            textbook,
+            slurm,
+            length: 0,
+            main_at: Time::NEVER,
+            last_main: Time::LONG_AGO,
+            full_at: Time::NEVER,
+            backfill_at: Time::NEVER,
+            started: Vec::new(),
+            chosen: Vec::new(),
+            blocked: Vec::new(),
+            plan: Plan::default(),
+        }
+    }
+
+    pub fn next(&self) -> Time {
+        self.main_at.min(self.full_at).min(self.backfill_at)
+    }
+
+    pub fn finish(&mut self, waiting: &Waiting) {
+        if let Some(ticket) = waiting.ticket {
+            self.textbook[usize::from(waiting.need.partition)].finished(ticket);
+        }
+    }
+
+    pub fn move_deadline(&mut self, waiting: &Waiting, deadline: Time) {
+        if let Some(ticket) = waiting.ticket {
+            self.textbook[usize::from(waiting.need.partition)].set_deadline(ticket, deadline);
+        }
+    }
+
+    /// Takes a job out of one of Slurm's queues.
+    pub fn remove(&mut self, waiting: &Waiting) {
+        let queue = &mut self.slurm[usize::from(waiting.need.partition)];
+        queue.remove(queue.partition_point(|other| other.job < waiting.job));
+        self.length -= 1;
+    }
+}
+
+impl Cluster {
+    pub(super) fn enqueue(&mut self, job: u32, need: Need) {
+        let partition = usize::from(need.partition);
+        match self.queues.textbook.get_mut(partition) {
+            Some(queue) => drop(queue.submit(job, need.nodes, need.limit)),
+            None => self.queues.slurm[partition].push_back(Waiting { job, need, ticket: None }),
+        }
+        self.queues.length += 1;
+        self.trigger(Trigger::Request);
+    }
+
+    pub(super) fn enqueue_again(&mut self, waiting: Waiting) {
+        let partition = usize::from(waiting.need.partition);
+        match waiting.ticket {
+            Some(ticket) => self.queues.textbook[partition].requeue(ticket),
+            None => {
+                let queue = &mut self.queues.slurm[partition];
+                queue.insert(queue.partition_point(|other| other.job < waiting.job), waiting);
+            }
+        }
+        self.queues.length += 1;
+        self.trigger(Trigger::Request);
+    }
+
+    pub(super) fn trigger(&mut self, trigger: Trigger) {
+        let (queues, settings, now) = (&mut self.queues, &self.settings, self.now);
+        if queues.length == 0 {
+            return;
+        }
+        if queues.slurm.is_empty() {
+            queues.main_at = now;
+            return;
+        }
+        // Half a tick out of step with the power loop, as two unrelated loops are on average.
+        let half = settings.tick / 2;
+        let main_at = match trigger {
+            Trigger::JobEnded => now,
+            Trigger::Request => (next_beat(now - half, settings.tick) + half)
+                .max(queues.last_main + settings.batch_sched_delay),
+            Trigger::Quiet => Time::NEVER,
+        };
+        queues.main_at = queues.main_at.min(main_at);
+        if trigger == Trigger::Quiet {
+            queues.full_at = queues.full_at.min(next_beat(now, settings.sched_interval));
+        }
+        queues.backfill_at = queues.backfill_at.min(next_beat(now, settings.bf_interval));
+    }
+
+    pub(super) fn schedule(&mut self) {
+        let (queues, now) = (&mut self.queues, self.now);
+        if queues.next() > now {
+            return;
+        }
+        if queues.slurm.is_empty() {
+            queues.main_at = Time::NEVER;
+            return self.textbook_pass();
+        }
+        if queues.main_at.min(queues.full_at) <= now {
+            let depth = if queues.full_at <= now { u32::MAX } else { self.settings.default_queue_depth };
+            (queues.main_at, queues.full_at, queues.last_main) = (Time::NEVER, Time::NEVER, now);
+            if self.main_pass(depth) == depth {
+                self.trigger(Trigger::Quiet);
+            }
+        }
+        if self.queues.length == 0 {
+            self.queues.backfill_at = Time::NEVER;
+        } else if self.queues.backfill_at <= now {
+            self.queues.backfill_at = Time::NEVER;
+            // Starting jobs brings others within the number that it tests.
+            if self.backfill() && self.queues.length >= self.settings.bf_max_job_test as usize {
+                self.trigger(Trigger::Quiet);
+            }
+        }
+    }
+
+    fn textbook_pass(&mut self) {
+        let (mut started, mut chosen) = (take(&mut self.queues.started), take(&mut self.queues.chosen));
+        for partition in 0..self.queues.textbook.len() {
+            let free =
+                self.layout.partitions[partition].pools.iter().map(|&pool| self.shelves.count(pool)).sum();
+            self.queues.textbook[partition].pass(self.now, free, &mut started);
+            for Started { job, ticket, nodes } in started.drain(..) {
+                let limit = self.trace.jobs[job as usize].limit;
+                let need = Need { partition: partition as u16, nodes, whole: true, limit, ..Need::default() };
+                // The rules count nodes, so an expiring VM is avoided only while there is a choice.
+                let (now, end) = (self.now, self.now + limit);
+                if self.fenced.is_empty()
+                    || !self.choose(&need, &mut chosen, |_, node| node.is_clear(now, end))
+                {
+                    self.choose(&need, &mut chosen, |_, _| true);
+                }
+                self.queues.length -= 1;
+                self.allocate(Waiting { job, need, ticket: Some(ticket) }, &mut chosen);
+            }
+        }
+        (self.queues.started, self.queues.chosen) = (started, chosen);
+    }
+
+    /// Starts jobs in order. One that cannot start keeps its partition's nodes from all later ones.
+    fn main_pass(&mut self, depth: u32) -> u32 {
+        let (mut chosen, mut blocked) = (take(&mut self.queues.chosen), take(&mut self.queues.blocked));
+        blocked.clear();
+        blocked.resize(self.layout.pools.len(), false);
+        let mut started = 0;
+        while started < depth {
+            let partitions = self.queues.slurm.iter().zip(&self.layout.partitions);
+            let open = partitions.filter(|(_, partition)| partition.pools.iter().any(|&pool| !blocked[pool]));
+            let Some(&head) = open.filter_map(|(queue, _)| queue.front()).min_by_key(|head| head.job) else {
+                break;
+            };
+            let (now, end) = (self.now, self.now + head.need.limit);
+            let allows = |_, node: &super::Node| !blocked[usize::from(node.pool)] && node.is_clear(now, end);
+            if self.choose(&head.need, &mut chosen, allows) {
+                self.queues.remove(&head);
+                self.allocate(head, &mut chosen);
+                started += 1;
+            } else {
+                let pools = &self.layout.partitions[usize::from(head.need.partition)].pools;
+                pools.iter().for_each(|&pool| blocked[pool] = true);
+            }
+        }
+        (self.queues.chosen, self.queues.blocked) = (chosen, blocked);
+        started
+    }
+}

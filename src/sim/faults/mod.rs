@@ -1,0 +1,224 @@
+//! Seeded fault runs. One seed picks a policy, a workload and what goes wrong.
+//!
+//! The design's invariants are checked at every step. Then the faults stop, and every job must end
+//! and nothing may be left behind.
+
+mod audit;
+mod mishap;
+mod plan;
+mod rest;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::Range;
+
+use rayon::prelude::*;
+use serde::Serialize;
+
+pub(super) use audit::Audit;
+
+use super::noise::Glitch;
+use super::simulation::{SimError, Simulation};
+use crate::engine::NodeState;
+use crate::machines::Capacity;
+use crate::time::{Span, Time};
+use plan::Plan;
+
+/// How long after the last fault admins' drains must be back, and everything must be at rest.
+const DRAINS_BACK_WITHIN: Span = Span::from_mins(4);
+const REST_WITHIN: Span = Span::from_hours(12);
+const CHECK_EVERY: Span = Span::from_mins(1);
+
+/// What a range of seeds must reach, beside every glitch, mishap, node state and kind of capacity.
+const WANTED: [(&str, &[&str]); 4] = [
+    ("fault", &["preemption", "expiry", "dead VM", "VM that never boots", "VM listed but never made"]),
+    ("feature", &["placement", "resize request"]),
+    (
+        "outcome",
+        &[
+            "pending",
+            "created",
+            "stockout",
+            "quota",
+            "reservation_full",
+            "timeout",
+            "cancelled",
+            "config_error",
+        ],
+    ),
+    (
+        "record",
+        &[
+            "attempt",
+            "registered",
+            "power_down",
+            "delete",
+            "deleted",
+            "started",
+            "adopted",
+            "skipped",
+            "waiting",
+            "renewed",
+            "reset",
+            "withdrawn",
+            "failed",
+            "lost",
+            "orphan",
+            "delete_failed",
+            "drained",
+            "resumed",
+            "drain_restored",
+            "blocked",
+            "unblocked",
+            "breaker_open",
+            "breaker_closed",
+        ],
+    ),
+];
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Violation {
+    /// Its number in `docs/simulator.md`.
+    pub invariant: u8,
+    pub at: Time,
+    pub what: String,
+}
+
+impl fmt::Display for Violation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "invariant {} broken at {}: {}", self.invariant, self.at.clock(), self.what)
+    }
+}
+
+/// How often each thing was reached, by group and name.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Coverage(pub BTreeMap<&'static str, BTreeMap<&'static str, u64>>);
+
+impl Coverage {
+    /// A zero for all that should be reached.
+    fn wanted() -> Coverage {
+        let mut coverage = Coverage::default();
+        let mut want = |group, name| coverage.add(group, name, 0);
+        WANTED.iter().for_each(|(group, names)| names.iter().for_each(|name| want(group, name)));
+        Glitch::ALL.iter().for_each(|(_, name)| want("fault", name));
+        mishap::Mishap::ALL.iter().for_each(|(_, name, _)| want("fault", name));
+        plan::FEATURES.iter().for_each(|name| want("feature", name));
+        NodeState::ALL.iter().for_each(|state| want("node state", state.name()));
+        Capacity::ALL.iter().for_each(|kind| want("capacity", kind.name()));
+        coverage
+    }
+
+    fn add(&mut self, group: &'static str, name: &'static str, count: u64) {
+        *self.0.entry(group).or_default().entry(name).or_default() += count;
+    }
+
+    fn count(&mut self, group: &'static str, name: &'static str) {
+        self.add(group, name, 1);
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = (&'static str, &'static str, u64)> + '_ {
+        self.0
+            .iter()
+            .flat_map(|(group, names)| names.iter().map(move |(name, count)| (*group, *name, *count)))
+    }
+
+    /// What was never reached.
+    pub fn gaps(&self) -> Vec<String> {
+        self.entries()
+            .filter(|entry| entry.2 == 0)
+            .map(|(group, name, _)| format!("{group}: {name}"))
+            .collect()
+    }
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Findings {
+    /// By seed.
+    pub failures: BTreeMap<u64, Violation>,
+    pub coverage: Coverage,
+}
+
+impl Findings {
+    fn join(mut self, mut other: Findings) -> Findings {
+        self.failures.append(&mut other.failures);
+        other.coverage.entries().for_each(|(group, name, count)| self.coverage.add(group, name, count));
+        self
+    }
+}
+
+/// Runs the seeds on all cores. `done` is called after each.
+pub fn run(seeds: Range<u64>, done: impl Fn() + Sync) -> Findings {
+    let one = |seed| {
+        let audit = play(seed, false);
+        done();
+        Findings {
+            failures: audit.violation.map(|found| (seed, found)).into_iter().collect(),
+            coverage: audit.coverage,
+        }
+    };
+    let found = seeds.into_par_iter().map(one).reduce(Findings::default, Findings::join);
+    found.join(Findings { coverage: Coverage::wanted(), ..Findings::default() })
+}
+
+/// One seed's inputs and all that happened in it, up to its violation if it has one.
+pub fn narrate(seed: u64) -> (Vec<String>, Option<Violation>) {
+    let audit = play(seed, true);
+    (audit.story.unwrap_or_default(), audit.violation)
+}
+
+fn play(seed: u64, narrated: bool) -> Box<Audit> {
+    let mut plan = Plan::draw(seed);
+    let mut sim = Simulation::new(plan.setup.clone()).expect("a plan has prices, and jobs that fit");
+    let mut audit = Audit::new(sim.service.engine.fleet().node_count());
+    audit.story = narrated.then(|| plan.describe());
+    audit.misconfigured = plan.misconfigured.clone();
+    plan.features.iter().for_each(|name| audit.coverage.count("feature", name));
+    (sim.audit, sim.service.thorough, sim.noise.odds) = (Some(Box::new(audit)), true, plan.odds);
+    let ending = storm(&mut sim, &mut plan).and_then(|()| calm(&mut sim, &plan));
+    let mut audit = sim.audit.take().expect("set above");
+    if let Err(error) = ending {
+        audit.require(false, 7, sim.now, || error.to_string());
+    }
+    Glitch::ALL
+        .iter()
+        .zip(sim.noise.counts)
+        .for_each(|((_, name), count)| audit.coverage.add("fault", name, count));
+    audit
+}
+
+impl Simulation {
+    fn audit(&mut self) -> &mut Audit {
+        self.audit.as_mut().expect("a fault run is audited")
+    }
+}
+
+fn storm(sim: &mut Simulation, plan: &mut Plan) -> Result<(), SimError> {
+    plan.plant_foreign_vms(sim);
+    let end = sim.now + plan.storm;
+    while sim.now < end && sim.audit().violation.is_none() {
+        sim.run_until(sim.now + plan.pause())?;
+        sim.check_queue();
+        plan.strike(sim);
+    }
+    Ok(())
+}
+
+fn calm(sim: &mut Simulation, plan: &Plan) -> Result<(), SimError> {
+    plan.mend(sim);
+    while !sim.service.is_running() {
+        sim.run_until(sim.now + CHECK_EVERY)?;
+    }
+    sim.reload(plan.setup.policy.clone());
+    sim.run_until(sim.now + DRAINS_BACK_WITHIN)?;
+    sim.check_drains();
+    let deadline = sim.now + REST_WITHIN;
+    while sim.audit().violation.is_none() {
+        sim.lift_drains();
+        sim.run_until(sim.now + CHECK_EVERY)?;
+        let (Some((invariant, what)), now) = (sim.unrest(), sim.now) else { break };
+        sim.audit().require(now < deadline, invariant, now, || {
+            format!("{REST_WITHIN} after the last fault, {what}")
+        });
+    }
+    Ok(())
+}

@@ -1,0 +1,331 @@
+//! What one seed stands for: a policy, a cloud, jobs and fault rates, all through the users' own file formats.
+//!
+//! Every job of a plan can run once its faults have been mended.
+
+use std::ops::RangeInclusive;
+use std::path::Path;
+use std::sync::Arc;
+
+use rand::seq::SliceRandom;
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use crate::engine::PoolId;
+use crate::machines::Capacity;
+use crate::policy::{Policy, Pool};
+use crate::sim::cluster::{Scheduler, Settings};
+use crate::sim::job::{Format, Job, JobId, Names, Skipped, Trace};
+use crate::sim::simulation::Setup;
+use crate::sim::workload::Workload;
+use crate::time::Span;
+use crate::world::{CloudFile, ReservationEntry};
+
+pub(super) const ZONES: [&str; 3] = ["us-central1-a", "us-central1-b", "us-east1-b"];
+/// Sold in every way. Each pool has its own, so that one pool's stockouts tell the other nothing.
+const MACHINE_TYPES: [&str; 2] = ["g2-standard-4", "g2-standard-8"];
+const BOOT_TIMEOUT: &str = "3m";
+
+pub(super) const FEATURES: [&str; 12] = [
+    "several zones",
+    "exclusive partition",
+    "pools sharing a partition",
+    "textbook scheduler",
+    "missing reservation",
+    "missing template",
+    "unreadable reservation",
+    "foreign VM",
+    "lagging listings",
+    "API errors",
+    "lost replies",
+    "grant racing a withdrawal",
+];
+
+pub(super) struct Dice(pub ChaCha8Rng);
+
+impl Dice {
+    pub fn chance(&mut self, odds: f64) -> bool {
+        self.0.random_bool(odds)
+    }
+
+    pub fn roll(&mut self, range: RangeInclusive<u32>) -> u32 {
+        self.0.random_range(range)
+    }
+
+    pub fn seconds(&mut self, range: RangeInclusive<u32>) -> Span {
+        Span::from_secs(self.roll(range).into())
+    }
+
+    pub fn pick<T: Copy>(&mut self, items: &[T]) -> T {
+        items[self.0.random_range(0..items.len())]
+    }
+
+    /// Most faults are absent from most seeds, so that they do not hide each other.
+    fn rate(&mut self, most: f64) -> f64 {
+        if self.chance(0.35) { (self.0.random_range(0.0..most) * 100.0).ceil() / 100.0 } else { 0.0 }
+    }
+}
+
+pub(super) struct Plan {
+    pub setup: Setup,
+    pub dice: Dice,
+    pub storm: Span,
+    pub odds: [f64; 8],
+    /// The mean time between mishaps, and which may happen, by their place in the list of all.
+    pub mean_pause: Span,
+    pub enabled: u32,
+    pub misconfigured: Vec<PoolId>,
+    /// Named by the policy, and made only when the faults are mended.
+    pub missing_reservations: Vec<ReservationEntry>,
+    pub features: Vec<&'static str>,
+    texts: [String; 2],
+}
+
+struct Draft {
+    dice: Dice,
+    policy: String,
+    cloud: String,
+    features: Vec<&'static str>,
+    misconfigured: Vec<PoolId>,
+    missing_reservations: Vec<ReservationEntry>,
+}
+
+impl Plan {
+    pub fn draw(seed: u64) -> Plan {
+        let mut draft = Draft {
+            dice: Dice(ChaCha8Rng::seed_from_u64(seed)),
+            policy: String::new(),
+            cloud: String::new(),
+            features: Vec::new(),
+            misconfigured: Vec::new(),
+            missing_reservations: Vec::new(),
+        };
+        draft.write_cloud();
+        draft.write_policy();
+        let Draft { mut dice, policy, cloud, mut features, misconfigured, missing_reservations } = draft;
+        let parsed = Policy::parse(Path::new("plan"), &policy).expect("a drawn policy is valid").policy;
+        let storm = dice.seconds(600..=2400);
+        let scheduler =
+            if dice.chance(0.15) { dice.pick(&[Scheduler::Easy, Scheduler::Fcfs]) } else { Scheduler::Slurm };
+        features.extend((scheduler != Scheduler::Slurm).then_some("textbook scheduler"));
+        let setup = Setup {
+            trace: Arc::new(draw_jobs(&mut dice, &parsed, storm, misconfigured.is_empty())),
+            policy: Arc::new(parsed),
+            cloud: CloudFile {
+                seed,
+                ..CloudFile::parse(&cloud, "plan").expect("a drawn cloud file is valid")
+            },
+            scheduler,
+            slurm: Settings { slurmd_timeout: dice.seconds(30..=300), ..Settings::default() },
+            cores_per_node: None,
+        };
+        Plan {
+            setup,
+            storm,
+            odds: [0.5, 0.5, 0.5, 0.3, 0.3, 0.3, 0.8, 0.8].map(|most| dice.rate(most)),
+            mean_pause: dice.seconds(20..=200),
+            enabled: dice.0.random(),
+            dice,
+            misconfigured,
+            missing_reservations,
+            features,
+            texts: [policy, cloud],
+        }
+    }
+
+    pub fn describe(&self) -> Vec<String> {
+        let trace = &self.setup.trace;
+        let jobs = trace.jobs.iter().enumerate().map(|(index, job)| {
+            let (at, partition, limit) = (job.submit.clock(), trace.names.get(job.partition), job.has_limit.then_some(job.limit));
+            let Job { nodes, cpus, run, requeueable, .. } = job;
+            format!("job {index} at {at} in {partition}: {nodes} nodes, {cpus} CPUs, {run}, limit {limit:?}, requeue {requeueable}")
+        });
+        let rest = format!("{:?} for {}, glitches {:?}", self.setup.scheduler, self.storm, self.odds);
+        self.texts.iter().cloned().chain(jobs).chain([rest]).collect()
+    }
+
+    /// The policy with other counts, and never more nodes than Slurm knows.
+    pub fn resized(&mut self) -> Arc<Policy> {
+        let mut policy = Policy::clone(&self.setup.policy);
+        for pool in &mut policy.pools {
+            let size = pool.size() - self.dice.roll(0..=pool.size()) * u32::from(self.dice.chance(0.6));
+            pool.static_count = self.dice.roll(0..=size.min(3));
+            pool.dynamic_max = size - pool.static_count;
+        }
+        Arc::new(policy)
+    }
+}
+
+impl Draft {
+    fn write_cloud(&mut self) {
+        let dice = &mut self.dice;
+        let mut spread = |least, most| {
+            let median = dice.roll(least..=most);
+            format!("{{ median = \"{median}s\", p95 = \"{}s\" }}", median * dice.roll(1..=2))
+        };
+        let [provision, boot, delete, flex_wait] =
+            [(1, 40), (2, 70), (1, 60), (5, 600)].map(|(a, b)| spread(a, b));
+        self.cloud += &format!(
+            "[timing]\nprovision = {provision}\nboot = {boot}\ndelete = {delete}\nflex_wait = {flex_wait}\n\
+             operation = \"{}s\"\n[faults]\n",
+            dice.roll(0..=2)
+        );
+        for (key, most, feature) in [
+            ("never_boots", 0.4, None),
+            ("listing_omits", 0.8, Some("lagging listings")),
+            ("listing_omits_address", 0.8, None),
+            ("doomed_listed", 0.99, None),
+            ("api_errors", 0.5, Some("API errors")),
+            ("lost_replies", 0.4, Some("lost replies")),
+            ("immediate_errors", 0.99, None),
+            ("busy_deletes", 0.8, None),
+            ("grant_races_cancel", 0.99, Some("grant racing a withdrawal")),
+        ] {
+            let rate = dice.rate(most);
+            self.features.extend(feature.filter(|_| rate > 0.0));
+            self.cloud += &if rate > 0.0 { format!("{key} = {rate:?}\n") } else { String::new() };
+        }
+        for (key, odds) in [("spot_lifetime", 0.6), ("vm_lifetime", 0.2)] {
+            if dice.chance(odds) {
+                self.cloud += &format!("{key} = \"{}m\"\n", dice.roll(2..=40));
+            }
+        }
+        for zone in ZONES {
+            for kind in [Capacity::FlexStart, Capacity::Spot, Capacity::OnDemand] {
+                if dice.chance(0.3) {
+                    self.cloud += &format!(
+                        "[[stock]]\nzone = {zone:?}\ncapacity = \"{kind}\"\ncount = {}\n",
+                        dice.roll(0..=3)
+                    );
+                }
+            }
+        }
+        if dice.chance(0.2) {
+            self.cloud += &format!(
+                "[[quota]]\nmetric = \"CPUS\"\nregion = \"us-central1\"\nlimit = {}\n",
+                dice.roll(0..=24)
+            );
+        }
+    }
+
+    fn write_policy(&mut self) {
+        let dice = &mut self.dice;
+        self.policy = format!(
+            "version = 1\ncluster = \"c\"\n[cloud]\nproject = \"p\"\npoll_interval = \"{}s\"\norphan_grace = \"{}m\"\n\
+             [slurm]\npoll_interval = \"{}s\"\nsuspend_timeout = \"{}s\"\nprompt_starts = {}\n",
+            dice.pick(&[10, 20, 45]),
+            dice.roll(0..=5),
+            dice.pick(&[10, 15, 30]),
+            dice.pick(&[1, 15, 30]),
+            dice.chance(0.7),
+        );
+        if dice.chance(0.5) {
+            self.policy += &format!("resume_timeout = \"{}m\"\n", dice.roll(5..=12));
+        }
+        let names = &["a", "b"][..dice.roll(1..=2) as usize];
+        (0..).zip(names).for_each(|(index, name)| self.write_pool(PoolId(index), name));
+        for (index, name) in names.iter().enumerate() {
+            let (exclusive, shared) =
+                (self.dice.chance(0.2), index == 0 && names.len() > 1 && self.dice.chance(0.4));
+            self.features.extend(exclusive.then_some("exclusive partition"));
+            self.features.extend(shared.then_some("pools sharing a partition"));
+            let pools = if shared { names } else { &names[index..=index] };
+            self.policy += &format!("[partition.{name}]\npools = {pools:?}\nexclusive = {exclusive}\n");
+        }
+    }
+
+    fn write_pool(&mut self, id: PoolId, name: &str) {
+        let (dice, machine_type) = (&mut self.dice, MACHINE_TYPES[usize::from(id.0)]);
+        let zones = &ZONES[..dice.pick(&[1, 1, 2, 3])];
+        self.features.extend((zones.len() > 1).then_some("several zones"));
+        let mut kinds: Vec<_> = Capacity::ALL.into_iter().filter(|_| dice.chance(0.5)).collect();
+        kinds.extend(kinds.is_empty().then_some(Capacity::OnDemand));
+        if dice.chance(0.15) {
+            kinds.shuffle(&mut dice.0);
+        }
+        let broken = kinds[0] != Capacity::FlexStart && dice.chance(0.08);
+        self.misconfigured.extend(broken.then_some(id));
+        self.policy += &format!(
+            "[pool.{name}]\nmachine_type = {machine_type:?}\ninstance_template = {name:?}\nzones = {zones:?}\n\
+             node_count_static = {}\nnode_count_dynamic_max = {}\nidle_timeout = \"{}s\"\nboot_timeout = {BOOT_TIMEOUT:?}\n\
+             best_effort = {}\nreuse = {}\nplacement = {}\nprice = {{ on_demand = 4, spot = 1, flex_start = 2 }}\n\
+             breaker = {{ failures = {}, trial_after = \"2m\" }}\ncapacity = [\n",
+            dice.pick(&[0, 0, 1, 2]),
+            dice.roll(1..=6),
+            dice.pick(&[0, 20, 120, 300]),
+            dice.chance(0.1),
+            dice.chance(0.2),
+            dice.pick(&["\"none\"", "\"none\"", "\"compact\"", "{ scope = \"pool\" }"]),
+            dice.roll(1..=5),
+        );
+        for (index, kind) in kinds.into_iter().enumerate() {
+            let mut keys = match kind {
+                Capacity::Reservation => {
+                    self.write_reservation(name, machine_type, zones, broken && index == 0)
+                }
+                Capacity::FlexStart => {
+                    format!(", run_duration = {:?}", self.dice.pick(&["job", "job", "20m", "1h"]))
+                }
+                Capacity::Spot | Capacity::OnDemand if broken && index == 0 => {
+                    self.features.push("missing template");
+                    self.cloud += "[[template]]\nname = \"missing\"\nmissing = true\n";
+                    ", instance_template = \"missing\"".to_owned()
+                }
+                Capacity::Spot | Capacity::OnDemand => String::new(),
+            };
+            if kind == Capacity::FlexStart || self.dice.chance(0.3) {
+                keys += &format!(", wait = \"{}m\"", self.dice.roll(2..=12));
+            }
+            self.policy += &format!("  {{ kind = \"{kind}\"{keys} }},\n");
+        }
+        self.policy += "]\n";
+    }
+
+    fn write_reservation(&mut self, name: &str, machine_type: &str, zones: &[&str], missing: bool) -> String {
+        let (dice, zone) = (&mut self.dice, zones[0]);
+        let (count, readable, dense) = (dice.roll(0..=4), dice.chance(0.85), dice.chance(0.3));
+        if missing {
+            self.features.push("missing reservation");
+            let (name, zone, machine_type) = (name.into(), zone.into(), machine_type.into());
+            self.missing_reservations.push(ReservationEntry {
+                name,
+                zone,
+                machine_type,
+                ..Default::default()
+            });
+        } else {
+            self.features.extend((!readable).then_some("unreadable reservation"));
+            self.cloud += &format!(
+                "[[reservation]]\nname = {name:?}\nzone = {zone:?}\nmachine_type = {machine_type:?}\ncount = {count}\n\
+                 readable = {readable}\ndense = {dense}\nbegins = \"{}m\"\n",
+                dice.pick(&[0, 0, 0, 8])
+            );
+        }
+        format!(", name = {name:?}, keep_idle = {}", dice.chance(0.6))
+    }
+}
+
+fn draw_jobs(dice: &mut Dice, policy: &Policy, storm: Span, may_forbid_requeue: bool) -> Trace {
+    // A VM of a fixed life is never given a job with no limit.
+    let fixed_life = |pool: &Pool| pool.rungs.iter().any(|rung| rung.run_duration.is_some());
+    let (mut names, mut jobs) = (Names::default(), Vec::new());
+    for number in 0..dice.roll(2..=14) {
+        let partition = &policy.partitions[dice.roll(1..=policy.partitions.len() as u32) as usize - 1];
+        let pools = || partition.pools.iter().map(|&index| &policy.pools[index]);
+        let submit = Workload::START + dice.seconds(0..=storm.secs() as u32) * i64::from(number > 0);
+        let mut job = Job::new(JobId::Plain(number), submit, dice.seconds(5..=240));
+        if dice.chance(0.3) {
+            job.cpus = dice.roll(1..=4);
+        } else {
+            job.nodes = dice.roll(1..=pools().map(Pool::size).sum::<u32>().min(4));
+            (job.cpus, job.exclusive) = (job.nodes, dice.chance(0.8));
+        }
+        if pools().any(fixed_life) || dice.chance(0.8) {
+            (job.has_limit, job.limit) = (true, job.run + dice.seconds(0..=120));
+        }
+        // Such a job passes over a Spot rung, and so never meets its mistake.
+        job.requeueable = !(may_forbid_requeue && dice.chance(0.15));
+        jobs.push(Job { widest_cpus: job.cpus, partition: names.intern(&partition.name), ..job });
+    }
+    jobs.sort_by_key(|job| job.submit);
+    Trace { jobs, names, skipped: Skipped::default(), format: Format::Generated, notes: Vec::new() }
+}

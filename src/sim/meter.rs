@@ -1,0 +1,143 @@
+//! Turns the world's bills into the ledger's records.
+//!
+//! Static VMs and reservations are billed from the first arrival to the last job's end. Any other VM is
+//! billed until it is gone.
+
+use rustc_hash::FxHashMap;
+
+use super::cluster::Cluster;
+use crate::engine::NodeId;
+use crate::machines::Capacity;
+use crate::policy::Policy;
+use crate::report::{Ledger, ReservationTerm, Tariff, Usage, VmLife};
+use crate::time::{Span, Time};
+use crate::world::{Bill, CloudFile, Event, Name, ReservationEntry, VmId, VmRef, World, Zone};
+
+struct Account {
+    node: NodeId,
+    tariff: Tariff,
+    reservation: Option<(Zone, Name)>,
+    /// It would stay up for ever.
+    standing: bool,
+    since: Time,
+    ready_at: Option<Time>,
+    usage: Usage,
+}
+
+#[derive(Default)]
+pub(super) struct Meter {
+    pub ledger: Ledger,
+    pub boots: u64,
+    accounts: FxHashMap<VmId, Account>,
+    reserved: FxHashMap<(Zone, Name), Span>,
+    period_over: bool,
+}
+
+impl Meter {
+    pub fn open(&mut self, at: Time, vm: VmRef, node: NodeId, usd_per_hour: f64, is_static: bool) {
+        let (standing, tariff) =
+            (is_static || vm.reservation.is_some(), Tariff { capacity: vm.capacity, usd_per_hour });
+        if !(standing && self.period_over) {
+            let (reservation, usage) = (vm.reservation.map(|name| (vm.zone, name)), Usage::default());
+            self.accounts.insert(
+                vm.id,
+                Account { node, tariff, reservation, standing, since: at, ready_at: None, usage },
+            );
+            self.boots += 1;
+        }
+    }
+
+    pub fn ready(&mut self, at: Time, vm: VmId) {
+        self.accounts.entry(vm).and_modify(|account| account.ready_at = account.ready_at.or(Some(at)));
+    }
+
+    pub fn add_usage(&mut self, vm: VmId, usage: Usage) {
+        self.accounts.entry(vm).and_modify(|account| account.usage.absorb(usage));
+    }
+
+    pub fn close(&mut self, vm: VmId, bill: Bill, preempted: bool) {
+        if let Some(account) = self.accounts.remove(&vm) {
+            self.book(account, bill, preempted, false);
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.accounts.is_empty()
+    }
+
+    fn book(&mut self, account: Account, bill: Bill, preempted: bool, partial: bool) {
+        let Account { tariff, reservation, ready_at, usage, .. } = account;
+        let Bill { running_since, stopping_since, end } = bill;
+        if let Some(key) = reservation {
+            *self.reserved.entry(key).or_default() += end - running_since;
+        }
+        let staging = Span::ZERO;
+        let life = VmLife {
+            tariff,
+            running_since,
+            ready_at,
+            staging,
+            stopping_since,
+            end,
+            preempted,
+            partial,
+            usage,
+        };
+        self.ledger.add_vm(life);
+    }
+
+    /// Ends the bills of standing VMs, or of `all`.
+    pub fn cut_off<P>(&mut self, now: Time, all: bool, cluster: &mut Cluster, world: &World<P>) {
+        self.period_over = true;
+        let mut ended: Vec<_> = self.accounts.extract_if(|_, account| all || account.standing).collect();
+        ended.sort_unstable_by_key(|(vm, _)| *vm);
+        for (vm, mut account) in ended {
+            account.usage.absorb(cluster.take_usage(account.node, vm));
+            let stopped = world.vm(vm).and_then(|vm| vm.stopped).filter(|at| *at >= account.since);
+            let bill =
+                Bill { running_since: account.since, stopping_since: stopped.unwrap_or(now), end: now };
+            self.book(account, bill, false, true);
+        }
+    }
+
+    /// Bills the unused part of each reservation that the policy names and its project owns.
+    pub fn add_reservations<P>(
+        &mut self,
+        policy: &Policy,
+        cloud: &CloudFile,
+        world: &mut World<P>,
+        length: Span,
+    ) {
+        let rungs = policy
+            .pools
+            .iter()
+            .flat_map(|pool| &pool.rungs)
+            .filter(|rung| rung.kind == Capacity::Reservation);
+        for entry in cloud.reservation.iter().filter(|entry| entry.project.is_none()) {
+            let mut users = rungs.clone().filter(|rung| rung.zones.contains(&entry.zone));
+            let user =
+                users.find(|rung| rung.reservation.as_ref().is_some_and(|named| named.name == entry.name));
+            if let Some(usd_per_hour) = user.and_then(|rung| rung.price) {
+                let used = self.reserved.remove(&(world.zone(&entry.zone), world.name(&entry.name)));
+                let (slot_time, used) = (slot_time(entry, cloud, length), used.unwrap_or_default());
+                self.ledger.add_reservation(ReservationTerm { usd_per_hour, slot_time, used });
+            }
+        }
+    }
+}
+
+/// The reservation's size summed over the first `length` of the world, through its resizes.
+fn slot_time(entry: &ReservationEntry, cloud: &CloudFile, length: Span) -> Span {
+    let (begins, ends) = (entry.begins.unwrap_or_default(), entry.ends.unwrap_or(length).min(length));
+    let resizes = cloud.event.iter().filter_map(|timed| match &timed.event {
+        Event::Reservation { name, count } if *name == entry.name => Some((timed.at, *count)),
+        _ => None,
+    });
+    let mut sizes: Vec<_> =
+        [(Span::ZERO, entry.count)].into_iter().chain(resizes).chain([(Span::MAX, 0)]).collect();
+    sizes.sort_by_key(|(at, _)| *at);
+    let stretch = |pair: &[(Span, u32)]| {
+        (pair[1].0.min(ends) - pair[0].0.max(begins)).max(Span::ZERO) * pair[0].1.into()
+    };
+    sizes.windows(2).map(stretch).fold(Span::ZERO, |sum, span| sum + span)
+}

@@ -1,0 +1,262 @@
+//! The event loop: it jumps from one instant at which something is due to the next.
+//!
+//! In each turn the world moves first, then Slurm, then the service. Turns repeat until the instant is quiet.
+
+use std::sync::Arc;
+
+use super::client::Client;
+use super::cluster::{Cluster, Hook, Scheduler, Settings};
+use super::faults::Audit;
+use super::job::Trace;
+use super::meter::Meter;
+use super::noise::Noise;
+use super::outcome::Outcome;
+use super::service::Service;
+use crate::engine::{Engine, NodeId, Record};
+use crate::policy::{Policy, prices};
+use crate::time::{Span, Time};
+use crate::world::{Cause, Change, CloudFile, Happened, Timing, VmRef};
+
+/// More turns than this in one instant are a loop. Each node needs a handful at most.
+const MAX_TURNS_AT_ONCE: usize = 1000;
+/// A run gives up when, with all jobs in, none has ended for this long plus the longest run time.
+/// It exceeds the longest `wait` of a rung.
+const PATIENCE: Span = Span::from_hours(35 * 24);
+const TURNS_PER_REPORT: u32 = 1 << 16;
+
+/// All that a result depends on.
+#[derive(Clone)]
+pub struct Setup {
+    pub policy: Arc<Policy>,
+    pub cloud: CloudFile,
+    pub trace: Arc<Trace>,
+    pub scheduler: Scheduler,
+    pub slurm: Settings,
+    /// Replaces the CPU count of every node.
+    pub cores_per_node: Option<u32>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum SimError {
+    #[error(
+        "the {kind} price of {machine_type} is not known; set `price = {{ {key} = … }}` in [pool.{pool}], \
+         or `price` on that capacity entry, in USD per VM-hour"
+    )]
+    UnknownPrice { pool: String, machine_type: String, kind: &'static str, key: &'static str },
+    #[error("no job is left to replay: {0}")]
+    NoJobs(String),
+    #[error("the simulation is stuck in a loop at {0}; please report this, with its inputs")]
+    Loop(Time),
+}
+
+pub struct Simulation {
+    pub(super) setup: Setup,
+    pub(super) start: Time,
+    pub(super) now: Time,
+    pub(super) cluster: Cluster,
+    pub(super) client: Client,
+    pub(super) service: Service,
+    pub(super) noise: Noise,
+    pub(super) audit: Option<Box<Audit>>,
+    /// The engine's records, if they are kept.
+    pub(super) log: Option<Vec<(Time, Record)>>,
+    meter: Meter,
+    changes: Vec<Change>,
+    hooks: Vec<Hook>,
+    turns_at_once: usize,
+}
+
+impl Simulation {
+    /// A cluster at its first job's arrival, with nothing up yet.
+    pub fn new(setup: Setup) -> Result<Simulation, SimError> {
+        let Setup { policy, trace, .. } = &setup;
+        for pool in &policy.pools {
+            if let Some(rung) = pool.rungs.iter().find(|rung| rung.price.is_none()) {
+                let (pool, machine_type) = (pool.name.clone(), rung.machine_type.clone());
+                let (kind, key) = (rung.kind.name(), prices::key(rung.kind));
+                return Err(SimError::UnknownPrice { pool, machine_type, kind, key });
+            }
+        }
+        let cluster = Cluster::new(policy, trace.clone(), setup.scheduler, setup.slurm, setup.cores_per_node);
+        let start = cluster.first_arrival().ok_or_else(|| {
+            SimError::NoJobs(match trace.jobs.len() {
+                0 => format!("every record was skipped ({})", trace.skipped),
+                count => format!("all {count} are too large for their partitions; check the pools' sizes"),
+            })
+        })?;
+        let engine = Engine::new(policy.clone());
+        Ok(Simulation {
+            start,
+            now: start,
+            cluster,
+            client: Client::new(&setup.cloud, &policy.cloud.project, engine.fleet(), start),
+            service: Service::new(engine, &setup, start),
+            noise: Noise::new(setup.cloud.seed),
+            audit: None,
+            log: None,
+            meter: Meter::default(),
+            changes: Vec::new(),
+            hooks: Vec::new(),
+            turns_at_once: 0,
+            setup,
+        })
+    }
+
+    /// Starts the service, and lets it bring up the static nodes in no time.
+    pub(super) fn warm_up(&mut self) -> Result<(), SimError> {
+        // What the cloud file does at its first instant comes first.
+        self.client.world.advance(self.now, &mut self.changes);
+        let (settings, timing) = (self.cluster.close(), *self.client.world.timing());
+        self.client.world.set_timing(Timing::zero());
+        self.run_until(self.now)?;
+        self.client.world.set_timing(timing);
+        self.cluster.open(settings);
+        self.meter.boots = 0;
+        Ok(())
+    }
+
+    /// Replays the whole trace. `progress` is told now and then how many jobs are done.
+    pub fn run(mut self, mut progress: impl FnMut(usize)) -> Result<Outcome, SimError> {
+        self.warm_up()?;
+        let jobs = &self.setup.trace.jobs;
+        let last_arrival = jobs.last().map_or(self.start, |job| job.submit);
+        let patience = PATIENCE + jobs.iter().map(|job| job.run).max().unwrap_or_default();
+        let mut turns = 0u32;
+        while !self.cluster.is_done() {
+            let (next, (settled, last_end)) = (self.next_wake(), self.cluster.settled());
+            if next > last_arrival.max(last_end) + patience {
+                self.cluster.abandon_running();
+                break;
+            }
+            self.turn(next)?;
+            turns = turns.wrapping_add(1);
+            if turns.is_multiple_of(TURNS_PER_REPORT) {
+                progress(settled);
+            }
+        }
+        self.finish()
+    }
+
+    /// Lets the dynamic VMs go, and closes the books.
+    pub(super) fn finish(mut self) -> Result<Outcome, SimError> {
+        self.meter.cut_off(self.now, false, &mut self.cluster, &self.client.world);
+        let Setup { policy, cloud, .. } = &self.setup;
+        self.meter.add_reservations(policy, cloud, &mut self.client.world, self.now - self.start);
+        let longest_idle = policy.pools.iter().map(|pool| pool.idle_timeout).max().unwrap_or_default();
+        let end = if self.cluster.is_done() { self.now + longest_idle + PATIENCE } else { self.now };
+        while !self.meter.is_idle() && self.next_wake() <= end {
+            self.turn(self.next_wake())?;
+        }
+        self.meter.cut_off(self.now, true, &mut self.cluster, &self.client.world);
+        Ok(Outcome {
+            first_arrival: self.start,
+            results: self.cluster.into_results(),
+            ledger: self.meter.ledger,
+            boots: self.meter.boots,
+            setup: self.setup,
+        })
+    }
+
+    pub(super) fn run_until(&mut self, end: Time) -> Result<(), SimError> {
+        loop {
+            match self.next_wake() {
+                next if next <= end => self.turn(next)?,
+                _ => break,
+            }
+        }
+        self.now = self.now.max(end);
+        self.cluster.set_time(self.now);
+        Ok(())
+    }
+
+    fn next_wake(&self) -> Time {
+        self.cluster.next_wake().min(self.client.next_wake()).min(self.service.next_wake()).max(self.now)
+    }
+
+    fn turn(&mut self, now: Time) -> Result<(), SimError> {
+        self.turns_at_once = if now == self.now { self.turns_at_once + 1 } else { 0 };
+        if self.turns_at_once > MAX_TURNS_AT_ONCE + self.setup.trace.jobs.len() {
+            return Err(SimError::Loop(now));
+        }
+        self.now = now;
+        self.cluster.set_time(now);
+        self.move_world();
+        self.cluster.advance(&mut self.hooks);
+        while !self.hooks.is_empty() {
+            let hook = self.hooks.remove(0);
+            self.spool(hook);
+        }
+        self.serve();
+        Ok(())
+    }
+
+    fn move_world(&mut self) {
+        let mut changes = std::mem::take(&mut self.changes);
+        while self.client.next_wake() <= self.now || !changes.is_empty() {
+            self.client.world.advance(self.now, &mut changes);
+            if changes.is_empty() {
+                self.client.make_calls(self.now);
+            }
+            for change in changes.drain(..) {
+                if let Some(audit) = &mut self.audit {
+                    audit.see_change(&change, &self.cluster, &self.client);
+                }
+                self.client.notice(&change);
+                self.apply(change);
+            }
+        }
+        self.changes = changes;
+    }
+
+    /// What a change in the cloud means for the node's slurmd, for the bill and for the service's polls.
+    fn apply(&mut self, Change { at, what }: Change) {
+        match what {
+            Happened::Running(vm) => {
+                if let Some((node, usd_per_hour, _)) = self.guest(vm) {
+                    let (pool, index) = self.service.engine.fleet().place_of(node);
+                    self.meter.open(
+                        at,
+                        vm,
+                        node,
+                        usd_per_hour,
+                        index < self.service.engine.pool(pool).static_count,
+                    );
+                }
+            }
+            Happened::Booted(vm) => {
+                if let Some((node, _, Some(booted_at))) = self.guest(vm)
+                    && self.cluster.register(node, vm.id, booted_at)
+                {
+                    self.meter.ready(at, vm.id);
+                }
+            }
+            Happened::PoweredOff { vm, cause } => {
+                if let Some(node) = self.client.node_named(vm.name) {
+                    self.cluster.silence(node, vm.id);
+                    self.meter.add_usage(vm.id, self.cluster.take_usage(node, vm.id));
+                }
+                self.service.notice_cloud(at, !matches!(cause, Cause::Deleted | Cause::Reset));
+            }
+            Happened::Stopped { vm, cause, bill } => self.meter.close(vm.id, bill, cause == Cause::Preempted),
+            Happened::Gone { vm, cause, bill } => {
+                if let Some(bill) = bill {
+                    self.meter.close(vm.id, bill, cause == Cause::Preempted);
+                }
+                self.service.notice_cloud(at, cause != Cause::Deleted);
+            }
+            Happened::Created(_)
+            | Happened::Reset(_)
+            | Happened::PreemptionNotice(_)
+            | Happened::Maintenance(_)
+            | Happened::OperationDone(_)
+            | Happened::RequestSettled { .. } => {}
+        }
+    }
+
+    /// For a VM that the service made: its node, its price and since when it has power.
+    fn guest(&self, vm: VmRef) -> Option<(NodeId, f64, Option<Time>)> {
+        let found = self.client.world.vm(vm.id).filter(|found| found.payload.serial != 0)?;
+        let powered_since = found.powered.then_some(found.powered_on_at);
+        Some((self.client.node_named(vm.name)?, found.payload.usd_per_hour, powered_since))
+    }
+}
