@@ -4,9 +4,11 @@
 
 mod check;
 mod events;
+mod faults;
 mod operate;
 mod output;
 mod run;
+mod simulate;
 mod slurm_conf;
 mod status;
 mod why;
@@ -44,6 +46,8 @@ enum Command {
     Events(events::Events),
     Reload(operate::Reload),
     Breaker(operate::Breaker),
+    Simulate(simulate::Simulate),
+    Faults(faults::Faults),
     Sandbox(run::Sandbox),
     Emulate(run::Emulate),
     #[command(hide = true)]
@@ -62,6 +66,8 @@ pub fn main() -> ExitCode {
         Command::Events(command) => command.run(policy),
         Command::Reload(command) => command.run(policy),
         Command::Breaker(command) => command.run(policy),
+        Command::Simulate(command) => command.run(policy),
+        Command::Faults(command) => command.run(),
         Command::Sandbox(command) => command.run(policy),
         Command::Emulate(command) => command.run(policy),
         Command::SandboxSupervisor(command) => command.run(),

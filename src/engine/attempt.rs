@@ -212,8 +212,8 @@ impl Engine {
             return self.stay_in_doubt(serial, failure);
         }
         let Some(attempt) = self.attempts.remove(&serial) else { return };
-        self.account(&attempt, vms);
         let mut demand = self.demands.remove(&attempt.demand);
+        self.account(&attempt, vms);
         if let Some(demand) = &mut demand {
             demand.attempt = None;
             demand.nodes.retain(|id| self.nodes[*id].demand == Some(demand.id));

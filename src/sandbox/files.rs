@@ -134,10 +134,15 @@ Include {at}/{INCLUDE_FILE}
     let site = Site::read(&dir.join("slurm.conf"));
     // Each slurmd listens on its own VM's address only, so a wrong NodeAddr fails here as it would for real.
     // A job's srun must not inherit that: every connection on loopback seems to come from 127.0.0.1.
-    let node_conf = format!("Include {at}/slurm.conf\nCommunicationParameters=NoInAddrAny\nTaskProlog={at}/task-prolog\n");
+    let node_conf = format!(
+        "Include {at}/slurm.conf\nCommunicationParameters=NoInAddrAny\nTaskProlog={at}/task-prolog\n"
+    );
     fs::write(dir.join("node.conf"), node_conf)?;
     let chained = site.get("TaskProlog").unwrap_or_default();
-    fs::write(dir.join("task-prolog"), format!("#!/bin/sh\necho export SLURM_CONF={at}/slurm.conf\n{chained}\n"))?;
+    fs::write(
+        dir.join("task-prolog"),
+        format!("#!/bin/sh\necho export SLURM_CONF={at}/slurm.conf\n{chained}\n"),
+    )?;
     fs::set_permissions(dir.join("task-prolog"), fs::Permissions::from_mode(0o755))?;
     if version >= Version(24, 11) {
         fs::write(dir.join("cgroup.conf"), "CgroupPlugin=disabled\n")?;

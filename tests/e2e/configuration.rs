@@ -5,9 +5,16 @@ use crate::harness::*;
 #[test]
 fn s34_node_lines_match_the_vm_and_a_mismatch_gives_both_numbers() {
     let pool = |name: &str, keys: &str| {
-        format!("[pool.{name}]\nmachine_type = \"c2-standard-8\"\ninstance_template = \"{name}\"\nzones = [\"us-central1-a\"]\nnode_count_dynamic_max = 1\n{keys}\n")
+        format!(
+            "[pool.{name}]\nmachine_type = \"c2-standard-8\"\ninstance_template = \"{name}\"\nzones = [\"us-central1-a\"]\nnode_count_dynamic_max = 1\n{keys}\n"
+        )
     };
-    let pools = [pool("on", ""), pool("off", "threads_per_core = 1"), pool("few", "visible_cores = 2"), pool("odd", "")];
+    let pools = [
+        pool("on", ""),
+        pool("off", "threads_per_core = 1"),
+        pool("few", "visible_cores = 2"),
+        pool("odd", ""),
+    ];
     let own = format!("machine_type = \"g2-standard-24\"\n{}", pools.concat());
     sandbox(policy("", &own), "[[template]]\nname = \"odd\"\nthreads_per_core = 1", || {
         let shape = |node: &str| [slurm_node(node, "cpus"), slurm_node(node, "threads")].join("/");
@@ -28,7 +35,9 @@ fn s34_node_lines_match_the_vm_and_a_mismatch_gives_both_numbers() {
 #[test]
 fn s36_growing_adds_the_difference_and_shrinking_lets_jobs_finish() {
     sandbox(policy("", "node_count_static = 14\nnode_count_dynamic_max = 0"), "", || {
-        let idle = |count: u32| until("the static nodes are up", || ebbtide("status")["pools"][0]["states"]["idle"] == count);
+        let idle = |count: u32| {
+            until("the static nodes are up", || ebbtide("status")["pools"][0]["states"]["idle"] == count)
+        };
         idle(14);
         edit_policy("static = 14", "static = 16");
         apply();
@@ -41,7 +50,10 @@ fn s36_growing_adds_the_difference_and_shrinking_lets_jobs_finish() {
         assert!(apply()["notes"].to_string().contains("so that their jobs can finish"));
         until("the idle one has gone", || vms().len() == 15);
         pass_polls(3);
-        assert_eq!((job(id, "State").as_str(), node("t-a-15")["state"].as_str()), ("RUNNING", Some("draining")));
+        assert_eq!(
+            (job(id, "State").as_str(), node("t-a-15")["state"].as_str()),
+            ("RUNNING", Some("draining"))
+        );
         finish(id);
         until("both are off", || run("sinfo -h -N -O statecomplete: | grep -c powered_down || true") == "2");
         apply();
@@ -66,7 +78,11 @@ fn s37_status_shows_both_versions_and_a_bad_edit_is_refused() {
         run("srun true");
 
         edit_policy("idle_timeot", "idle_timeout");
-        assert!(versions()["applied"] == first && versions()["wanted"].is_string() && versions()["wanted"] != first);
+        assert!(
+            versions()["applied"] == first
+                && versions()["wanted"].is_string()
+                && versions()["wanted"] != first
+        );
         assert_eq!(vms().len(), 1);
         run(hangup);
         until("the edit is applied", || versions()["applied"] == versions()["wanted"]);
@@ -88,7 +104,9 @@ fn a_pool_with_vms_cannot_be_dropped() {
 #[test]
 fn s40_a_node_with_a_domain_is_the_same_node() {
     sandbox(policy("orphan_grace = \"0s\"", "node_count_dynamic_max = 1"), "", || {
-        run("sed -i 's/Name=t-a-0/Name=t-a-0.c.p.internal NodeHostname=t-a-0/; s/Nodes=t-a-0/&.c.p.internal/' $EBBTIDE_SANDBOX/ebbtide.conf");
+        run(
+            "sed -i 's/Name=t-a-0/Name=t-a-0.c.p.internal NodeHostname=t-a-0/; s/Nodes=t-a-0/&.c.p.internal/' $EBBTIDE_SANDBOX/ebbtide.conf",
+        );
         restart_slurmctld();
         let id = hold_job("");
         until_job(id, "RUNNING");
@@ -102,14 +120,18 @@ fn s40_a_node_with_a_domain_is_the_same_node() {
 
 #[test]
 fn topology_follows_the_vms_blocks_and_slurm_accepts_it() {
-    sandbox(policy("", "machine_type = \"c2-standard-4\"\nplacement = \"compact\"\nidle_timeout = \"1h\""), "", || {
-        run("srun -N2 true");
-        until("the block is known", || node("t-a-0")["block"].is_string());
-        let printed = run("ebbtide slurm-conf --topology");
-        assert!(printed.contains("Nodes=t-a-[0-1]") && printed.contains("Nodes=t-a-[2-3]"), "{printed}");
-        run("ebbtide slurm-conf --topology --apply");
-        restart_slurmctld();
-        assert!(run("scontrol show topology").contains("SwitchName=root"));
-        assert_eq!(run("srun -N4 hostname").lines().count(), 4);
-    });
+    sandbox(
+        policy("", "machine_type = \"c2-standard-4\"\nplacement = \"compact\"\nidle_timeout = \"1h\""),
+        "",
+        || {
+            run("srun -N2 true");
+            until("the block is known", || node("t-a-0")["block"].is_string());
+            let printed = run("ebbtide slurm-conf --topology");
+            assert!(printed.contains("Nodes=t-a-[0-1]") && printed.contains("Nodes=t-a-[2-3]"), "{printed}");
+            run("ebbtide slurm-conf --topology --apply");
+            restart_slurmctld();
+            assert!(run("scontrol show topology").contains("SwitchName=root"));
+            assert_eq!(run("srun -N4 hostname").lines().count(), 4);
+        },
+    );
 }

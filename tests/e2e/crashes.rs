@@ -26,14 +26,21 @@ fn crash_at(method: &str, path: &str, when: &str, trigger: impl FnOnce(), meanwh
 }
 
 fn crash_in_each_step_of_a_create(meanwhile: impl Fn()) {
-    let steps = [("POST", "bulkInsert", "before"), ("POST", "bulkInsert", "after"), ("POST", "/wait", "before"), ("POST", "/wait", "after")];
+    let steps = [
+        ("POST", "bulkInsert", "before"),
+        ("POST", "bulkInsert", "after"),
+        ("POST", "/wait", "before"),
+        ("POST", "/wait", "after"),
+    ];
     for (round, (method, path, when)) in steps.into_iter().enumerate() {
         let mut id = 0;
         crash_at(method, path, when, || id = sbatch("-N2", "srun true"), &meanwhile);
         until_job(id, "COMPLETED");
         assert_eq!((restarts(id), lifetimes().len()), (0, 2 * (round + 1)), "{path} {when}");
         until_only(&[]);
-        until("the nodes are off", || run("sinfo -h -O statecomplete: | sort -u").lines().all(|state| state.contains("powered_down")));
+        until("the nodes are off", || {
+            run("sinfo -h -O statecomplete: | sort -u").lines().all(|state| state.contains("powered_down"))
+        });
     }
     assert!(events("--kind failed").is_empty());
 }
@@ -53,12 +60,22 @@ fn a_crash_in_each_step_of_a_create_is_survived_without_the_database() {
 #[test]
 fn a_crash_in_each_step_of_a_delete_leaks_nothing() {
     sandbox(two_zones(), "[timing]\ndelete = \"2s\"", || {
-        let steps = [("DELETE", "/instances/", "before"), ("DELETE", "/instances/", "after"), ("", "/operations", "before")];
+        let steps = [
+            ("DELETE", "/instances/", "before"),
+            ("DELETE", "/instances/", "after"),
+            ("", "/operations", "before"),
+        ];
         for (round, (method, path, when)) in steps.into_iter().cycle().take(6).enumerate() {
             let id = hold_job("");
             until_job(id, "RUNNING");
             let method = if method.is_empty() { "POST" } else { method };
-            crash_at(method, path, when, || finish(id), || (round >= 3).then(lose_the_database).unwrap_or_default());
+            crash_at(
+                method,
+                path,
+                when,
+                || finish(id),
+                || (round >= 3).then(lose_the_database).unwrap_or_default(),
+            );
             until_only(&[]);
             assert_eq!(lifetimes().len(), round + 1);
         }

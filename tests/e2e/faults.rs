@@ -27,7 +27,8 @@ fn s1_an_empty_zone_requeues_with_the_reason_backs_off_and_recovers() {
         assert!(text(&ebbtide(&format!("why {id}"))["next"]).contains("out of stock"));
         post(json!({ "kind": "stock", "zone": "us-central1-a", "count": 9 }));
         until_job(id, "COMPLETED");
-        let asked: Vec<f64> = calls("POST", "bulkInsert").iter().map(|call| seconds(&call["at"]).unwrap()).collect();
+        let asked: Vec<f64> =
+            calls("POST", "bulkInsert").iter().map(|call| seconds(&call["at"]).unwrap()).collect();
         assert!(asked.len() == 3 && asked[1] - asked[0] >= 4.0 && asked[2] - asked[1] >= 9.0, "{asked:?}");
         until_only(&[]);
         until("every node is back in service", || run("sinfo -h -R").is_empty());
@@ -49,7 +50,9 @@ fn s21_a_lagging_listing_deletes_nothing() {
         let id = sbatch("-N500", "true");
         until("all are booting", || ebbtide("status")["pools"][0]["states"]["booting"] == 500);
         pass_polls(4);
-        until("each has its own address", || run("sinfo -h -N -O nodeaddr: | grep '^127\\.1\\.' | sort -u | wc -l") == "500");
+        until("each has its own address", || {
+            run("sinfo -h -N -O nodeaddr: | grep '^127\\.1\\.' | sort -u | wc -l") == "500"
+        });
         assert!(calls("GET", "/instances/t-a-").len() >= 20, "the listing did not lag");
         assert_eq!((calls("DELETE", "").len(), restarts(id), lifetimes().len()), (0, 0, 500));
         assert!(ebbtide("status")["pools"][0]["breaker"].is_null() && events("--kind lost").is_empty());
@@ -70,7 +73,11 @@ fn s25_vms_whose_suspend_call_is_lost_go_after_the_grace_period() {
         run("scontrol update nodename=t-a-[0-19] state=power_down");
         until_only(&["t-a-77", "t-controller", "t-login-0", "t-z-0"]);
         assert!(calls("DELETE", "").iter().all(|call| seconds(&call["at"]).unwrap() >= asked + 5.0));
-        assert!(events("--kind delete").iter().all(|event| text(&event["reason"]).contains("paid for and unused for")));
+        assert!(
+            events("--kind delete")
+                .iter()
+                .all(|event| text(&event["reason"]).contains("paid for and unused for"))
+        );
     });
 }
 
@@ -125,7 +132,8 @@ fn s28_no_two_nodes_share_an_address() {
 
 #[test]
 fn s29_a_dead_slurmd_is_replaced_and_an_admins_drain_stays() {
-    let setup = Setup { policy: policy("", "node_count_static = 2"), cloud: "", slurm_conf: &["SlurmdTimeout=6"] };
+    let setup =
+        Setup { policy: policy("", "node_count_static = 2"), cloud: "", slurm_conf: &["SlurmdTimeout=6"] };
     sandbox_with(setup, || {
         let reason = "bad disk | State=IDLE";
         let id = hold_job("-w t-a-[0-2]");
@@ -138,7 +146,10 @@ fn s29_a_dead_slurmd_is_replaced_and_an_admins_drain_stays() {
         // The idle dynamic node was suspended, which clears a drain.
         until_only(&["t-a-0", "t-a-1"]);
         for name in ["t-a-1", "t-a-2"] {
-            assert!(slurm_node(name, "statecomplete").contains("drain") && slurm_node(name, "reason") == reason, "{name}");
+            assert!(
+                slurm_node(name, "statecomplete").contains("drain") && slurm_node(name, "reason") == reason,
+                "{name}"
+            );
         }
         run("scontrol update nodename=t-a-2 state=resume");
         pass_polls(3);
@@ -149,9 +160,12 @@ fn s29_a_dead_slurmd_is_replaced_and_an_admins_drain_stays() {
 #[test]
 fn s30_every_hook_call_is_recorded_and_a_lost_one_is_found() {
     sandbox(policy("", "node_count_dynamic_max = 201"), "", || {
-        run("for n in $(seq 200); do env -i SLURM_CONF=$SLURM_CONF $(which ebbtide-suspend) t-a-$n & done; wait");
+        run(
+            "for n in $(seq 200); do env -i SLURM_CONF=$SLURM_CONF $(which ebbtide-suspend) t-a-$n & done; wait",
+        );
         until("all calls are recorded", || events("--kind hook").len() == 200);
-        let nodes: BTreeSet<String> = events("--kind hook").iter().map(|event| text(&event["nodes"][0])).collect();
+        let nodes: BTreeSet<String> =
+            events("--kind hook").iter().map(|event| text(&event["nodes"][0])).collect();
         assert_eq!(nodes.len(), 200);
         replace_hook("ebbtide-resume", "exit 0");
         assert_eq!(run("srun -N2 hostname").lines().count(), 2);

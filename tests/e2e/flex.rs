@@ -26,7 +26,10 @@ fn a_wait_of_three_resume_timeouts_ends_with_the_jobs_run() {
     sandbox(flex("{ kind = \"flex-start\" }", short), "[timing]\nflex_wait = \"38s\"", || {
         let jobs = [sbatch("-N2 -t5 --exclusive", "srun true"), sbatch("-t5 --exclusive", "true")];
         until("the wait is in the comment", || job(jobs[0], "Comment").contains("queued; will give up at"));
-        assert_eq!((story(jobs[0]), node("t-a-0")["state"].as_str()), (vec!["flex-start a pending".to_owned()], Some("waiting")));
+        assert_eq!(
+            (story(jobs[0]), node("t-a-0")["state"].as_str()),
+            (vec!["flex-start a pending".to_owned()], Some("waiting"))
+        );
         jobs.into_iter().for_each(|id| until_job(id, "COMPLETED"));
         assert_eq!((jobs.map(restarts), capacities()), ([0, 0], vec!["flex-start".to_owned(); 3]));
         until_only(&[]);
@@ -46,7 +49,11 @@ fn s11_cancelling_a_waiting_job_leaves_nothing_even_if_the_grant_races() {
             until_only(&[]);
             let ran = lifetimes().iter().filter(|vm| vm["name"] == "t-a-0").count();
             assert_eq!(ran > 0, races > 0.0);
-            until("the nodes are back", || run("sinfo -h -O statecomplete: | sort -u").lines().all(|s| s.contains("powered_down") && !s.contains("drain")));
+            until("the nodes are back", || {
+                run("sinfo -h -O statecomplete: | sort -u")
+                    .lines()
+                    .all(|s| s.contains("powered_down") && !s.contains("drain"))
+            });
         }
     });
 }
@@ -54,7 +61,8 @@ fn s11_cancelling_a_waiting_job_leaves_nothing_even_if_the_grant_races() {
 #[test]
 fn a_queued_request_survives_the_loss_of_the_database() {
     sandbox(flex("{ kind = \"flex-start\" }", ""), LONG_QUEUE, || {
-        let (kept, cancelled) = (sbatch("-N2 -t5 --exclusive", "true"), sbatch("-N2 -t5 --exclusive", "true"));
+        let (kept, cancelled) =
+            (sbatch("-N2 -t5 --exclusive", "true"), sbatch("-N2 -t5 --exclusive", "true"));
         let requests = || emulator("resources")["requests"].as_array().unwrap().len();
         until("both are queued", || requests() == 2);
         kill_service();
@@ -89,16 +97,20 @@ fn a_grant_that_races_a_renewal_is_reset_and_the_job_runs() {
 
 #[test]
 fn the_end_of_the_wait_withdraws_the_request_and_the_next_rung_serves() {
-    sandbox(flex("{ kind = \"flex-start\", wait = \"4s\" }, { kind = \"on-demand\" }", ""), LONG_QUEUE, || {
-        run("srun -N2 -t5 true");
-        assert_eq!(story(1), ["flex-start a timeout", "on-demand a created"]);
-        until_only(&[]);
-        // A grant that overtakes the withdrawal is still of use to the job.
-        post(json!({ "kind": "faults", "grant_races_cancel": 1.0 }));
-        run("srun -N2 -t5 true");
-        assert_eq!(capacities(), ["flex-start", "flex-start", "on-demand", "on-demand"]);
-        until_only(&[]);
-    });
+    sandbox(
+        flex("{ kind = \"flex-start\", wait = \"4s\" }, { kind = \"on-demand\" }", ""),
+        LONG_QUEUE,
+        || {
+            run("srun -N2 -t5 true");
+            assert_eq!(story(1), ["flex-start a timeout", "on-demand a created"]);
+            until_only(&[]);
+            // A grant that overtakes the withdrawal is still of use to the job.
+            post(json!({ "kind": "faults", "grant_races_cancel": 1.0 }));
+            run("srun -N2 -t5 true");
+            assert_eq!(capacities(), ["flex-start", "flex-start", "on-demand", "on-demand"]);
+            until_only(&[]);
+        },
+    );
 }
 
 fn a_waiting_job_ends_up_on_reserved_capacity() {
@@ -124,11 +136,15 @@ fn idle_reserved_nodes_give_their_slots_to_a_waiting_job() {
 
 #[test]
 fn a_waiting_job_is_requeued_onto_idle_static_nodes() {
-    sandbox(flex(RESERVED_THEN_FLEX, "node_count_static = 2"), &(reservation(MACHINE, 2) + LONG_QUEUE), || {
-        until("the static nodes are up", || ebbtide("status")["pools"][0]["states"]["idle"] == 2);
-        a_waiting_job_ends_up_on_reserved_capacity();
-        assert_eq!(lifetimes().len(), 2);
-    });
+    sandbox(
+        flex(RESERVED_THEN_FLEX, "node_count_static = 2"),
+        &(reservation(MACHINE, 2) + LONG_QUEUE),
+        || {
+            until("the static nodes are up", || ebbtide("status")["pools"][0]["states"]["idle"] == 2);
+            a_waiting_job_ends_up_on_reserved_capacity();
+            assert_eq!(lifetimes().len(), 2);
+        },
+    );
 }
 
 #[test]

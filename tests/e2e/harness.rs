@@ -46,7 +46,8 @@ pub fn sandbox_with(setup: Setup<'_>, body: impl FnOnce()) {
         assert_one_vm_at_a_time();
         return fs::write(dir().join("exchanges.json"), emulator("exchanges").to_string()).unwrap();
     }
-    let name = std::any::type_name_of_val(&body).trim_start_matches("e2e::").trim_end_matches("::{{closure}}");
+    let name =
+        std::any::type_name_of_val(&body).trim_start_matches("e2e::").trim_end_matches("::{{closure}}");
     let scratch = tempfile::Builder::new().prefix("e2e").tempdir_in("/tmp").unwrap();
     let file = |name: &str, text: &str| {
         fs::write(scratch.path().join(name), text).unwrap();
@@ -55,9 +56,17 @@ pub fn sandbox_with(setup: Setup<'_>, body: impl FnOnce()) {
     run(&format!("chmod 755 {}", scratch.path().display()));
     let mut command = Command::new(EBBTIDE);
     command.args(["sandbox", "--record", "--dir"]).arg(scratch.path().join("s"));
-    command.arg("--policy").arg(file("policy.toml", &setup.policy)).arg("--cloud").arg(file("cloud.toml", setup.cloud));
+    command
+        .arg("--policy")
+        .arg(file("policy.toml", &setup.policy))
+        .arg("--cloud")
+        .arg(file("cloud.toml", setup.cloud));
     command.args(setup.slurm_conf.iter().flat_map(|line| ["--slurm-conf", line]));
-    command.args(["--", "timeout", "400"]).arg(env::current_exe().unwrap()).args(["--exact", name, "--nocapture"]);
+    command.args(["--", "timeout", "400"]).arg(env::current_exe().unwrap()).args([
+        "--exact",
+        name,
+        "--nocapture",
+    ]);
     let output = command.env("EBBTIDE_E2E_INSIDE", "1").current_dir(scratch.path()).output().unwrap();
     print!("{}{}", String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
     if !output.status.success() {
@@ -66,7 +75,8 @@ pub fn sandbox_with(setup: Setup<'_>, body: impl FnOnce()) {
         panic!("{name} failed in its sandbox");
     }
     let root = PathBuf::from(env!("CARGO_MANIFEST_DIR"));
-    let python = env::var_os("EBBTIDE_TEST_PYTHON").map_or(root.join("target/venv/bin/python"), PathBuf::from);
+    let python =
+        env::var_os("EBBTIDE_TEST_PYTHON").map_or(root.join("target/venv/bin/python"), PathBuf::from);
     let mut validator = Command::new(python);
     validator.arg(root.join("tests/python/validate.py")).arg(scratch.path().join("s/exchanges.json"));
     checked("validate.py", validator.output().expect("no Python with Google's client; run scripts/test"));
@@ -76,7 +86,10 @@ fn assert_one_vm_at_a_time() {
     let mut last_end: BTreeMap<String, Value> = BTreeMap::new();
     for vm in lifetimes() {
         if let Some(ended) = last_end.insert(text(&vm["name"]), vm["ended"].clone()) {
-            assert!(seconds(&ended).is_some_and(|ended| ended <= seconds(&vm["created"]).unwrap()), "a second VM: {vm}");
+            assert!(
+                seconds(&ended).is_some_and(|ended| ended <= seconds(&vm["created"]).unwrap()),
+                "a second VM: {vm}"
+            );
         }
     }
 }
@@ -103,7 +116,12 @@ pub fn try_run(script: &str) -> Output {
 
 fn checked(what: &str, output: Output) -> String {
     let stdout = String::from_utf8_lossy(&output.stdout).trim().to_owned();
-    assert!(output.status.success(), "{what}: {}\n{stdout}\n{}", output.status, String::from_utf8_lossy(&output.stderr));
+    assert!(
+        output.status.success(),
+        "{what}: {}\n{stdout}\n{}",
+        output.status,
+        String::from_utf8_lossy(&output.stderr)
+    );
     stdout
 }
 
@@ -123,7 +141,9 @@ pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
     let deadline = Instant::now() + DEADLINE;
     while !holds() {
         if Instant::now() > deadline {
-            let state = try_run("sinfo -N -O nodelist,statecomplete:60,reason:80; squeue -o '%i %T %r %N %k'; ebbtide status");
+            let state = try_run(
+                "sinfo -N -O nodelist,statecomplete:60,reason:80; squeue -o '%i %T %r %N %k'; ebbtide status",
+            );
             panic!("timed out waiting until {what}\n{}", String::from_utf8_lossy(&state.stdout));
         }
         thread::sleep(Duration::from_millis(150));
@@ -141,7 +161,11 @@ pub fn events(filter: &str) -> Vec<Value> {
 /// The node's entry in `status`, or null while the service is down.
 pub fn node(name: &str) -> Value {
     let status: Value = serde_json::from_slice(&try_run("ebbtide status --json").stdout).unwrap_or_default();
-    status["nodes"].as_array().and_then(|nodes| nodes.iter().find(|node| node["name"] == name)).cloned().unwrap_or_default()
+    status["nodes"]
+        .as_array()
+        .and_then(|nodes| nodes.iter().find(|node| node["name"] == name))
+        .cloned()
+        .unwrap_or_default()
 }
 
 #[track_caller]
@@ -151,7 +175,9 @@ pub fn until_node(name: &str, state: &str) {
 
 /// `capacity zone outcome` for each of `why`'s attempts.
 pub fn story(subject: impl std::fmt::Display) -> Vec<String> {
-    let line = |attempt: &Value| ["capacity", "zone", "outcome"].map(|key| text(&attempt[key])).join(" ").replace("us-central1-", "");
+    let line = |attempt: &Value| {
+        ["capacity", "zone", "outcome"].map(|key| text(&attempt[key])).join(" ").replace("us-central1-", "")
+    };
     ebbtide(&format!("why {subject}"))["attempts"].as_array().unwrap().iter().map(line).collect()
 }
 
@@ -160,11 +186,15 @@ pub fn emulator(route: &str) -> Value {
 }
 
 pub fn post(event: Value) {
-    run(&format!("curl -sS --fail-with-body -H 'content-type: application/json' -d '{event}' $EBBTIDE_EMULATOR/emulator/events"));
+    run(&format!(
+        "curl -sS --fail-with-body -H 'content-type: application/json' -d '{event}' $EBBTIDE_EMULATOR/emulator/events"
+    ));
 }
 
 pub fn stock(zone: &str, capacity: &str, count: u32) {
-    post(json!({ "kind": "stock", "zone": format!("us-central1-{zone}"), "capacity": capacity, "count": count }));
+    post(
+        json!({ "kind": "stock", "zone": format!("us-central1-{zone}"), "capacity": capacity, "count": count }),
+    );
 }
 
 /// Makes a VM behind the service's back.
@@ -172,7 +202,9 @@ pub fn plant(name: &str, labels: Value) {
     let body = json!({ "count": "1", "perInstanceProperties": { name: {} }, "instanceProperties": { "labels": labels },
         "sourceInstanceTemplate": "projects/lab/global/instanceTemplates/tmpl" });
     let url = "$EBBTIDE_EMULATOR/compute/v1/projects/lab/zones/us-central1-a/instances/bulkInsert";
-    run(&format!("curl -sS --fail-with-body -H 'authorization: Bearer x' -H 'content-type: application/json' -d '{body}' {url}"));
+    run(&format!(
+        "curl -sS --fail-with-body -H 'authorization: Bearer x' -H 'content-type: application/json' -d '{body}' {url}"
+    ));
 }
 
 /// The names of the VMs that exist, sorted.
@@ -205,7 +237,8 @@ pub fn pass_polls(count: usize) {
 pub fn until_only(expected: &[&str]) {
     until(&format!("the cloud holds {expected:?} and nothing else"), || {
         let resources = emulator("resources");
-        vms() == expected && ["groups", "requests", "templates", "policies"].iter().all(|key| resources[key] == json!([]))
+        vms() == expected
+            && ["groups", "requests", "templates", "policies"].iter().all(|key| resources[key] == json!([]))
     });
 }
 
@@ -232,7 +265,10 @@ pub fn job(id: u32, field: &str) -> String {
 pub fn until_job(id: u32, state: &str) {
     until(&format!("job {id} is {state}"), || {
         let found = job(id, "State");
-        assert!(found == state || !["FAILED", "NODE_FAIL", "CANCELLED"].contains(&found.as_str()), "job {id} is {found}");
+        assert!(
+            found == state || !["FAILED", "NODE_FAIL", "CANCELLED"].contains(&found.as_str()),
+            "job {id} is {found}"
+        );
         found == state
     });
 }
@@ -254,7 +290,9 @@ pub fn kill_service() {
 
 pub fn revive_service() {
     fs::remove_file(dir().join("service.hold")).unwrap();
-    until("the service is back", || try_run("ebbtide status --json | grep -c '\"ready\": true'").status.success());
+    until("the service is back", || {
+        try_run("ebbtide status --json | grep -c '\"ready\": true'").status.success()
+    });
 }
 
 pub fn edit_policy(from: &str, to: &str) {
@@ -268,7 +306,9 @@ pub fn restart_slurmctld() {
     let pid = || fs::read_to_string(dir().join("slurmctld.pid")).unwrap_or_default();
     let old = pid();
     run("scontrol shutdown slurmctld");
-    until("slurmctld is back", || pid() != old && !pid().is_empty() && try_run("scontrol ping | grep UP").status.success());
+    until("slurmctld is back", || {
+        pid() != old && !pid().is_empty() && try_run("scontrol ping | grep UP").status.success()
+    });
 }
 
 /// `slurm-conf --apply`, and the restart that it names.

@@ -13,13 +13,19 @@ fn cold_jobs_run_and_only_static_vms_remain() {
         run("sbatch -W -N4 -o out --wrap 'date +%s.%N; srun hostname'");
         let out = fs::read_to_string("out").unwrap();
         assert_eq!(out.lines().filter(|line| line.starts_with("t-a-")).count(), 4, "{out}");
-        let registered = run("grep 'now responding' $EBBTIDE_SANDBOX/slurmctld.log | tail -n1 | cut -c2-24 | date -f - +%s.%N");
+        let registered = run(
+            "grep 'now responding' $EBBTIDE_SANDBOX/slurmctld.log | tail -n1 | cut -c2-24 | date -f - +%s.%N",
+        );
         let delay = out.lines().next().unwrap().parse::<f64>().unwrap() - registered.parse::<f64>().unwrap();
         println!("measured: the job started {delay:.2} s after its last node registered");
         // Slurm's own sweep comes 30 s after it starts, and says so in this form.
         let started = run("grep -c 'Configuration for JobId=1 is complete' $EBBTIDE_SANDBOX/slurmctld.log");
         assert_eq!(started, "1");
-        assert!(!try_run("grep 'job_time_limit: Configuration for JobId=1' $EBBTIDE_SANDBOX/slurmctld.log").status.success());
+        assert!(
+            !try_run("grep 'job_time_limit: Configuration for JobId=1' $EBBTIDE_SANDBOX/slurmctld.log")
+                .status
+                .success()
+        );
         until_only(&["t-a-0"]);
 
         assert_eq!(run("srun -N2 -x t-a-0 hostname").lines().count(), 2);
@@ -79,7 +85,9 @@ fn s35_exclusive_jobs_get_fresh_vms_and_others_reuse_them() {
 [pool.b]\nmachine_type = \"n2-standard-2\"\ninstance_template = \"tmpl\"\nzones = [\"us-central1-a\"]\nnode_count_dynamic_max = 1
 [partition.fresh]\npools = [\"a\"]\nexclusive = true\n[partition.shared]\npools = [\"b\"]\ndefault = true";
     sandbox(policy("", pools), "", || {
-        assert!(text(&ebbtide("check")["warnings"][0]["cause"]).contains("`pool.a.idle_timeout` has no effect"));
+        assert!(
+            text(&ebbtide("check")["warnings"][0]["cause"]).contains("`pool.a.idle_timeout` has no effect")
+        );
         let jobs = ["-p fresh", "-p fresh", "-p shared"].map(|partition| sbatch(partition, "true"));
         jobs.into_iter().for_each(|id| until_job(id, "COMPLETED"));
         until_only(&["t-b-0"]);
@@ -108,7 +116,11 @@ fn s31_the_hook_returns_at_once_with_the_resume_file_saved() {
 
 #[test]
 fn s33_a_slow_boot_is_left_alone() {
-    let setup = Setup { policy: policy("", "boot_timeout = \"30s\""), cloud: "[timing]\nboot = \"14s\"", slurm_conf: &["SlurmdTimeout=4"] };
+    let setup = Setup {
+        policy: policy("", "boot_timeout = \"30s\""),
+        cloud: "[timing]\nboot = \"14s\"",
+        slurm_conf: &["SlurmdTimeout=4"],
+    };
     sandbox_with(setup, || {
         run("srun true");
         assert_eq!((lifetimes().len(), events("--kind failed").len()), (1, 0));

@@ -88,10 +88,6 @@ impl Node {
         }
     }
 
-    pub fn is_fenced(&self) -> bool {
-        self.fence != NO_FENCE
-    }
-
     pub(super) fn in_service(&self) -> bool {
         let state = self.state;
         let silent = state.power == Power::On && state.unresponsive;

@@ -40,7 +40,7 @@ pub(super) struct NodeNotes {
 
 #[derive(Default)]
 pub struct Audit {
-    pub(super) violation: Option<Violation>,
+    pub violation: Option<Violation>,
     pub(super) coverage: Coverage,
     pub(super) nodes: Vec<NodeNotes>,
     /// Pools whose first rung is misconfigured.
@@ -61,10 +61,6 @@ impl Audit {
             last_views: vec![NodeView::default(); nodes],
             ..Audit::default()
         }
-    }
-
-    pub fn violation(&self) -> Option<&Violation> {
-        self.violation.as_ref()
     }
 
     pub(super) fn tell(&mut self, at: Time, text: impl FnOnce() -> String) {

@@ -8,9 +8,11 @@ mod mishap;
 mod plan;
 mod rest;
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
+use std::sync::Once;
 
 use rayon::prelude::*;
 use serde::Serialize;
@@ -146,10 +148,22 @@ impl Findings {
     }
 }
 
+static NAME_SEEDS_IN_PANICS: Once = Once::new();
+thread_local!(static SEED: Cell<Option<u64>> = const { Cell::new(None) });
+
 /// Runs the seeds on all cores. `done` is called after each.
 pub fn run(seeds: Range<u64>, done: impl Fn() + Sync) -> Findings {
+    NAME_SEEDS_IN_PANICS.call_once(|| {
+        let report = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            SEED.get().inspect(|seed| eprintln!("seed {seed} panicked"));
+            report(panic);
+        }));
+    });
     let one = |seed| {
+        SEED.set(Some(seed));
         let audit = play(seed, false);
+        SEED.set(None);
         done();
         Findings {
             failures: audit.violation.map(|found| (seed, found)).into_iter().collect(),
