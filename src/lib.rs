@@ -10,6 +10,7 @@ pub mod gce;
 pub mod hooks;
 pub mod machines;
 pub mod policy;
+pub mod report;
 mod retry;
 mod sandbox;
 mod service;
