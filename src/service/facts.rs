@@ -174,6 +174,10 @@ impl Service {
         let details: Vec<(NodeId, Detail)> = snapshot.details.iter().filter_map(detail).collect();
         let nodes: Vec<(NodeId, NodeView)> = (0..).map(NodeId).zip(views.iter().copied()).collect();
         self.prologs.review(snapshot.as_of, views, &snapshot.jobs);
+        // The engine starts with its first reading, and by then it must have heard what the last run left.
+        if !self.health.has_inventory {
+            return;
+        }
         self.step(Event::Slurm(Reading {
             as_of: snapshot.as_of,
             nodes: &nodes,
@@ -235,6 +239,7 @@ impl Service {
         self.step(Event::Inventory { vms: &vms, open: &open });
         self.recall_deletions();
         self.read_spool();
+        self.slurm.send(Work::Read { details: Vec::new() });
     }
 
     /// A VM that the last run had let go of need not sit out an orphan's grace period.

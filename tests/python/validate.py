@@ -93,9 +93,7 @@ def check_scalar(schema: Json, text: str, at: str) -> Iterator[str]:
         yield f"{at}: {text} is not a valid {schema['format']}"
 
 
-def check_parameters(
-    api: Api, method: Json, variables: dict[str, str], query: str
-) -> Iterator[str]:
+def check_parameters(api: Api, method: Json, variables: dict[str, str], query: str) -> Iterator[str]:
     known = api.document["parameters"] | method["parameters"]
     # v1 advises this parameter in a method's text, yet lists it only in beta.
     if "returnPartialSuccess" in method["description"]:
