@@ -2,6 +2,7 @@
 //!
 //! Only the programs and their tests use it; the supported interface is the command line.
 
+pub mod agent;
 pub mod cloud;
 pub mod emulator;
 pub mod engine;

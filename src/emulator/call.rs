@@ -5,6 +5,7 @@ use serde_json::Value;
 use super::cloud::World;
 use super::errors::{Problem, Reply};
 use super::mask::Mask;
+use super::metadata::Servers;
 use super::shapes::Shape;
 use super::wire::{check_name, last_part};
 use crate::time::Time;
@@ -12,6 +13,7 @@ use crate::world::{Kind, Name, OperationId, Refusal, RequestId, Scope, Zone};
 
 pub struct Call<'a> {
     pub world: &'a mut World,
+    pub servers: &'a mut Servers,
     pub now: Time,
     pub beta: bool,
     pub project: &'a str,

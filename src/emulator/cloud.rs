@@ -8,6 +8,7 @@ use serde::Serialize;
 use serde_json::Value;
 use tokio::sync::mpsc::UnboundedSender;
 
+use super::metadata::Servers;
 use super::wire::public_id;
 use super::{Config, Guest, templates};
 use crate::machines::Capacity;
@@ -45,6 +46,7 @@ pub struct Lifetime {
 pub struct Cloud {
     pub world: World,
     pub lifetimes: BTreeMap<VmId, Lifetime>,
+    pub servers: Servers,
     guests: Option<UnboundedSender<Guest>>,
     clock: Time,
 }
@@ -54,7 +56,7 @@ impl Cloud {
         let clock = Time::now();
         let mut world = World::new(&config.cloud, Timing::sandbox(), clock);
         templates::seed(&mut world, clock, config)?;
-        Ok(Cloud { world, lifetimes: BTreeMap::new(), guests, clock })
+        Ok(Cloud { world, lifetimes: BTreeMap::new(), servers: Servers::new(), guests, clock })
     }
 
     /// Brings the world up to the present, which it returns.
@@ -82,6 +84,7 @@ impl Cloud {
                 None
             }
             Happened::Running(vm) | Happened::Reset(vm) => {
+                self.servers.entry(vm.id).or_default().preempted = false;
                 let lifetime = self.lifetime(at, vm);
                 lifetime.running.get_or_insert(at);
                 (lifetime.powered_on_at, lifetime.address) = (at, vm.address);
@@ -96,6 +99,7 @@ impl Cloud {
                 Some(Guest::Booted { name, id, address: vm.address?, powered_on_at: lifetime.powered_on_at })
             }
             Happened::PreemptionNotice(vm) => {
+                self.servers.entry(vm.id).or_default().preempted = true;
                 let (name, id) = self.identity(vm);
                 Some(Guest::PreemptionNotice { name, id })
             }
@@ -104,7 +108,9 @@ impl Cloud {
                 Some(Guest::PoweredOff { name, id })
             }
             Happened::Stopped { vm, cause, bill } => self.end(at, vm, cause, Some(bill)),
-            Happened::Gone { vm, cause, bill } => self.end(at, vm, cause, bill),
+            Happened::Gone { vm, cause, bill } => {
+self.servers.remove(&vm.id);
+self.end(at, vm, cause, bill)}
             Happened::Maintenance(_) | Happened::OperationDone(_) | Happened::RequestSettled { .. } => None,
         }
     }

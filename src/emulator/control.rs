@@ -5,6 +5,8 @@ use http::Method;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::buckets::StorageEvent;
+use super::metadata::SetItem;
 use super::cloud::World;
 use super::front::{Front, Inner, json_text};
 use super::interference::HttpEvent;
@@ -21,9 +23,10 @@ pub fn answer(front: &Front, method: &Method, path: &str, body: &[u8]) -> Respon
         ("GET", "/emulator/vms") => (200, json!(inner.cloud.lifetimes.values().collect::<Vec<_>>()).to_string()),
         ("GET", "/emulator/stalled") => (200, json!(inner.interference.stalled.values().collect::<Vec<_>>()).to_string()),
         ("GET", "/emulator/resources") => (200, resources(&inner.cloud.world).to_string()),
+        ("GET", "/emulator/storage") => (200, json!(inner.buckets.counts).to_string()),
         ("GET", "/emulator/exchanges") => (200, format!("[{}]", inner.exchanges.make_contiguous().join(",\n"))),
         _ => {
-            let error = "use POST /emulator/events, or GET /emulator/ with calls, vms, resources, stalled or exchanges";
+            let error = "use POST /emulator/events, or GET /emulator/ with calls, vms, resources, stalled, storage or exchanges";
             (404, json!({"error": error}).to_string())
         }
     });
@@ -32,7 +35,14 @@ pub fn answer(front: &Front, method: &Method, path: &str, body: &[u8]) -> Respon
 
 fn apply(inner: &mut Inner, now: Time, body: &[u8]) -> anyhow::Result<()> {
     let event: Value = serde_json::from_slice(body)?;
-    if HttpEvent::KINDS.iter().any(|&kind| event["kind"] == kind) {
+    if event["kind"] == "release" {
+        inner.buckets.release();
+    }
+    if event["kind"] == "metadata" {
+        inner.cloud.set_item(SetItem::deserialize(event)?)
+    } else if StorageEvent::KINDS.iter().any(|&kind| event["kind"] == kind) {
+        inner.buckets.apply(StorageEvent::deserialize(event)?)
+    } else if HttpEvent::KINDS.iter().any(|&kind| event["kind"] == kind) {
         inner.interference.order(HttpEvent::deserialize(event)?).map_err(anyhow::Error::msg)
     } else {
         Ok(inner.cloud.world.apply(now, &Event::deserialize(event)?)?)

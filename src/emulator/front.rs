@@ -17,10 +17,11 @@ use serde_json::{Value, json};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
+use super::buckets::Buckets;
 use super::cloud::Cloud;
 use super::errors::{Problem, Reply};
 use super::interference::{Effect, Interference, Loss, Moment};
-use super::{control, operations, routes};
+use super::{control, metadata, operations, routes, storage};
 use crate::machines::region_of;
 use crate::time::{Span, Time};
 
@@ -44,6 +45,7 @@ pub struct Front {
 
 pub struct Inner {
     pub cloud: Cloud,
+    pub buckets: Buckets,
     pub interference: Interference,
     pub calls: VecDeque<LoggedCall>,
     /// Each is one JSON object.
@@ -62,9 +64,9 @@ pub struct LoggedCall {
 }
 
 impl Front {
-    pub fn new(cloud: Cloud, record: bool) -> Front {
+    pub fn new(cloud: Cloud, buckets: Buckets, record: bool) -> Front {
         let (interference, calls, exchanges, rates) = Default::default();
-        let inner = Inner { cloud, interference, calls, exchanges, exchange_bytes: 0, rates };
+        let inner = Inner { cloud, buckets, interference, calls, exchanges, exchange_bytes: 0, rates };
         Front { inner: Mutex::new(inner), record, called: Notify::new(), changed: Notify::new() }
     }
 
@@ -126,7 +128,7 @@ impl Front {
             let done =
                 |inner: &Inner| inner.cloud.world.operation(id).is_none_or(|each| each.ended.is_some());
             self.until(LONGEST_WAIT, done).await;
-            reply = self.act(|inner, now| routes::answer(&mut inner.cloud.world, now, request, body));
+            reply = self.act(|inner, now| routes::answer(&mut inner.cloud, now, request, body));
         }
         if let Some(Effect::Lose(_)) = effect {
             reply = Err(Problem::injected(503));
@@ -151,7 +153,7 @@ impl Front {
         json_text(status, reply)
     }
 
-    fn token(&self, arrived: Time, request: &Parts) -> Response {
+    pub fn token(&self, arrived: Time, request: &Parts) -> Response {
         let flavoured = request.headers.get("metadata-flavor").is_some_and(|flavour| flavour == "Google");
         self.log(arrived, request, if flavoured { 200 } else { 403 });
         if !flavoured {
@@ -163,7 +165,7 @@ impl Front {
         ([("metadata-flavor", "Google")], Json(body)).into_response()
     }
 
-    fn log(&self, arrived: Time, request: &Parts, status: u16) {
+    pub fn log(&self, arrived: Time, request: &Parts, status: u16) {
         let calls = &mut self.lock().calls;
         if calls.len() == MAX_CALLS {
             calls.pop_front();
@@ -176,20 +178,27 @@ impl Front {
 impl Inner {
     fn answer(&mut self, now: Time, request: &Parts, body: &[u8]) -> Reply {
         self.cloud.world.api_call(now).map_err(|_| Problem::injected(503))?;
-        let authorization = request.headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
-        let token =
-            authorization.and_then(|value| value.strip_prefix("Bearer ")).ok_or_else(Problem::no_token)?;
-        let generation = token.strip_prefix(TOKEN_PREFIX).and_then(|number| number.parse::<u64>().ok());
-        if generation.is_some_and(|generation| generation < self.interference.token_generation) {
-            return Err(Problem::injected(401));
+        if !self.has_token(request)? {
+            return Err(Problem::no_token());
         }
         let path = request.uri.path();
         let writes = request.method != Method::GET
             && !path.ends_with("/wait")
             && !path.ends_with("/listManagedInstances");
         self.count_rate(now, path, writes)?;
-        let reply = routes::answer(&mut self.cloud.world, now, request, body)?;
+        let reply = routes::answer(&mut self.cloud, now, request, body)?;
         if writes && self.cloud.world.loses_reply() { Err(Problem::injected(503)) } else { Ok(reply) }
+    }
+
+    /// An expired token is an error.
+    pub fn has_token(&self, request: &Parts) -> Result<bool, Problem> {
+        let authorization = request.headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
+        let Some(token) = authorization.and_then(|value| value.strip_prefix("Bearer ")) else { return Ok(false) };
+        let generation = token.strip_prefix(TOKEN_PREFIX).and_then(|number| number.parse::<u64>().ok());
+        if generation.is_some_and(|generation| generation < self.interference.token_generation) {
+            return Err(Problem::injected(401));
+        }
+        Ok(true)
     }
 
     fn count_rate(&mut self, now: Time, path: &str, writes: bool) -> Result<(), Problem> {
@@ -236,13 +245,16 @@ pub fn json_text(status: u16, text: String) -> Response {
 pub async fn handle(State(front): State<Arc<Front>>, request: Request) -> Response {
     let arrived = Time::now();
     let (request, body) = request.into_parts();
-    let Ok(body) = to_bytes(body, MAX_BODY_BYTES).await else {
-        let message = format!("Request payload size exceeds the limit: {MAX_BODY_BYTES} bytes.");
+    let limit = if request.uri.path().starts_with("/upload/") { storage::MAX_UPLOAD_BYTES } else { MAX_BODY_BYTES };
+    let Ok(body) = to_bytes(body, limit).await else {
+        let message = format!("Request payload size exceeds the limit: {limit} bytes.");
         return json_text(413, Problem::new(413, "requestTooLarge", message).body().to_string());
     };
     match request.uri.path() {
         TOKEN_PATH => front.token(arrived, &request),
         path if path.starts_with("/emulator/") => control::answer(&front, &request.method, path, &body),
+        path if path.starts_with("/vm/") => metadata::answer(&front, arrived, &request, &body).await,
+        path if storage::serves(path) => storage::answer(&front, arrived, &request, body),
         _ => front.compute(arrived, &request, &body).await,
     }
 }

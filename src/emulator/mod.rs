@@ -2,7 +2,11 @@
 //!
 //! It is written from Google's API description and shares no wire type with the client.
 
+mod buckets;
 mod call;
+mod download;
+mod metadata;
+mod storage;
 mod cloud;
 mod control;
 mod errors;
@@ -27,8 +31,11 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use anyhow::Context;
+use axum::serve::ListenerExt;
 use tokio::net::TcpListener;
 use tokio::sync::mpsc::UnboundedSender;
+
+pub use buckets::BucketSeed;
 
 use crate::machines::Machine;
 use crate::time::Time;
@@ -50,6 +57,7 @@ pub struct TemplateSeed {
 pub struct Config {
     pub cloud: CloudFile,
     pub templates: Vec<TemplateSeed>,
+    pub buckets: Vec<BucketSeed>,
     /// Keep each call's request and reply for `GET /emulator/exchanges`.
     pub record: bool,
 }
@@ -69,7 +77,10 @@ pub async fn serve(
     config: Config,
     guests: Option<UnboundedSender<Guest>>,
 ) -> anyhow::Result<()> {
-    let front = Arc::new(front::Front::new(cloud::Cloud::new(&config, guests)?, config.record));
+    let buckets = buckets::Buckets::seeded(&config.buckets)?;
+    let front = Arc::new(front::Front::new(cloud::Cloud::new(&config, guests)?, buckets, config.record));
+    // Otherwise a small body waits 40 ms behind its headers.
+    let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
     let router = axum::Router::new().fallback(front::handle).with_state(front.clone());
     tokio::select! {
         served = axum::serve(listener, router) => served.context("the emulator stopped serving"),

@@ -4,7 +4,7 @@ use axum::extract::Query;
 use http::request::Parts;
 
 use super::call::Call;
-use super::cloud::World;
+use super::cloud::{Cloud, World};
 use super::errors::{Problem, Reply};
 use super::mask::Mask;
 use super::wire::is_name;
@@ -12,7 +12,7 @@ use crate::machines::region_of;
 use crate::time::Time;
 use crate::world::{Name, Scope, Zone};
 
-pub fn answer(world: &mut World, now: Time, request: &Parts, raw_body: &[u8]) -> Reply {
+pub fn answer(cloud: &mut Cloud, now: Time, request: &Parts, raw_body: &[u8]) -> Reply {
     let full = request.uri.path();
     let (beta, path) = match (full.strip_prefix("/compute/v1/"), full.strip_prefix("/compute/beta/")) {
         (Some(path), _) => (false, path),
@@ -24,8 +24,9 @@ pub fn answer(world: &mut World, now: Time, request: &Parts, raw_body: &[u8]) ->
     let ["projects", project, rest @ ..] = &parts[..] else { return Err(unserved(request)) };
     let Query(query) =
         Query::try_from_uri(&request.uri).map_err(|error| Problem::new(400, "invalid", error.body_text()))?;
+    let Cloud { world, servers, .. } = cloud;
     let mut call =
-        Call { world, now, beta, project, scope: Scope::Global, path, query, mask: None, raw_body };
+        Call { world, servers, now, beta, project, scope: Scope::Global, path, query, mask: None, raw_body };
     call.mask = call.parameter("fields").map(Mask::parse).transpose()?;
     let method = request.method.as_str();
     let reply = match rest {
@@ -86,6 +87,7 @@ fn zonal(call: &mut Call, zone: Zone, method: &str, path: &[&str]) -> Option<Rep
             call.change_instance(zone, name, World::perform_maintenance)
         }
         ("GET", ["instances", name, "serialPort"]) => call.serial_port(zone, name),
+        ("GET", ["instances", name, "getGuestAttributes"]) => call.guest_attributes(zone, name),
         ("GET", ["machineTypes", name]) => call.get_machine_type(zone, name),
         ("GET", ["reservations"]) => call.list_reservations(),
         ("GET", ["reservations", name]) => call.get_reservation(zone, name),

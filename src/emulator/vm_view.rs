@@ -24,7 +24,7 @@ pub fn status_name(status: Status) -> &'static str {
 }
 
 impl Call<'_> {
-    fn find_vm(&self, zone: Zone, name: &str) -> Result<&Vm<Payload>, Problem> {
+    pub fn find_vm(&self, zone: Zone, name: &str) -> Result<&Vm<Payload>, Problem> {
         let vm = self.world.find_name(name).and_then(|name| self.world.get(zone, name));
         vm.ok_or_else(|| self.not_found())
     }

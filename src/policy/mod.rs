@@ -8,6 +8,7 @@ pub mod locate;
 mod partitions;
 mod pools;
 pub mod prices;
+pub mod stage;
 mod table;
 
 use std::fmt;
@@ -99,6 +100,8 @@ pub struct Pool {
     pub breaker: Breaker,
     pub labels: Vec<(String, String)>,
     pub node_conf: Conf,
+    pub datasets: Vec<stage::Dataset>,
+    pub agent: stage::AgentSettings,
     /// USD per hour for a VM covered by a commitment.
     pub commitment_price: Option<f64>,
 }

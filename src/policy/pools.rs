@@ -3,7 +3,7 @@
 use super::cluster::{is_project, is_resource_name};
 use super::diagnostics::closest;
 use super::table::{Table, Value};
-use super::{Breaker, Placement, Pool, ladder};
+use super::{Breaker, Placement, Pool, ladder, stage};
 use crate::machines::{self, Machine};
 use crate::time::Span;
 
@@ -76,6 +76,8 @@ fn read_pool(name: &str, mut table: Table<'_>, project: &str) -> Pool {
         },
         labels: read_labels(&table.section("labels")),
         node_conf: table.get("node_conf").map(|value| value.conf(&reserved_keys)).unwrap_or_default(),
+        datasets: Vec::new(),
+        agent: stage::AgentSettings::default(),
         commitment_price: None,
         machine_type,
     };
@@ -87,6 +89,7 @@ fn read_pool(name: &str, mut table: Table<'_>, project: &str) -> Pool {
         zones.error("names several zones, but an RDMA network lies in one", "keep only the network's zone");
     }
     ladder::read(&mut pool, &mut table, project);
+    stage::read(&mut pool, &mut table);
     if machine.is_some() {
         check_node_conf(&pool, &mut table);
     }

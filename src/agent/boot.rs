@@ -1,0 +1,82 @@
+//! The gate before `slurmd`: it succeeds only when the disks and every dataset are ready and verified.
+
+use std::sync::{Arc, mpsc};
+
+use super::config::{Config, METADATA_KEY};
+use super::fault::{Cause, Result};
+use super::journal::Haste;
+use super::metadata::Metadata;
+use super::node::Node;
+use super::report::{DISKS, DatasetReport, READY, STAGING};
+use super::{files, stage};
+
+impl Node {
+    /// After a timeout a thread may still be stuck on the source, so the process should then exit.
+    pub fn boot(self) -> Result<()> {
+        self.add_mark(DISKS)?;
+        let (metadata, node) = (self.metadata()?, Arc::new(self));
+        let result = node.prepare_in_time(&metadata);
+        if result.is_ok() {
+            node.add_mark(READY)?;
+        }
+        node.journal.update(|state| state.report.failure = result.clone().err())?;
+        node.publish(&metadata, Haste::Urgent);
+        result
+    }
+
+    /// `None` on a VM that ebbtide did not make, such as one on which an image is built.
+    pub(super) fn fetch_config(metadata: &Metadata) -> Result<Option<Config>> {
+        metadata.get(&format!("attributes/{METADATA_KEY}"))?.as_deref().map(Config::parse).transpose()
+    }
+
+    fn prepare_in_time(self: &Arc<Node>, metadata: &Metadata) -> Result<()> {
+        let Some(config) = Node::fetch_config(metadata)? else {
+            tracing::info!("the VM has no metadata item {METADATA_KEY}, so there is nothing to prepare");
+            return Ok(());
+        };
+        let limit = config.settings.stage_timeout;
+        let (node, metadata, (sender, receiver)) = (self.clone(), metadata.clone(), mpsc::channel());
+        // A read from a dead NFS server never returns, so the limit is kept from outside.
+        std::thread::spawn(move || sender.send(node.prepare(&config, &metadata)));
+        receiver.recv_timeout(limit.to_std()).unwrap_or_else(|error| {
+            Err(match error {
+                mpsc::RecvTimeoutError::Timeout => Cause::Timeout
+                    .because(format!("staging took over {limit}; check the source, or raise stage_timeout")),
+                mpsc::RecvTimeoutError::Disconnected => Cause::Other.because("staging crashed; see the node's log"),
+            })
+        })
+    }
+
+    fn prepare(&self, config: &Config, metadata: &Metadata) -> Result<()> {
+        let _lock = self.journal.lock("boot.lock")?;
+        let jobs_may_run = self.journal.update(|state| {
+            let waiting = |name: &String| DatasetReport { name: name.clone(), ..DatasetReport::default() };
+            state.report.datasets = config.datasets.iter().map(|dataset| waiting(&dataset.name)).collect();
+            (state.config, state.report.failure) = (Some(config.clone()), None);
+            state.report.is_ready()
+        })?;
+        let mut options = stage::Options { verify: true, deadline: None, ..self.options(config, metadata)? };
+        self.prepare_disks(config)?;
+        if !jobs_may_run {
+            self.forget_jobs(config)?;
+        }
+        self.add_mark(STAGING)?;
+        for dataset in &config.datasets {
+            self.stage((config, metadata), dataset, &mut options)?;
+        }
+        if jobs_may_run { Ok(()) } else { self.check_tmpdisk(config) }
+    }
+
+    /// Slurm will hand out what the node's line promises. The sandbox's directory is not held to it.
+    fn check_tmpdisk(&self, config: &Config) -> Result<()> {
+        let Some(promised) = config.settings.tmpdisk_gib.filter(|_| self.surroundings.data_root.is_none()) else {
+            return Ok(());
+        };
+        let free = files::free_bytes(&self.home(config))? >> 30;
+        if free < promised {
+            let message = format!("{free}G are free after staging, but tmpdisk offers {promised}G; lower tmpdisk");
+            return Err(Cause::DiskFull.because(message));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,84 @@
+//! A job's own view of the node: datasets as they were when it started, and a private directory.
+//!
+//! These run in Slurm's prolog and epilog, so they use no network, and do nothing on a node without an agent.
+
+use std::fs;
+use std::os::unix::fs::{lchown, symlink};
+use std::path::{Path, PathBuf};
+
+use super::config::Config;
+use super::fault::{At, Cause, Result};
+use super::files;
+use super::node::Node;
+
+impl Node {
+    fn job_dir(&self, config: &Config, job: u32) -> PathBuf {
+        self.home(config).join(format!("jobs/{job}"))
+    }
+
+    /// Fails if a dataset is missing. Slurm then drains the node and requeues the job.
+    pub fn prolog(&self, job: u32, user: u32) -> Result<()> {
+        let Some(config) = self.journal.read().config else { return Ok(()) };
+        let directory = self.job_dir(&config, job);
+        // A requeued job may have had no epilog.
+        remove_job_dir(&directory)?;
+        let missing = |name: &str| {
+            Cause::MissingSource.because(format!("dataset {name} is not staged; run `ebbtide agent refresh`"))
+        };
+        let pin = |name: &str| self.store(&config, name)?.pin(&job.to_string())?.ok_or_else(|| missing(name));
+        let trees = config.datasets.iter().map(|dataset| pin(&dataset.name)).collect::<Result<Vec<_>>>()?;
+        files::make_dir(&directory, 0o755)?;
+        files::make_dir(&directory.join("data"), 0o755)?;
+        for (dataset, tree) in config.datasets.iter().zip(trees) {
+            symlink(tree, directory.join("data").join(&dataset.name)).at(&directory)?;
+        }
+        if config.settings.tmpdisk_gib.is_some() {
+            files::make_dir(&directory.join("tmp"), 0o700)?;
+            lchown(directory.join("tmp"), Some(user), None).at(&directory)?;
+        }
+        Ok(())
+    }
+
+    /// The variables for a job's tasks. Runs as the job's user.
+    pub fn job_environment(&self, job: u32) -> Vec<(&'static str, PathBuf)> {
+        let Some(config) = self.journal.read().config else { return Vec::new() };
+        let directory = self.job_dir(&config, job);
+        let wanted = [("EBBTIDE_DATA", "data"), ("EBBTIDE_TMPDISK", "tmp"), ("TMPDIR", "tmp")];
+        wanted.map(|(name, part)| (name, directory.join(part))).into_iter().filter(|(_, path)| path.is_dir()).collect()
+    }
+
+    pub fn epilog(&self, job: u32) -> Result<()> {
+        let Some(config) = self.journal.read().config else { return Ok(()) };
+        for dataset in &config.datasets {
+            let store = self.store(&config, &dataset.name)?;
+            store.unpin(&job.to_string())?;
+            store.collect()?;
+        }
+        remove_job_dir(&self.job_dir(&config, job))
+    }
+
+    /// No job outlives a restart, and those that it killed had no epilog.
+    pub(super) fn forget_jobs(&self, config: &Config) -> Result<()> {
+        config.datasets.iter().try_for_each(|dataset| self.store(config, &dataset.name)?.unpin_all())?;
+        files::children(&self.home(config).join("jobs"))?.iter().try_for_each(|job| remove_job_dir(job))
+    }
+}
+
+fn remove_job_dir(directory: &Path) -> Result<()> {
+    // Root needs no permission, and must never change one by a path that a user controls.
+    if !rustix::process::geteuid().is_root() {
+        unlock_directories(directory.join("tmp"))?;
+    }
+    files::remove(directory)
+}
+
+/// A job may leave directories that their owner cannot write, as Go's module cache does.
+fn unlock_directories(top: PathBuf) -> Result<()> {
+    let is_directory = |path: &PathBuf| fs::symlink_metadata(path).is_ok_and(|found| found.is_dir());
+    let mut pending = Vec::from_iter(Some(top).filter(is_directory));
+    while let Some(directory) = pending.pop() {
+        files::set_mode(&directory, 0o700)?;
+        pending.extend(files::children(&directory)?.into_iter().filter(is_directory));
+    }
+    Ok(())
+}

@@ -1,0 +1,21 @@
+//! What runs on a node: Local SSD, staging, phase times and notices. `docs/nodes.md` is its manual.
+//!
+//! It opens no port and knows nothing of the engine. The controller needs only [`config`] and [`report`].
+
+mod boot;
+pub mod config;
+mod fault;
+mod files;
+mod http;
+mod jobs;
+mod journal;
+mod metadata;
+mod node;
+pub mod report;
+mod ssd;
+pub mod stage;
+mod watch;
+
+pub use fault::{Cause, Fault};
+pub use metadata::DEFAULT_HOST as DEFAULT_METADATA_HOST;
+pub use node::{Node, Surroundings};

@@ -1,0 +1,186 @@
+//! The agent of a running node: refreshes, lost datasets and the Spot preemption notice.
+//!
+//! Each has its own thread, so the notice never waits for a transfer. Only our own drain is ever lifted.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::time::{Duration, Instant};
+
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::config::{Config, REFRESH_KEY};
+use super::fault::{Cause, Result};
+use super::journal::Haste;
+use super::metadata::Metadata;
+use super::node::Node;
+use super::stage::Outcome;
+use crate::policy::stage::Dataset;
+
+const TICK: Duration = Duration::from_secs(1);
+const RESTAGE_PAUSE: Duration = Duration::from_secs(60);
+const SLURM_TIMEOUT: Duration = Duration::from_secs(20);
+const SIGNAL_TRIES: u32 = 3;
+const DRAIN_REASON: &str = "ebbtide-agent: staging lost data again";
+
+impl Node {
+    /// Runs until it is killed. SIGHUP refreshes every dataset.
+    pub fn watch(self) -> Result<Infallible> {
+        let (metadata, node) = (self.metadata()?, Arc::new(self));
+        let hangups = metadata.http.wait(async { signal(SignalKind::hangup()) });
+        let mut hangups = hangups.map_err(|error| Cause::Other.because(error))?;
+        let name = node.name(&metadata)?;
+        // One waiting order stands for any number.
+        let (order, orders) = mpsc::sync_channel(1);
+        let spawn = |work: Box<dyn FnOnce(&Node, &Metadata, &str) + Send>| {
+            let (node, metadata, name) = (node.clone(), metadata.clone(), name.clone());
+            std::thread::spawn(move || work(&node, &metadata, &name));
+        };
+        spawn(Box::new(|node, metadata, name| node.await_preemption(metadata, name)));
+        spawn(Box::new(move |node, metadata, name| node.keep_fresh(metadata, name, &orders)));
+        let on_hangup = order.clone();
+        spawn(Box::new(move |_, metadata, _| {
+            while metadata.http.wait(hangups.recv()).is_some() {
+                let _ = on_hangup.try_send(());
+            }
+        }));
+        spawn(Box::new(move |_, metadata, _| relay_orders(metadata, &order)));
+        tracing::info!("watching {name}");
+        loop {
+            node.publish(&metadata, Haste::Routine);
+            std::thread::sleep(TICK);
+        }
+    }
+
+    /// Refreshes the datasets named, or all, at once. Running jobs keep the versions that they have.
+    pub fn refresh(&self, names: &[String]) -> Result<Vec<(String, Result<Outcome>)>> {
+        let state = self.journal.read();
+        let unprepared = || Cause::Config.because("this node is not set up; run `ebbtide agent boot` first");
+        let (config, metadata) = (state.config.ok_or_else(unprepared)?, self.metadata()?);
+        if let Some(name) = names.iter().find(|&name| config.datasets.iter().all(|each| each.name != *name)) {
+            return Err(Cause::Config.because(format!("no dataset is named {name:?}; see `ebbtide agent status`")));
+        }
+        let chosen = config.datasets.iter().filter(|each| names.is_empty() || names.contains(&each.name));
+        let outcomes = chosen.map(|each| (each.name.clone(), self.refresh_one(&config, &metadata, each, false)));
+        let outcomes = outcomes.collect();
+        self.publish(&metadata, Haste::Urgent);
+        Ok(outcomes)
+    }
+
+    fn refresh_one(&self, config: &Config, metadata: &Metadata, dataset: &Dataset, stagger: bool) -> Result<Outcome> {
+        // The disk may have gone, and nothing must be staged onto the boot disk beneath it.
+        self.prepare_disks(config)?;
+        let mut options = self.options(config, metadata)?;
+        options.delay *= u32::from(stagger);
+        self.stage((config, metadata), dataset, &mut options)
+    }
+
+    fn keep_fresh(&self, metadata: &Metadata, name: &str, orders: &Receiver<()>) {
+        let config = loop {
+            let state = self.journal.read();
+            match state.config.filter(|_| state.report.is_ready()) {
+                Some(config) => break config,
+                None => std::thread::sleep(TICK),
+            }
+        };
+        let is_lost = |dataset: &Dataset| self.store(&config, &dataset.name).is_ok_and(|store| !store.is_visible());
+        let mut last_tried = vec![(Instant::now(), true); config.datasets.len()];
+        // An agent that was restarted in the middle of a repair still has a drain to lift.
+        let mut drained = self.journal.read().drained;
+        loop {
+            let ordered = orders.recv_timeout(TICK).is_ok();
+            if !drained && config.datasets.iter().any(is_lost) {
+                drained = warn_of(self.drain(metadata, name)).is_some();
+            }
+            for (dataset, (at, succeeded)) in config.datasets.iter().zip(&mut last_tried) {
+                let due = dataset.refresh.is_some_and(|interval| at.elapsed() >= interval.to_std());
+                if ordered || due || is_lost(dataset) && (*succeeded || at.elapsed() >= RESTAGE_PAUSE) {
+                    let outcome = warn_of(self.refresh_one(&config, metadata, dataset, true));
+                    (*at, *succeeded) = (Instant::now(), outcome.is_some());
+                    if outcome.is_none_or(|outcome| outcome.changed) {
+                        self.publish(metadata, Haste::Urgent);
+                    }
+                }
+            }
+            if drained && !config.datasets.iter().any(is_lost) {
+                drained = warn_of(self.resume(metadata, name)).is_none();
+            }
+        }
+    }
+
+    fn drain(&self, metadata: &Metadata, name: &str) -> Result<()> {
+        self.journal.update(|state| state.drained = true)?;
+        if !self.slurm(metadata, "scontrol", &["show", "node", name])?.contains("Reason=") {
+            let (node, reason) = (format!("nodename={name}"), format!("reason={DRAIN_REASON}"));
+            self.slurm(metadata, "scontrol", &["update", &node, "state=drain", &reason])?;
+        }
+        Ok(())
+    }
+
+    fn resume(&self, metadata: &Metadata, name: &str) -> Result<()> {
+        if self.slurm(metadata, "scontrol", &["show", "node", name])?.contains(&format!("Reason={DRAIN_REASON}")) {
+            self.slurm(metadata, "scontrol", &["update", &format!("nodename={name}"), "state=undrain"])?;
+        }
+        self.journal.update(|state| state.drained = false)
+    }
+
+    fn await_preemption(&self, metadata: &Metadata, name: &str) {
+        follow(metadata, "preempted", |value| value.trim() != "TRUE");
+        let state = self.journal.read();
+        // A restarted agent does not signal twice.
+        if state.report.preempted {
+            return;
+        }
+        if let Some(signal) = state.config.and_then(|config| config.settings.preempt_signal) {
+            let (signal, nodes) = (format!("--signal={signal}"), format!("--nodelist={name}"));
+            let send = || warn_of(self.slurm(metadata, "scancel", &[&signal, "--full", "--state=RUNNING", &nodes]));
+            let sent = (0..SIGNAL_TRIES).any(|_| send().is_some());
+            tracing::info!(sent, "preemption notice: scancel {signal}");
+        }
+        warn_of(self.journal.update(|state| state.report.preempted = true));
+        self.publish(metadata, Haste::Urgent);
+    }
+
+    fn slurm(&self, metadata: &Metadata, program: &str, arguments: &[&str]) -> Result<String> {
+        let path = self.surroundings.slurm_bin_dir.clone().unwrap_or_default().join(program);
+        let mut command = tokio::process::Command::new(&path);
+        command.args(arguments).stdin(std::process::Stdio::null()).kill_on_drop(true);
+        let why = match metadata.http.wait(async { tokio::time::timeout(SLURM_TIMEOUT, command.output()).await }) {
+            Ok(Ok(output)) if output.status.success() => return Ok(String::from_utf8_lossy(&output.stdout).into()),
+            Ok(Ok(output)) => String::from_utf8_lossy(&output.stderr).trim().to_owned(),
+            Ok(Err(error)) => format!("{error}; set EBBTIDE_SLURM_BIN_DIR"),
+            Err(_) => "no answer".to_owned(),
+        };
+        Err(Cause::Other.because(format!("{} failed: {why}", path.display())))
+    }
+}
+
+fn warn_of<T>(result: Result<T>) -> Option<T> {
+    result.inspect_err(|fault| tracing::warn!("{fault}")).ok()
+}
+
+/// Orders a refresh whenever the metadata item for that gets a new value.
+fn relay_orders(metadata: &Metadata, order: &SyncSender<()>) {
+    let mut seen = None;
+    // An item that does not exist yet cannot be waited on, but the list of them can.
+    follow(metadata, "attributes/?recursive=true", |text| {
+        let value = serde_json::from_str::<serde_json::Value>(text).unwrap_or_default()[REFRESH_KEY].clone();
+        if seen.replace(value.clone()).is_some_and(|seen| seen != value) {
+            let _ = order.try_send(());
+        }
+        true
+    });
+}
+
+/// Shows `go_on` each value of an item, until it returns false.
+fn follow(metadata: &Metadata, path: &str, mut go_on: impl FnMut(&str) -> bool) {
+    let mut etag: Option<String> = None;
+    loop {
+        match metadata.http.wait(metadata.poll(path, etag.as_deref())) {
+            Ok(Some(found)) if !go_on(&found.text) => return,
+            Ok(Some(found)) if etag.as_ref() != Some(&found.etag) => etag = Some(found.etag),
+            // The poll ran out, or the server is away, as it is for a moment during live migration.
+            _ => std::thread::sleep(TICK / 4),
+        }
+    }
+}
