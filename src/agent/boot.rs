@@ -42,7 +42,9 @@ impl Node {
             Err(match error {
                 mpsc::RecvTimeoutError::Timeout => Cause::Timeout
                     .because(format!("staging took over {limit}; check the source, or raise stage_timeout")),
-                mpsc::RecvTimeoutError::Disconnected => Cause::Other.because("staging crashed; see the node's log"),
+                mpsc::RecvTimeoutError::Disconnected => {
+                    Cause::Other.because("staging crashed; see the node's log")
+                }
             })
         })
     }
@@ -69,12 +71,14 @@ impl Node {
 
     /// Slurm will hand out what the node's line promises. The sandbox's directory is not held to it.
     fn check_tmpdisk(&self, config: &Config) -> Result<()> {
-        let Some(promised) = config.settings.tmpdisk_gib.filter(|_| self.surroundings.data_root.is_none()) else {
+        let Some(promised) = config.settings.tmpdisk_gib.filter(|_| self.surroundings.data_root.is_none())
+        else {
             return Ok(());
         };
         let free = files::free_bytes(&self.home(config))? >> 30;
         if free < promised {
-            let message = format!("{free}G are free after staging, but tmpdisk offers {promised}G; lower tmpdisk");
+            let message =
+                format!("{free}G are free after staging, but tmpdisk offers {promised}G; lower tmpdisk");
             return Err(Cause::DiskFull.because(message));
         }
         Ok(())

@@ -27,7 +27,8 @@ impl Http {
         #[expect(deprecated, reason = "ring lacks post-quantum key exchange, which the API does not require")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
-        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build();
+        let runtime =
+            tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build();
         let builder = || {
             reqwest::Client::builder()
                 .user_agent(concat!("ebbtide/", env!("CARGO_PKG_VERSION")))

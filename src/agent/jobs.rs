@@ -44,7 +44,11 @@ impl Node {
         let Some(config) = self.journal.read().config else { return Vec::new() };
         let directory = self.job_dir(&config, job);
         let wanted = [("EBBTIDE_DATA", "data"), ("EBBTIDE_TMPDISK", "tmp"), ("TMPDIR", "tmp")];
-        wanted.map(|(name, part)| (name, directory.join(part))).into_iter().filter(|(_, path)| path.is_dir()).collect()
+        wanted
+            .map(|(name, part)| (name, directory.join(part)))
+            .into_iter()
+            .filter(|(_, path)| path.is_dir())
+            .collect()
     }
 
     pub fn epilog(&self, job: u32) -> Result<()> {

@@ -104,7 +104,8 @@ impl Journal {
 fn wait_s(tries_s: &[f64], now_s: f64, haste: Haste) -> Option<f64> {
     let since_last = tries_s.last().map_or(f64::INFINITY, |last| now_s - last);
     let room = tries_s.iter().filter(|&at| now_s - at <= 60.0).count() < PER_MINUTE;
-    (room && (haste == Haste::Urgent || since_last >= ROUTINE_GAP_S)).then(|| (URGENT_GAP_S - since_last).max(0.0))
+    (room && (haste == Haste::Urgent || since_last >= ROUTINE_GAP_S))
+        .then(|| (URGENT_GAP_S - since_last).max(0.0))
 }
 
 #[cfg(test)]

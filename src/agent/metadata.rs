@@ -74,7 +74,8 @@ impl Metadata {
         let mut request = self.request(Method::GET, path);
         if let Some(etag) = etag {
             let seconds = LONG_POLL_SECS.to_string();
-            request = request.query(&[("wait_for_change", "true"), ("last_etag", etag), ("timeout_sec", &seconds)]);
+            request =
+                request.query(&[("wait_for_change", "true"), ("last_etag", etag), ("timeout_sec", &seconds)]);
         }
         self.send(request).await
     }
@@ -84,7 +85,8 @@ impl Metadata {
         let none = || Cause::Denied.because("this VM has no service account; add one to its template");
         let text = self.send(request).await?.ok_or_else(none)?.text;
         // The parser's message could quote the token.
-        serde_json::from_str(&text).map_err(|_| Cause::Unreachable.because("the metadata server sent no token"))
+        serde_json::from_str(&text)
+            .map_err(|_| Cause::Unreachable.because("the metadata server sent no token"))
     }
 
     /// One try: each counts against the VM's rate limit.

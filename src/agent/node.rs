@@ -56,7 +56,8 @@ impl Node {
     pub fn mark(&self, name: &str) -> Result<()> {
         if !is_name(name) || OWN_MARKS.contains(&name) {
             let own = OWN_MARKS.join(", ");
-            return Err(Cause::Config.because(format!("{name:?} cannot name a phase; {NAME_RULE}, and none of {own}")));
+            return Err(Cause::Config
+                .because(format!("{name:?} cannot name a phase; {NAME_RULE}, and none of {own}")));
         }
         if !self.add_mark(name)? {
             return Err(Cause::Config.because(format!("a boot has at most {MAX_MARKS} marks; remove some")));
@@ -87,7 +88,11 @@ impl Node {
     }
 
     pub(super) fn name(&self, metadata: &Metadata) -> Result<String> {
-        let name = self.surroundings.node_name.clone().map_or_else(|| metadata.get("name"), |name| Ok(Some(name)))?;
+        let name = self
+            .surroundings
+            .node_name
+            .clone()
+            .map_or_else(|| metadata.get("name"), |name| Ok(Some(name)))?;
         // An empty name would make `scancel` match every node.
         name.filter(|name| is_name(name)).ok_or_else(|| Cause::Config.because("the node has no usable name"))
     }
@@ -97,7 +102,11 @@ impl Node {
     }
 
     pub(super) fn store(&self, config: &Config, name: &str) -> Result<Store> {
-        Store::new(&self.home(config).join("data").join(name))
+        Store::new(&self.dataset_dir(config, name))
+    }
+
+    pub(super) fn dataset_dir(&self, config: &Config, name: &str) -> PathBuf {
+        self.home(config).join("data").join(name)
     }
 
     pub(super) fn prepare_disks(&self, config: &Config) -> Result<()> {
@@ -119,7 +128,12 @@ impl Node {
         let settings = &config.settings;
         Ok(Options {
             parallelism: settings.parallelism,
-            endpoint: self.surroundings.storage_endpoint.as_ref().unwrap_or(&settings.storage_endpoint).clone(),
+            endpoint: self
+                .surroundings
+                .storage_endpoint
+                .as_ref()
+                .unwrap_or(&settings.storage_endpoint)
+                .clone(),
             access: Access::Vm(metadata.clone()),
             patience: PATIENCE,
             verify: false,
@@ -154,7 +168,7 @@ impl Node {
                     shown.iter().for_each(|()| self.publish(metadata, Haste::Routine));
                 }
             });
-            stage::stage(&dataset.source, &self.home(config).join("data").join(name), options, progress)
+            stage::stage(&dataset.source, &self.dataset_dir(config, name), options, progress)
         });
         self.update_dataset(name, |report| {
             report.failure = result.as_ref().err().cloned();
@@ -162,7 +176,8 @@ impl Node {
             match &result {
                 Ok(outcome) => {
                     (report.bytes_done, report.bytes_total) = (outcome.bytes, outcome.bytes);
-                    (report.version, report.bytes_fetched) = (Some(outcome.version.clone()), outcome.fetched_bytes);
+                    (report.version, report.bytes_fetched) =
+                        (Some(outcome.version.clone()), outcome.fetched_bytes);
                 }
                 Err(_) if refreshing && store.is_visible() => {}
                 Err(_) => (report.state, report.version) = (DatasetState::Failed, None),
@@ -178,7 +193,8 @@ impl Node {
     }
 
     fn update_dataset(&self, name: &str, change: impl FnOnce(&mut DatasetReport)) -> Result<()> {
-        self.journal.update(|state| state.report.datasets.iter_mut().find(|each| each.name == name).map(change))?;
+        self.journal
+            .update(|state| state.report.datasets.iter_mut().find(|each| each.name == name).map(change))?;
         Ok(())
     }
 }
@@ -194,7 +210,8 @@ mod tests {
     #[test]
     fn a_run_of_nodes_spreads_evenly_over_the_stagger() {
         let mut tenths = [0; 10];
-        (300..400).for_each(|node| tenths[(super::stagger_share(&format!("hpc-p-{node}")) * 10.0) as usize] += 1);
+        (300..400)
+            .for_each(|node| tenths[(super::stagger_share(&format!("hpc-p-{node}")) * 10.0) as usize] += 1);
         assert!(tenths.iter().all(|count| (8..=12).contains(count)), "{tenths:?}");
     }
 }

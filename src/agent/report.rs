@@ -98,12 +98,20 @@ impl Report {
         let mut report: Report = serde_json::from_str(text).map_err(|_| Unreadable("it is not a report"))?;
         let Report { marks, datasets, .. } = &report;
         require(report.version == VERSION, "it comes from another version of ebbtide")?;
-        require(marks.len() <= MAX_MARKS + OWN_MARKS.len() && datasets.len() <= MAX_DATASETS, "it lists too much")?;
-        let mut names = (marks.iter().map(|mark| &mark.name))
-            .chain(datasets.iter().flat_map(|dataset| dataset.version.iter().chain([&dataset.name])));
-        require(names.all(|name| is_name(name)), "it holds a bad name")?;
+        require(
+            marks.len() <= MAX_MARKS + OWN_MARKS.len() && datasets.len() <= MAX_DATASETS,
+            "it lists too much",
+        )?;
+        let names = || {
+            (marks.iter().map(|mark| &mark.name))
+                .chain(datasets.iter().flat_map(|dataset| dataset.version.iter().chain([&dataset.name])))
+        };
+        require(names().all(|name| is_name(name)), "it holds a bad name")?;
         let times = marks.iter().map(|mark| mark.at_s);
-        require([0.0].into_iter().chain(times).chain([report.uptime_s, MAX_UPTIME_S]).is_sorted(), "its times are out of order")?;
+        require(
+            [0.0].into_iter().chain(times).chain([report.uptime_s, MAX_UPTIME_S]).is_sorted(),
+            "its times are out of order",
+        )?;
         report.tidy();
         Ok(report)
     }
@@ -138,7 +146,9 @@ impl Report {
             boot: between(Some(0.0), first),
             scripts: between(first, self.at(DISKS)),
             staging: between(self.at(DISKS), self.at(READY)),
-            marked: pairs.map(|pair| (pair[0].name.clone(), Span::from_secs_f64(pair[1].at_s - pair[0].at_s))).collect(),
+            marked: pairs
+                .map(|pair| (pair[0].name.clone(), Span::from_secs_f64(pair[1].at_s - pair[0].at_s)))
+                .collect(),
         }
     }
 
@@ -156,13 +166,15 @@ mod tests {
 
     fn parse(marks: &[(&str, f64)], failure: Value) -> Result<Report, Unreadable> {
         let marks: Vec<_> = marks.iter().map(|(name, at)| json!({"name": name, "at_s": at})).collect();
-        let report = json!({"version": 1, "uptime_s": 99, "marks": marks, "datasets": [], "failure": failure});
+        let report =
+            json!({"version": 1, "uptime_s": 99, "marks": marks, "datasets": [], "failure": failure});
         Report::parse(&report.to_string())
     }
 
     #[test]
     fn marks_divide_a_boot_into_phases() {
-        let marks = [("scripts", 20.0), ("install", 21.0), ("disks", 50.0), ("staging", 52.0), ("ready", 90.0)];
+        let marks =
+            [("scripts", 20.0), ("install", 21.0), ("disks", 50.0), ("staging", 52.0), ("ready", 90.0)];
         let phases = parse(&marks, Value::Null).unwrap().phases();
         let seconds = [phases.boot, phases.scripts, phases.staging].map(|span| span.unwrap().secs());
         assert_eq!((seconds, &phases.marked[1]), ([20, 30, 40], &("install".into(), Span::from_secs(29))));
@@ -173,7 +185,8 @@ mod tests {
     #[test]
     fn a_forged_report_is_refused_or_made_harmless() {
         let many = [("a", 1.0); 100];
-        for marks in [&[("a", -1.0)][..], &[("a", 1e300)], &[("a", 2.0), ("b", 1.0)], &[("a\n", 1.0)], &many] {
+        for marks in [&[("a", -1.0)][..], &[("a", 1e300)], &[("a", 2.0), ("b", 1.0)], &[("a\n", 1.0)], &many]
+        {
             assert!(parse(marks, Value::Null).is_err(), "{marks:?}");
         }
         assert!(Report::parse(&"[".repeat(100_000)).is_err());

@@ -74,7 +74,12 @@ pub fn prepare(by_id: &Path, expected: u32, mount_point: &Path) -> Result<String
         Content::Blank | Content::Member { .. } => return Err(refuse(&device, "is someone else's array")),
     };
     run("mount", &["-t", &kind, "-o", "noatime,nosuid,nodev"], &[device.clone(), mount_point.into()])?;
-    Ok(format!("{verb} {} of {} disks, and mounted it on {}", device.display(), disks.len(), mount_point.display()))
+    Ok(format!(
+        "{verb} {} of {} disks, and mounted it on {}",
+        device.display(),
+        disks.len(),
+        mount_point.display()
+    ))
 }
 
 /// The error names the disk that stands in the way.
@@ -132,7 +137,8 @@ fn find(by_id: &Path) -> Result<Vec<PathBuf>> {
         // A partition's name ends in `-part1`, which is no number.
         NAMES.iter().find_map(|prefix| name.strip_prefix(prefix)?.parse::<u32>().ok())
     };
-    let mut links: Vec<_> = files::children(by_id)?.into_iter().filter_map(|link| Some((number(&link)?, link))).collect();
+    let mut links: Vec<_> =
+        files::children(by_id)?.into_iter().filter_map(|link| Some((number(&link)?, link))).collect();
     links.sort();
     let mut disks = Vec::new();
     for (_, link) in links {
@@ -163,9 +169,10 @@ fn probe(disk: &Path) -> Result<Content> {
     let fact = |key| facts.get(key).copied().unwrap_or_default();
     Ok(match (output.status.code(), fact("TYPE")) {
         (Some(2), _) if start.iter().all(|&byte| byte == 0) => Content::Blank,
-        (Some(0), "linux_raid_member") => {
-            Content::Member { array: fact("UUID").into(), ours: fact("LABEL").rsplit(':').next() == Some(LABEL) }
-        }
+        (Some(0), "linux_raid_member") => Content::Member {
+            array: fact("UUID").into(),
+            ours: fact("LABEL").rsplit(':').next() == Some(LABEL),
+        },
         (Some(0), kind) if MOUNTABLE.contains(&kind) => Content::FileSystem(kind.into()),
         (Some(0), "") if facts.contains_key("PTTYPE") => Content::Unknown("a partition table".into()),
         (Some(0), kind) if !kind.is_empty() => Content::Unknown(format!("{kind} data")),

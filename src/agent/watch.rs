@@ -14,7 +14,7 @@ use super::fault::{Cause, Result};
 use super::journal::Haste;
 use super::metadata::Metadata;
 use super::node::Node;
-use super::stage::Outcome;
+use super::stage::{self, Outcome};
 use crate::policy::stage::Dataset;
 
 const TICK: Duration = Duration::from_secs(1);
@@ -53,21 +53,35 @@ impl Node {
     }
 
     /// Refreshes the datasets named, or all, at once. Running jobs keep the versions that they have.
-    pub fn refresh(&self, names: &[String]) -> Result<Vec<(String, Result<Outcome>)>> {
+    pub fn refresh(&self, names: &[String], dry_run: bool) -> Result<Vec<(String, Result<Outcome>)>> {
         let state = self.journal.read();
         let unprepared = || Cause::Config.because("this node is not set up; run `ebbtide agent boot` first");
         let (config, metadata) = (state.config.ok_or_else(unprepared)?, self.metadata()?);
         if let Some(name) = names.iter().find(|&name| config.datasets.iter().all(|each| each.name != *name)) {
-            return Err(Cause::Config.because(format!("no dataset is named {name:?}; see `ebbtide agent status`")));
+            return Err(
+                Cause::Config.because(format!("no dataset is named {name:?}; see `ebbtide agent status`"))
+            );
         }
         let chosen = config.datasets.iter().filter(|each| names.is_empty() || names.contains(&each.name));
-        let outcomes = chosen.map(|each| (each.name.clone(), self.refresh_one(&config, &metadata, each, false)));
-        let outcomes = outcomes.collect();
-        self.publish(&metadata, Haste::Urgent);
+        let refresh = |dataset: &Dataset| {
+            if dry_run {
+                let directory = self.dataset_dir(&config, &dataset.name);
+                return stage::preview(&dataset.source, &directory, &self.options(&config, &metadata)?);
+            }
+            self.refresh_one(&config, &metadata, dataset, false)
+                .inspect(|_| self.publish(&metadata, Haste::Urgent))
+        };
+        let outcomes = chosen.map(|each| (each.name.clone(), refresh(each))).collect();
         Ok(outcomes)
     }
 
-    fn refresh_one(&self, config: &Config, metadata: &Metadata, dataset: &Dataset, stagger: bool) -> Result<Outcome> {
+    fn refresh_one(
+        &self,
+        config: &Config,
+        metadata: &Metadata,
+        dataset: &Dataset,
+        stagger: bool,
+    ) -> Result<Outcome> {
         // The disk may have gone, and nothing must be staged onto the boot disk beneath it.
         self.prepare_disks(config)?;
         let mut options = self.options(config, metadata)?;
@@ -83,7 +97,8 @@ impl Node {
                 None => std::thread::sleep(TICK),
             }
         };
-        let is_lost = |dataset: &Dataset| self.store(&config, &dataset.name).is_ok_and(|store| !store.is_visible());
+        let is_lost =
+            |dataset: &Dataset| self.store(&config, &dataset.name).is_ok_and(|store| !store.is_visible());
         let mut last_tried = vec![(Instant::now(), true); config.datasets.len()];
         // An agent that was restarted in the middle of a repair still has a drain to lift.
         let mut drained = self.journal.read().drained;
@@ -118,7 +133,10 @@ impl Node {
     }
 
     fn resume(&self, metadata: &Metadata, name: &str) -> Result<()> {
-        if self.slurm(metadata, "scontrol", &["show", "node", name])?.contains(&format!("Reason={DRAIN_REASON}")) {
+        if self
+            .slurm(metadata, "scontrol", &["show", "node", name])?
+            .contains(&format!("Reason={DRAIN_REASON}"))
+        {
             self.slurm(metadata, "scontrol", &["update", &format!("nodename={name}"), "state=undrain"])?;
         }
         self.journal.update(|state| state.drained = false)
@@ -133,7 +151,8 @@ impl Node {
         }
         if let Some(signal) = state.config.and_then(|config| config.settings.preempt_signal) {
             let (signal, nodes) = (format!("--signal={signal}"), format!("--nodelist={name}"));
-            let send = || warn_of(self.slurm(metadata, "scancel", &[&signal, "--full", "--state=RUNNING", &nodes]));
+            let send =
+                || warn_of(self.slurm(metadata, "scancel", &[&signal, "--full", "--state=RUNNING", &nodes]));
             let sent = (0..SIGNAL_TRIES).any(|_| send().is_some());
             tracing::info!(sent, "preemption notice: scancel {signal}");
         }
@@ -145,12 +164,15 @@ impl Node {
         let path = self.surroundings.slurm_bin_dir.clone().unwrap_or_default().join(program);
         let mut command = tokio::process::Command::new(&path);
         command.args(arguments).stdin(std::process::Stdio::null()).kill_on_drop(true);
-        let why = match metadata.http.wait(async { tokio::time::timeout(SLURM_TIMEOUT, command.output()).await }) {
-            Ok(Ok(output)) if output.status.success() => return Ok(String::from_utf8_lossy(&output.stdout).into()),
-            Ok(Ok(output)) => String::from_utf8_lossy(&output.stderr).trim().to_owned(),
-            Ok(Err(error)) => format!("{error}; set EBBTIDE_SLURM_BIN_DIR"),
-            Err(_) => "no answer".to_owned(),
-        };
+        let why =
+            match metadata.http.wait(async { tokio::time::timeout(SLURM_TIMEOUT, command.output()).await }) {
+                Ok(Ok(output)) if output.status.success() => {
+                    return Ok(String::from_utf8_lossy(&output.stdout).into());
+                }
+                Ok(Ok(output)) => String::from_utf8_lossy(&output.stderr).trim().to_owned(),
+                Ok(Err(error)) => format!("{error}; set EBBTIDE_SLURM_BIN_DIR"),
+                Err(_) => "no answer".to_owned(),
+            };
         Err(Cause::Other.because(format!("{} failed: {why}", path.display())))
     }
 }

@@ -22,6 +22,18 @@ pub struct BucketSeed {
     pub directory: PathBuf,
 }
 
+impl std::str::FromStr for BucketSeed {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<BucketSeed, Self::Err> {
+        let parts = text
+            .split_once('=')
+            .filter(|(name, directory)| !name.is_empty() && Path::new(directory).is_dir());
+        let (name, directory) = parts.ok_or("give NAME=DIR, with a directory that exists")?;
+        Ok(BucketSeed { name: name.into(), directory: directory.into() })
+    }
+}
+
 #[derive(Default)]
 pub struct Buckets {
     pub by_name: BTreeMap<String, Bucket>,
@@ -121,13 +133,19 @@ impl Buckets {
         for child in fs::read_dir(directory)? {
             let child = child?;
             let (path, kind) = (child.path(), child.file_type()?);
-            let name = child.file_name().into_string().ok().with_context(|| format!("{path:?} is not UTF-8"))?;
+            let name =
+                child.file_name().into_string().ok().with_context(|| format!("{path:?} is not UTF-8"))?;
             if kind.is_dir() {
                 self.seed(bucket, &path, &format!("{prefix}{name}/"))?;
             } else if kind.is_file() {
                 let mut sum = crc32c::Crc32cWriter::new(std::io::sink());
                 let size = std::io::copy(&mut File::open(&path)?, &mut sum)?;
-                self.put(bucket, format!("{prefix}{name}"), (Content::File(path), size, sum.crc32c()), false)?;
+                self.put(
+                    bucket,
+                    format!("{prefix}{name}"),
+                    (Content::File(path), size, sum.crc32c()),
+                    false,
+                )?;
             }
         }
         Ok(())
@@ -152,9 +170,13 @@ impl Buckets {
     pub fn apply(&mut self, event: StorageEvent) -> anyhow::Result<()> {
         match event {
             StorageEvent::Bucket { name, access, page_size } => {
-                ensure!(page_size.is_none_or(|size| (1..=PAGE_SIZE).contains(&size)), "a page holds 1 to {PAGE_SIZE}");
+                ensure!(
+                    page_size.is_none_or(|size| (1..=PAGE_SIZE).contains(&size)),
+                    "a page holds 1 to {PAGE_SIZE}"
+                );
                 let bucket = self.by_name.entry(name).or_default();
-                (bucket.access, bucket.page_size) = (access.unwrap_or(bucket.access), page_size.or(bucket.page_size));
+                (bucket.access, bucket.page_size) =
+                    (access.unwrap_or(bucket.access), page_size.or(bucket.page_size));
             }
             StorageEvent::Download(spoil) => {
                 ensure!(self.faults.len() < MAX_FAULTS, "{MAX_FAULTS} faults are waiting; send `release`");

@@ -109,8 +109,9 @@ impl Cloud {
             }
             Happened::Stopped { vm, cause, bill } => self.end(at, vm, cause, Some(bill)),
             Happened::Gone { vm, cause, bill } => {
-self.servers.remove(&vm.id);
-self.end(at, vm, cause, bill)}
+                self.servers.remove(&vm.id);
+                self.end(at, vm, cause, bill)
+            }
             Happened::Maintenance(_) | Happened::OperationDone(_) | Happened::RequestSettled { .. } => None,
         }
     }

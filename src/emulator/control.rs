@@ -6,10 +6,10 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::buckets::StorageEvent;
-use super::metadata::SetItem;
 use super::cloud::World;
 use super::front::{Front, Inner, json_text};
 use super::interference::HttpEvent;
+use super::metadata::SetItem;
 use crate::time::Time;
 use crate::world::Event;
 

@@ -71,15 +71,27 @@ pub fn answer(
         if let Some(range) = text(header::RANGE).and_then(|range| parse_range(range, object.size)) {
             (start, end) = range;
             if start >= end {
-                return Err(Problem::new(416, "requestedRangeNotSatisfiable", "The range cannot be served.".into()));
+                return Err(Problem::new(
+                    416,
+                    "requestedRangeNotSatisfiable",
+                    "The range cannot be served.".into(),
+                ));
             }
-            response = response.status(206).header(header::CONTENT_RANGE, format!("bytes {start}-{}/{}", end - 1, object.size));
+            response = response
+                .status(206)
+                .header(header::CONTENT_RANGE, format!("bytes {start}-{}/{}", end - 1, object.size));
         }
     }
-    let spoil = buckets.begin_download(name).map(|Spoil { how, after_bytes, .. }| (how, start.saturating_add(after_bytes)));
-    let download = Download { front: front.clone(), content, position: start, end, spoil, releases: buckets.releases };
+    let spoil = buckets
+        .begin_download(name)
+        .map(|Spoil { how, after_bytes, .. }| (how, start.saturating_add(after_bytes)));
+    let download =
+        Download { front: front.clone(), content, position: start, end, spoil, releases: buckets.releases };
     let body = Body::from_stream(futures_util::stream::try_unfold(download, Download::next));
-    response.header(header::CONTENT_LENGTH, end - start).body(body).map_err(|error| broken(io::Error::other(error)))
+    response
+        .header(header::CONTENT_LENGTH, end - start)
+        .body(body)
+        .map_err(|error| broken(io::Error::other(error)))
 }
 
 /// `None` for a header that is to be ignored.

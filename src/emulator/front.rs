@@ -193,7 +193,9 @@ impl Inner {
     /// An expired token is an error.
     pub fn has_token(&self, request: &Parts) -> Result<bool, Problem> {
         let authorization = request.headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
-        let Some(token) = authorization.and_then(|value| value.strip_prefix("Bearer ")) else { return Ok(false) };
+        let Some(token) = authorization.and_then(|value| value.strip_prefix("Bearer ")) else {
+            return Ok(false);
+        };
         let generation = token.strip_prefix(TOKEN_PREFIX).and_then(|number| number.parse::<u64>().ok());
         if generation.is_some_and(|generation| generation < self.interference.token_generation) {
             return Err(Problem::injected(401));
@@ -245,7 +247,8 @@ pub fn json_text(status: u16, text: String) -> Response {
 pub async fn handle(State(front): State<Arc<Front>>, request: Request) -> Response {
     let arrived = Time::now();
     let (request, body) = request.into_parts();
-    let limit = if request.uri.path().starts_with("/upload/") { storage::MAX_UPLOAD_BYTES } else { MAX_BODY_BYTES };
+    let limit =
+        if request.uri.path().starts_with("/upload/") { storage::MAX_UPLOAD_BYTES } else { MAX_BODY_BYTES };
     let Ok(body) = to_bytes(body, limit).await else {
         let message = format!("Request payload size exceeds the limit: {limit} bytes.");
         return json_text(413, Problem::new(413, "requestTooLarge", message).body().to_string());

@@ -68,17 +68,22 @@ pub async fn answer(front: &Front, arrived: Time, request: &Parts, body: &[u8]) 
     let found = parts.and_then(|(vm, path)| Some((front.lock().cloud.powered_vm(vm)?, path)));
     let flavoured = request.headers.get("metadata-flavor").is_some_and(|flavour| flavour == "Google");
     let answer = match (found, Query::<Parameters>::try_from_uri(&request.uri)) {
-        _ if !flavoured => Err((StatusCode::FORBIDDEN, "Missing required header \"Metadata-Flavor\": \"Google\"")),
+        _ if !flavoured => {
+            Err((StatusCode::FORBIDDEN, "Missing required header \"Metadata-Flavor\": \"Google\""))
+        }
         (None, _) => Err((StatusCode::SERVICE_UNAVAILABLE, "No such VM is running")),
         (_, Err(_)) => Err((StatusCode::BAD_REQUEST, "Bad query")),
         (Some((_, "instance/service-accounts/default/token")), _) => return front.token(arrived, request),
         (Some((id, path)), Ok(Query(parameters))) => match path.strip_prefix("instance/guest-attributes/") {
-            Some(key) => front.act(|inner, now| inner.cloud.guest_attribute(now, id, &request.method, key, body)),
+            Some(key) => {
+                front.act(|inner, now| inner.cloud.guest_attribute(now, id, &request.method, key, body))
+            }
             None if request.method == Method::GET => poll(front, id, path, &parameters).await,
             None => Err((StatusCode::METHOD_NOT_ALLOWED, "Method not allowed")),
         },
     };
-    let (status, text) = answer.map_or_else(|(status, why)| (status, why.into()), |text| (StatusCode::OK, text));
+    let (status, text) =
+        answer.map_or_else(|(status, why)| (status, why.into()), |text| (StatusCode::OK, text));
     front.log(arrived, request, status.as_u16());
     (status, [("metadata-flavor", "Google".into()), ("etag", etag(&text))], text).into_response()
 }
@@ -119,7 +124,8 @@ impl Cloud {
             "instance/attributes/" if recursive => json!(server.items(vm)).to_string(),
             "instance/attributes/" => server.items(vm).keys().map(|key| format!("{key}\n")).collect(),
             _ => {
-                let value = path.strip_prefix("instance/attributes/").and_then(|key| server.items(vm).remove(key));
+                let value =
+                    path.strip_prefix("instance/attributes/").and_then(|key| server.items(vm).remove(key));
                 return value.map_or(NOT_FOUND, |value| Ok(value.into()));
             }
         })
@@ -143,11 +149,14 @@ impl Cloud {
             return Err((StatusCode::TOO_MANY_REQUESTS, "Too many requests."));
         }
         let fits = |part: &str| (1..=MAX_KEY_BYTES).contains(&part.len()) && !part.contains('/');
-        let Some((namespace, key)) = path.split_once('/').filter(|(namespace, key)| fits(namespace) && fits(key)) else {
+        let Some((namespace, key)) =
+            path.split_once('/').filter(|(namespace, key)| fits(namespace) && fits(key))
+        else {
             return Err((StatusCode::BAD_REQUEST, "Give a namespace and a key."));
         };
         let (key, attributes) = ((namespace.to_owned(), key.to_owned()), &mut server.attributes);
-        let room = body.len() <= MAX_VALUE_BYTES && (attributes.len() < MAX_ATTRIBUTES || attributes.contains_key(&key));
+        let room = body.len() <= MAX_VALUE_BYTES
+            && (attributes.len() < MAX_ATTRIBUTES || attributes.contains_key(&key));
         match (method.as_str(), std::str::from_utf8(body)) {
             ("GET", _) => attributes.get(&key).cloned().map_or(NOT_FOUND, Ok),
             ("DELETE", _) => attributes.remove(&key).map_or(NOT_FOUND, |_| Ok(String::new())),
@@ -174,15 +183,22 @@ impl Call<'_> {
         let mut reply = json!({"kind": "compute#guestAttributes", "selfLink": link});
         let wanted = variable.as_deref().or(path.as_deref()).unwrap_or_default();
         let (namespace, key) = wanted.split_once('/').unwrap_or((wanted, ""));
-        let mut found = server.attributes.iter().filter(|((its_namespace, its_key), _)| {
-            (wanted.is_empty() || its_namespace == namespace) && (key.is_empty() && variable.is_none() || its_key == key)
-        }).peekable();
+        let mut found = server
+            .attributes
+            .iter()
+            .filter(|((its_namespace, its_key), _)| {
+                (wanted.is_empty() || its_namespace == namespace)
+                    && (key.is_empty() && variable.is_none() || its_key == key)
+            })
+            .peekable();
         let first = found.peek().ok_or_else(missing)?.1;
         if variable.is_some() {
             (reply["variableKey"], reply["variableValue"]) = (json!(wanted), json!(first));
         } else {
-            let found = found.map(|((namespace, key), value)| json!({"namespace": namespace, "key": key, "value": value}));
-            (reply["queryPath"], reply["queryValue"]) = (json!(wanted), json!({"items": Value::from_iter(found)}));
+            let found = found
+                .map(|((namespace, key), value)| json!({"namespace": namespace, "key": key, "value": value}));
+            (reply["queryPath"], reply["queryValue"]) =
+                (json!(wanted), json!({"items": Value::from_iter(found)}));
         }
         Ok(reply)
     }
@@ -190,7 +206,8 @@ impl Call<'_> {
 
 impl Server {
     fn items<'a>(&'a self, vm: &'a Vm<Payload>) -> BTreeMap<&'a str, &'a str> {
-        let pair = |item: &'a Value| Some((item["key"].as_str()?, item["value"].as_str().unwrap_or_default()));
+        let pair =
+            |item: &'a Value| Some((item["key"].as_str()?, item["value"].as_str().unwrap_or_default()));
         let first = items(&vm.payload["properties"]["metadata"]["items"]).iter().filter_map(pair);
         first.chain(self.items.iter().map(|(key, value)| (key.as_str(), value.as_str()))).collect()
     }

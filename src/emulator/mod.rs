@@ -4,11 +4,9 @@
 
 mod buckets;
 mod call;
-mod download;
-mod metadata;
-mod storage;
 mod cloud;
 mod control;
+mod download;
 mod errors;
 mod filter;
 mod front;
@@ -17,12 +15,14 @@ mod instances;
 mod interference;
 mod listing;
 mod mask;
+mod metadata;
 mod operations;
 mod policies;
 mod properties;
 mod reservations;
 mod routes;
 mod shapes;
+mod storage;
 mod templates;
 mod vm_view;
 mod wire;
@@ -57,7 +57,6 @@ pub struct TemplateSeed {
 pub struct Config {
     pub cloud: CloudFile,
     pub templates: Vec<TemplateSeed>,
-    pub buckets: Vec<BucketSeed>,
     /// Keep each call's request and reply for `GET /emulator/exchanges`.
     pub record: bool,
 }
@@ -77,7 +76,17 @@ pub async fn serve(
     config: Config,
     guests: Option<UnboundedSender<Guest>>,
 ) -> anyhow::Result<()> {
-    let buckets = buckets::Buckets::seeded(&config.buckets)?;
+    serve_with_buckets(listener, config, guests, &[]).await
+}
+
+/// Reads the buckets' files for their checksums before it answers the first call.
+pub async fn serve_with_buckets(
+    listener: TcpListener,
+    config: Config,
+    guests: Option<UnboundedSender<Guest>>,
+    buckets: &[BucketSeed],
+) -> anyhow::Result<()> {
+    let buckets = buckets::Buckets::seeded(buckets)?;
     let front = Arc::new(front::Front::new(cloud::Cloud::new(&config, guests)?, buckets, config.record));
     // Otherwise a small body waits 40 ms behind its headers.
     let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));

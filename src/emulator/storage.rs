@@ -35,7 +35,8 @@ pub fn serves(path: &str) -> bool {
 }
 
 pub fn answer(front: &Arc<Front>, arrived: Time, request: &Parts, body: Bytes) -> Response {
-    let response = route(front, request, body).unwrap_or_else(|problem| json_text(problem.status, problem.body().to_string()));
+    let response = route(front, request, body)
+        .unwrap_or_else(|problem| json_text(problem.status, problem.body().to_string()));
     front.log(arrived, request, response.status().as_u16());
     response
 }
@@ -61,7 +62,9 @@ fn route(front: &Arc<Front>, request: &Parts, body: Bytes) -> Result<Response, P
             inner.buckets.by_name.insert(name.into(), Bucket::default());
             bucket_view(name)
         }
-        ("GET", "", ["b", bucket]) => call.bucket(inner, bucket, "buckets.get").map(|_| bucket_view(bucket))?,
+        ("GET", "", ["b", bucket]) => {
+            call.bucket(inner, bucket, "buckets.get").map(|_| bucket_view(bucket))?
+        }
         ("GET", "", ["b", bucket, "o"]) => {
             inner.buckets.counts.listings += 1;
             call.list(bucket, call.bucket(inner, bucket, "objects.list")?)?
@@ -79,7 +82,9 @@ fn route(front: &Arc<Front>, request: &Parts, body: Bytes) -> Result<Response, P
             inner.buckets.by_name.get_mut(*bucket).and_then(|bucket| bucket.objects.remove(*name));
             return Ok(StatusCode::NO_CONTENT.into_response());
         }
-        _ => return Err(Problem::new(404, "notFound", format!("The emulator does not serve {method} {path}"))),
+        _ => {
+            return Err(Problem::new(404, "notFound", format!("The emulator does not serve {method} {path}")));
+        }
     };
     if let Some(mask) = call.parameter("fields").map(Mask::parse).transpose()? {
         mask.trim(&mut reply);
@@ -101,13 +106,16 @@ impl Call<'_> {
     }
 
     fn number(&self, key: &str) -> Result<Option<i64>, Problem> {
-        self.parameter(key).map(|text| text.parse().map_err(|_| Problem::invalid(key, text, "Must be a number."))).transpose()
+        self.parameter(key)
+            .map(|text| text.parse().map_err(|_| Problem::invalid(key, text, "Must be a number.")))
+            .transpose()
     }
 
     fn bucket<'a>(&self, inner: &'a Inner, name: &str, permission: &str) -> Result<&'a Bucket, Problem> {
         let has_token = inner.has_token(self.request)?;
         let bucket = inner.buckets.by_name.get(name);
-        let bucket = bucket.ok_or_else(|| Problem::new(404, "notFound", "The specified bucket does not exist.".into()))?;
+        let bucket = bucket
+            .ok_or_else(|| Problem::new(404, "notFound", "The specified bucket does not exist.".into()))?;
         let refusal = format!("The caller does not have storage.{permission} access to the bucket {name}.");
         match bucket.access {
             Access::Public => Ok(bucket),
@@ -120,14 +128,20 @@ impl Call<'_> {
 
     fn object(&self, bucket: &Bucket, name: &str) -> Result<Arc<Object>, Problem> {
         let wanted = self.number("generation")?;
-        let object = bucket.objects.get(name).filter(|object| wanted.is_none_or(|wanted| wanted == object.generation));
-        let object = object.ok_or_else(|| Problem::new(404, "notFound", format!("No such object: {name}")))?;
+        let object =
+            bucket.objects.get(name).filter(|object| wanted.is_none_or(|wanted| wanted == object.generation));
+        let object =
+            object.ok_or_else(|| Problem::new(404, "notFound", format!("No such object: {name}")))?;
         self.check_generation(object.generation).map(|()| object.clone())
     }
 
     fn check_generation(&self, generation: i64) -> Result<(), Problem> {
         if self.number("ifGenerationMatch")?.is_some_and(|wanted| wanted != generation) {
-            return Err(Problem::new(412, "conditionNotMet", "A precondition that you gave did not hold.".into()));
+            return Err(Problem::new(
+                412,
+                "conditionNotMet",
+                "A precondition that you gave did not hold.".into(),
+            ));
         }
         Ok(())
     }
@@ -153,7 +167,8 @@ impl Call<'_> {
         let decode = |token| String::from_utf8(BASE64_URL_SAFE_NO_PAD.decode(token).ok()?).ok();
         let from = self.parameter("pageToken").map_or(Some(prefix.to_owned()), decode);
         let from = from.ok_or_else(|| invalid("The page token is not valid."))?;
-        let (mut reply, mut items, mut prefixes) = (json!({"kind": "storage#objects"}), Vec::new(), Vec::new());
+        let (mut reply, mut items, mut prefixes) =
+            (json!({"kind": "storage#objects"}), Vec::new(), Vec::new());
         let objects = bucket.objects.range::<str, _>((Bound::Included(&*from), Bound::Unbounded));
         for (key, object) in objects.take_while(|(key, _)| key.starts_with(prefix)) {
             let folder_end = |mark: &str| Some(prefix.len() + key[prefix.len()..].find(mark)? + mark.len());
@@ -179,7 +194,8 @@ impl Call<'_> {
 
     /// Like a composite object, it has no MD5.
     fn view(&self, bucket: &str, name: &str, object: &Object) -> Value {
-        let host = self.request.headers.get(header::HOST).and_then(|host| host.to_str().ok()).unwrap_or_default();
+        let host =
+            self.request.headers.get(header::HOST).and_then(|host| host.to_str().ok()).unwrap_or_default();
         let (escaped, generation) = (utf8_percent_encode(name, NON_ALPHANUMERIC), object.generation);
         let mut view = json!({
             "kind": "storage#object",

@@ -34,7 +34,10 @@ pub struct Dataset {
 #[serde(into = "String", try_from = "String")]
 pub enum Source {
     /// `prefix` is empty or ends in `/`.
-    Bucket { bucket: String, prefix: String },
+    Bucket {
+        bucket: String,
+        prefix: String,
+    },
     Directory(PathBuf),
 }
 
@@ -156,7 +159,9 @@ pub(super) fn read(pool: &mut Pool, table: &mut Table<'_>) {
         data_dir: table.get("data_dir").and_then(|value| read_data_dir(&value)).unwrap_or(defaults.data_dir),
         local_ssd: table.flag("local_ssd").unwrap_or(defaults.local_ssd),
         parallelism: table.count("parallelism", 1..=MAX_PARALLELISM).unwrap_or(defaults.parallelism),
-        stagger: table.span("stagger", Span::ZERO, stage_timeout / 2).unwrap_or(stagger.min(stage_timeout / 2)),
+        stagger: table
+            .span("stagger", Span::ZERO, stage_timeout / 2)
+            .unwrap_or(stagger.min(stage_timeout / 2)),
         stage_timeout,
         tmpdisk_gib: table.get("tmpdisk").and_then(|value| read_tmpdisk(&value, pool)),
         preempt_signal: table.get("preempt_signal").and_then(|value| {
@@ -257,8 +262,14 @@ mod tests {
         .unwrap();
         let sources: Vec<_> = read.datasets.iter().map(|dataset| dataset.source.to_string()).collect();
         assert_eq!(sources, ["gs://lab/m/", "/nfs/b"]);
-        assert_eq!((read.agent.tmpdisk_gib, read.agent.preempt_signal.as_deref()), (Some(2048), Some("USR1")));
-        assert_eq!((read.agent.stagger, read.staging_allowance()), (Span::from_secs(10), Span::from_hours(1)));
+        assert_eq!(
+            (read.agent.tmpdisk_gib, read.agent.preempt_signal.as_deref()),
+            (Some(2048), Some("USR1"))
+        );
+        assert_eq!(
+            (read.agent.stagger, read.staging_allowance()),
+            (Span::from_secs(10), Span::from_hours(1))
+        );
         let plain = pool("agent.tmpdisk = true").unwrap();
         assert_eq!((plain.agent.tmpdisk_gib, plain.staging_allowance()), (Some(3650), Span::ZERO));
     }

@@ -39,7 +39,9 @@ impl Pass {
         let (again, headers) = (request.try_clone(), self.headers(None).await?);
         let reply = request.headers(headers.clone()).send().await.map_err(unreachable)?;
         match again.filter(|_| reply.status() == StatusCode::UNAUTHORIZED) {
-            Some(again) => again.headers(self.headers(Some(&headers)).await?).send().await.map_err(unreachable),
+            Some(again) => {
+                again.headers(self.headers(Some(&headers)).await?).send().await.map_err(unreachable)
+            }
             None => Ok(reply),
         }
     }
@@ -47,7 +49,9 @@ impl Pass {
     async fn headers(&self, refused: Option<&HeaderMap>) -> Result<HeaderMap> {
         let mut held = self.held.lock().await;
         match &*held {
-            Some((headers, until)) if Instant::now() < *until && refused != Some(headers) => Ok(headers.clone()),
+            Some((headers, until)) if Instant::now() < *until && refused != Some(headers) => {
+                Ok(headers.clone())
+            }
             _ => {
                 let (headers, life) = self.fetch().await?;
                 Ok(held.insert((headers, Instant::now() + life.min(LONGEST_USE))).0.clone())
@@ -69,12 +73,16 @@ impl Pass {
                 let bearer = HeaderValue::try_from(format!("Bearer {}", token.access_token));
                 let mut bearer = bearer.map_err(|_| none("it is not text"))?;
                 bearer.set_sensitive(true);
-                Ok((HeaderMap::from_iter([(AUTHORIZATION, bearer)]), Duration::from_secs(token.expires_in / 2)))
+                Ok((
+                    HeaderMap::from_iter([(AUTHORIZATION, bearer)]),
+                    Duration::from_secs(token.expires_in / 2),
+                ))
             }
             Access::Default => {
                 // The cause is left out: a parser's message may quote the key file.
                 let credentials = Builder::default().build().map_err(|_| none("the key file is unusable"))?;
-                match tokio::time::timeout(TOKEN_TIMEOUT, credentials.headers(http::Extensions::new())).await {
+                match tokio::time::timeout(TOKEN_TIMEOUT, credentials.headers(http::Extensions::new())).await
+                {
                     Ok(Ok(CacheableResource::New { data, .. })) => Ok((data, LONGEST_USE)),
                     Ok(Err(error)) => Err(none(&chain(&error))),
                     Ok(Ok(CacheableResource::NotModified)) | Err(_) => Err(none("no answer")),

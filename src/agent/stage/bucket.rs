@@ -51,7 +51,13 @@ struct Object {
 }
 
 impl Bucket {
-    pub fn new(name: &str, prefix: &str, endpoint: &str, access: &Access, patience: Duration) -> Result<Bucket> {
+    pub fn new(
+        name: &str,
+        prefix: &str,
+        endpoint: &str,
+        access: &Access,
+        patience: Duration,
+    ) -> Result<Bucket> {
         let http = match access {
             Access::Vm(metadata) => metadata.http.clone(),
             Access::Anonymous | Access::Default => Http::new()?,
@@ -93,7 +99,8 @@ impl Bucket {
     async fn page(&self, token: Option<&str>) -> Result<Page> {
         let mut retry = Retry::new(self.patience);
         loop {
-            let request = self.client.get(&self.objects_url).query(&[("prefix", &*self.prefix), ("fields", FIELDS)]);
+            let request =
+                self.client.get(&self.objects_url).query(&[("prefix", &*self.prefix), ("fields", FIELDS)]);
             let request = request.query(&[("pageToken", token)]);
             match async { http::body(self.send(request, None).await?, MAX_PAGE_BYTES).await }.await {
                 Ok(bytes) => return serde_json::from_slice(&bytes).map_err(|error| self.garbled(error)),
@@ -195,13 +202,13 @@ impl Bucket {
             return Ok(reply);
         }
         let body = reply.chunk().await.ok().flatten().filter(|body| body.len() <= MAX_ERROR_BYTES);
-        let body: serde_json::Value = body.and_then(|body| serde_json::from_slice(&body).ok()).unwrap_or_default();
+        let body: serde_json::Value =
+            body.and_then(|body| serde_json::from_slice(&body).ok()).unwrap_or_default();
         let said = body["error"]["message"].as_str().unwrap_or_default();
         let place = format!("gs://{}/{}", self.name, object.unwrap_or(&self.prefix).escape_debug());
         Err(match (status.as_u16(), object) {
-            (404, None) => {
-                Cause::MissingSource.because(format!("the bucket {} does not exist; check its name", self.name))
-            }
+            (404, None) => Cause::MissingSource
+                .because(format!("the bucket {} does not exist; check its name", self.name)),
             (404 | 412 | 416, Some(object)) => self.changed(object),
             (401 | 403, _) => Cause::Denied.because(format!(
                 "reading {place} was denied; grant the account roles/storage.objectViewer on the bucket, \
@@ -213,7 +220,8 @@ impl Bucket {
     }
 
     fn changed(&self, object: &str) -> Fault {
-        let message = format!("{object:?} in {} changed while it was staged; stage it when it is at rest", self.name);
+        let message =
+            format!("{object:?} in {} changed while it was staged; stage it when it is at rest", self.name);
         Cause::SourceChanged.because(message)
     }
 

@@ -101,7 +101,8 @@ fn describe(path: PathBuf, kind: Kind, facts: &Metadata) -> Entry {
     if kind == Kind::Directory {
         return Entry { mode: mode | 0o700, group, ..Entry::directory(path) };
     }
-    let modified_ns = facts.mtime().checked_mul(1_000_000_000).and_then(|ns| ns.checked_add(facts.mtime_nsec()));
+    let modified_ns =
+        facts.mtime().checked_mul(1_000_000_000).and_then(|ns| ns.checked_add(facts.mtime_nsec()));
     let size = if kind == Kind::File { facts.len() } else { 0 };
     Entry { path, kind, size, stamp: stamp(facts), crc: None, mode: mode | 0o400, group, modified_ns }
 }
@@ -120,9 +121,8 @@ fn unreadable(path: &Path, error: &io::Error) -> Fault {
         io::ErrorKind::NotFound | io::ErrorKind::UnexpectedEof | io::ErrorKind::StaleNetworkFileHandle => {
             changed(path)
         }
-        io::ErrorKind::PermissionDenied => Cause::Denied.because(format!(
-            "reading {path:?} was denied; make it readable (NFS may treat root as nobody)"
-        )),
+        io::ErrorKind::PermissionDenied => Cause::Denied
+            .because(format!("reading {path:?} was denied; make it readable (NFS may treat root as nobody)")),
         _ => Cause::Unreachable.because(format!("cannot read {path:?}: {error}")),
     }
 }

@@ -127,7 +127,8 @@ impl Manifest {
 
     /// The start and checksum of each finished chunk of an unfinished file, in order.
     pub fn chunks(&self, id: i64) -> Result<Vec<(u64, u32)>> {
-        let mut statement = self.0.prepare_cached("SELECT start, crc FROM chunks WHERE entry = ? ORDER BY 1")?;
+        let mut statement =
+            self.0.prepare_cached("SELECT start, crc FROM chunks WHERE entry = ? ORDER BY 1")?;
         let rows = statement.query_map([id], |row| Ok((row.get::<_, i64>(0)? as u64, row.get(1)?)))?;
         Ok(rows.collect::<rusqlite::Result<_>>()?)
     }

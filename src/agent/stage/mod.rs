@@ -209,7 +209,8 @@ fn build(
         };
         let result: Result<Outcome> = attempt();
         match result {
-            Err(fault) if attempts < ATTEMPTS && matches!(fault.cause, Cause::Checksum | Cause::SourceChanged) => {}
+            Err(fault)
+                if attempts < ATTEMPTS && matches!(fault.cause, Cause::Checksum | Cause::SourceChanged) => {}
             result => return result,
         }
     }

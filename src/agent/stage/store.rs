@@ -131,7 +131,9 @@ impl Store {
             pins.iter().filter_map(|pin| number(&fs::read_link(pin).ok()?)).collect()
         };
         let mut versions = files::children(&self.home)?.into_iter().filter_map(|path| number(&path));
-        versions.try_for_each(|old| if old < current && !pinned.contains(&old) { self.discard(old) } else { Ok(()) })
+        versions.try_for_each(|old| {
+            if old < current && !pinned.contains(&old) { self.discard(old) } else { Ok(()) }
+        })
     }
 }
 

@@ -120,7 +120,9 @@ impl Queue<'_> {
             let Some(last) = page.last() else { break };
             self.last_id = last.id;
             manifest.together(|| {
-                for row in page.into_iter().filter(|row| row.entry.kind != Kind::Directory && row.stored.is_none()) {
+                for row in
+                    page.into_iter().filter(|row| row.entry.kind != Kind::Directory && row.stored.is_none())
+                {
                     if let Some((base, stored)) = base.zip(plan::reusable(base, &row.entry)?) {
                         let path = tree.join(&row.entry.path);
                         files::remove(&path)?;
@@ -160,12 +162,13 @@ impl Queue<'_> {
     fn record(&mut self, done: Done) -> Result<()> {
         let manifest = &self.work.manifest;
         match done {
-            Done::Whole(files) => {
-                manifest.together(|| files.iter().try_for_each(|&(id, stored)| manifest.set_stored(id, Some(stored))))
-            }
+            Done::Whole(files) => manifest.together(|| {
+                files.iter().try_for_each(|&(id, stored)| manifest.set_stored(id, Some(stored)))
+            }),
             Done::Chunk(large, start, crc) => {
                 manifest.add_chunk(large.row.id, start, crc)?;
-                let missing = self.missing.entry(large.row.id).and_modify(|missing| *missing -= 1).or_default();
+                let missing =
+                    self.missing.entry(large.row.id).and_modify(|missing| *missing -= 1).or_default();
                 if *missing > 0 {
                     return Ok(());
                 }
@@ -206,7 +209,9 @@ impl Workers<'_> {
                 Some(Task::Chunk(large, start)) => {
                     let (entry, mut output) = (&large.row.entry, Output::new(&large.file, start));
                     let range = (start, entry.size.min(start + CHUNK_BYTES));
-                    self.read(entry, range, &mut buffer, &mut |bytes| output.write_all(bytes).at(&entry.path))?;
+                    self.read(entry, range, &mut buffer, &mut |bytes| {
+                        output.write_all(bytes).at(&entry.path)
+                    })?;
                     let crc = output.crc;
                     Done::Chunk(large, start, crc)
                 }
@@ -319,7 +324,9 @@ fn check(entry: &Entry, crc: u32) -> Result<()> {
 fn create(path: &Path) -> Result<File> {
     let new = || File::options().write(true).create_new(true).mode(0o600).open(path);
     match new() {
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => files::remove(path).and_then(|()| new().at(path)),
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+            files::remove(path).and_then(|()| new().at(path))
+        }
         created => created.at(path),
     }
 }

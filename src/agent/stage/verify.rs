@@ -68,7 +68,9 @@ fn is_sound(tree: &Path, row: &Row) -> bool {
     match (row.entry.kind, row.stored) {
         (Kind::Directory, _) => found.is_dir(),
         (_, None) => false,
-        (Kind::Link, Some(stored)) => fs::read_link(&path).is_ok_and(|target| link_summary(&target) == stored),
+        (Kind::Link, Some(stored)) => {
+            fs::read_link(&path).is_ok_and(|target| link_summary(&target) == stored)
+        }
         (Kind::File | Kind::Gzip, Some(Stored { size, crc })) => {
             found.is_file() && found.len() == size && file_crc(&path, size) == Some(crc)
         }
