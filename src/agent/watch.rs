@@ -23,6 +23,9 @@ const SLURM_TIMEOUT: Duration = Duration::from_secs(20);
 const SIGNAL_TRIES: u32 = 3;
 const DRAIN_REASON: &str = "ebbtide-agent: staging lost data again";
 
+/// What one thread does, given the node, its metadata server and its name.
+type Duty = Box<dyn FnOnce(&Node, &Metadata, &str) + Send>;
+
 impl Node {
     /// Runs until it is killed. SIGHUP refreshes every dataset.
     pub fn watch(self) -> Result<Infallible> {
@@ -32,7 +35,7 @@ impl Node {
         let name = node.name(&metadata)?;
         // One waiting order stands for any number.
         let (order, orders) = mpsc::sync_channel(1);
-        let spawn = |work: Box<dyn FnOnce(&Node, &Metadata, &str) + Send>| {
+        let spawn = |work: Duty| {
             let (node, metadata, name) = (node.clone(), metadata.clone(), name.clone());
             std::thread::spawn(move || work(&node, &metadata, &name));
         };

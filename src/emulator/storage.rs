@@ -83,7 +83,11 @@ fn route(front: &Arc<Front>, request: &Parts, body: Bytes) -> Result<Response, P
             return Ok(StatusCode::NO_CONTENT.into_response());
         }
         _ => {
-            return Err(Problem::new(404, "notFound", format!("The emulator does not serve {method} {path}")));
+            return Err(Problem::new(
+                404,
+                "notFound",
+                format!("The emulator does not serve {method} {path}"),
+            ));
         }
     };
     if let Some(mask) = call.parameter("fields").map(Mask::parse).transpose()? {

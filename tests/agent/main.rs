@@ -1,0 +1,8 @@
+//! The node side, through the real program. Every server that it calls is one that the test started.
+
+mod boot;
+mod disks;
+mod harness;
+mod outside;
+mod staging;
+mod storage;
