@@ -5,4 +5,5 @@ mod disks;
 mod harness;
 mod outside;
 mod staging;
+mod startup;
 mod storage;

@@ -36,8 +36,9 @@ fn staging_works_against_gcp_storage_emulator() {
         let mut command = lab.ebbtide(&["stage", "gs://lab/set/", "out", "--json"]);
         serde_json::from_str(&succeed(command.env("STORAGE_EMULATOR_HOST", &url))).unwrap()
     };
-    let mut files = tree(&[("a/b/c é", 1000), ("big", (16 << 20) + 5), ("empty", 0), ("small", 1)]);
-    assert_eq!(stage(&files)["files"], 4);
+    // It cannot take an empty upload, so only our own emulator serves empty objects.
+    let mut files = tree(&[("a/b/c é", 1000), ("big", (16 << 20) + 5), ("small", 1)]);
+    assert_eq!(stage(&files)["files"], 3);
     assert_holds(&lab.path("out"), &files);
     let change = tree(&[("small", 2)]);
     assert_eq!(stage(&change)["fetched_bytes"], 2);
