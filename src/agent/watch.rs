@@ -21,7 +21,7 @@ const TICK: Duration = Duration::from_secs(1);
 const RESTAGE_PAUSE: Duration = Duration::from_secs(60);
 const SLURM_TIMEOUT: Duration = Duration::from_secs(20);
 const SIGNAL_TRIES: u32 = 3;
-const DRAIN_REASON: &str = "ebbtide-agent: staging lost data again";
+const DRAIN_REASON: &str = "ebbtide-agent: a dataset is missing";
 
 /// What one thread does, given the node, its metadata server and its name.
 type Duty = Box<dyn FnOnce(&Node, &Metadata, &str) + Send>;
