@@ -5,9 +5,11 @@
 mod agent;
 mod check;
 mod events;
+mod faults;
 mod operate;
 mod output;
 mod run;
+mod simulate;
 mod slurm_conf;
 mod stage;
 mod status;
@@ -48,6 +50,8 @@ enum Command {
     Breaker(operate::Breaker),
     Agent(agent::Agent),
     Stage(stage::Stage),
+    Simulate(simulate::Simulate),
+    Faults(faults::Faults),
     Sandbox(run::Sandbox),
     Emulate(run::Emulate),
     #[command(hide = true)]
@@ -68,6 +72,8 @@ pub fn main() -> ExitCode {
         Command::Breaker(command) => command.run(policy),
         Command::Agent(command) => command.run(),
         Command::Stage(command) => command.run(),
+        Command::Simulate(command) => command.run(policy),
+        Command::Faults(command) => command.run(),
         Command::Sandbox(command) => command.run(policy),
         Command::Emulate(command) => command.run(policy),
         Command::SandboxSupervisor(command) => command.run(),
