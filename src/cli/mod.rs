@@ -2,6 +2,7 @@
 //!
 //! Exit codes: 0 done, 1 failed, 2 bad usage or input. With `--json`, standard output holds only the JSON.
 
+mod agent;
 mod check;
 mod events;
 mod faults;
@@ -10,6 +11,7 @@ mod output;
 mod run;
 mod simulate;
 mod slurm_conf;
+mod stage;
 mod status;
 mod why;
 
@@ -46,6 +48,8 @@ enum Command {
     Events(events::Events),
     Reload(operate::Reload),
     Breaker(operate::Breaker),
+    Agent(agent::Agent),
+    Stage(stage::Stage),
     Simulate(simulate::Simulate),
     Faults(faults::Faults),
     Sandbox(run::Sandbox),
@@ -66,6 +70,8 @@ pub fn main() -> ExitCode {
         Command::Events(command) => command.run(policy),
         Command::Reload(command) => command.run(policy),
         Command::Breaker(command) => command.run(policy),
+        Command::Agent(command) => command.run(),
+        Command::Stage(command) => command.run(),
         Command::Simulate(command) => command.run(policy),
         Command::Faults(command) => command.run(),
         Command::Sandbox(command) => command.run(policy),

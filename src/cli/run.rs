@@ -119,6 +119,9 @@ pub struct Emulate {
     /// The emulated cloud's timings, stock, reservations and events
     #[arg(long, value_name = "FILE")]
     cloud: Option<PathBuf>,
+    /// Serve a directory as a Cloud Storage bucket; may be repeated
+    #[arg(long, value_name = "NAME=DIR")]
+    bucket: Vec<emulator::BucketSeed>,
     /// Keep each API request and reply, for /emulator/exchanges
     #[arg(long)]
     record: bool,
@@ -138,7 +141,7 @@ impl Emulate {
                 (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
             super::output::text(&format!("http://{}", listener.local_addr()?))?;
             tokio::select! {
-                result = emulator::serve(listener, config, None) => result?,
+                result = emulator::serve_with_buckets(listener, config, None, &self.bucket) => result?,
                 _ = terminate.recv() => {}
                 _ = interrupt.recv() => {}
             }

@@ -2,9 +2,11 @@
 //!
 //! It is written from Google's API description and shares no wire type with the client.
 
+mod buckets;
 mod call;
 mod cloud;
 mod control;
+mod download;
 mod errors;
 mod filter;
 mod front;
@@ -13,12 +15,14 @@ mod instances;
 mod interference;
 mod listing;
 mod mask;
+mod metadata;
 mod operations;
 mod policies;
 mod properties;
 mod reservations;
 mod routes;
 mod shapes;
+mod storage;
 mod templates;
 mod vm_view;
 mod wire;
@@ -27,8 +31,11 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use anyhow::Context;
+use axum::serve::ListenerExt;
 use tokio::net::TcpListener;
 use tokio::sync::mpsc::UnboundedSender;
+
+pub use buckets::BucketSeed;
 
 use crate::machines::Machine;
 use crate::time::Time;
@@ -69,7 +76,20 @@ pub async fn serve(
     config: Config,
     guests: Option<UnboundedSender<Guest>>,
 ) -> anyhow::Result<()> {
-    let front = Arc::new(front::Front::new(cloud::Cloud::new(&config, guests)?, config.record));
+    serve_with_buckets(listener, config, guests, &[]).await
+}
+
+/// Reads the buckets' files for their checksums before it answers the first call.
+pub async fn serve_with_buckets(
+    listener: TcpListener,
+    config: Config,
+    guests: Option<UnboundedSender<Guest>>,
+    buckets: &[BucketSeed],
+) -> anyhow::Result<()> {
+    let buckets = buckets::Buckets::seeded(buckets)?;
+    let front = Arc::new(front::Front::new(cloud::Cloud::new(&config, guests)?, buckets, config.record));
+    // Otherwise a small body waits 40 ms behind its headers.
+    let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
     let router = axum::Router::new().fallback(front::handle).with_state(front.clone());
     tokio::select! {
         served = axum::serve(listener, router) => served.context("the emulator stopped serving"),
