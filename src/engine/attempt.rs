@@ -178,15 +178,15 @@ impl Engine {
     pub(super) fn watch_attempt(&mut self, demand: &mut Demand, serial: Serial) {
         let attempt = &self.attempts[&serial];
         let Some(until) = attempt.queue_until.filter(|_| attempt.withdrawn.is_none()) else { return };
-        let abandoned = attempt.open.nodes.iter().any(|id| {
-            let node = &self.nodes[*id];
-            node.demand != Some(demand.id) && node.vm.is_none()
-        });
-        let (outcome, why) = if abandoned {
-            (Outcome::Cancelled, "no job waits for it any more")
-        } else if demand.nodes.is_empty() || demand.nodes.iter().any(|id| self.nodes[*id].live_vm().is_some())
-        {
+        let granted =
+            attempt.open.nodes.iter().any(|id| {
+                self.nodes[*id].vm.as_ref().is_some_and(|vm| vm.fact.capacity == Capacity::FlexStart)
+            });
+        let abandoned = attempt.open.nodes.iter().any(|id| self.nodes[*id].demand != Some(demand.id));
+        let (outcome, why) = if granted {
             return;
+        } else if abandoned {
+            (Outcome::Cancelled, "no job waits for it any more")
         } else if self.demand_due(demand, until) {
             (Outcome::Timeout, "the rung's wait is over")
         } else if self.reserved_capacity_is_ready(demand) {

@@ -4,9 +4,11 @@ use std::net::Ipv4Addr;
 
 use super::event::{Power, VmFact};
 use super::fleet::{NodeId, ZoneId};
+use super::node::Phase;
 use super::record::{StopReason, What};
 use super::vm::delete_pause;
 use super::{Engine, Timer};
+use crate::cloud::VmStatus;
 use crate::time::Time;
 
 #[derive(Debug)]
@@ -38,6 +40,10 @@ impl Engine {
         !self.duplicates.is_empty() && self.duplicates_of(id).next().is_some()
     }
 
+    pub(super) fn has_undecided_duplicate(&self, id: NodeId) -> bool {
+        !self.duplicates.is_empty() && self.duplicates_of(id).any(|other| other.state == State::Undecided)
+    }
+
     /// Slurm has `address` for the node.
     pub(super) fn choose_between_duplicates(&mut self, id: NodeId, address: Option<Ipv4Addr>) {
         if !self.has_duplicate(id) || !self.reading_is_fresh {
@@ -52,16 +58,19 @@ impl Engine {
             self.duplicates.remove(&(id, loser.zone));
             let node = &self.nodes[id];
             let in_use = node.view.power == Power::On && address.is_some() && loser.address == address;
-            match node.vm.as_ref().map(|vm| vm.fact) {
-                None => continue,
-                Some(tracked) if in_use && node.live_vm().is_some() => {
+            let tracked = node.vm.as_ref().map(|vm| (vm.fact, vm.phase));
+            self.touch(id);
+            match tracked {
+                // The other is on its way out; the next listing adopts this one.
+                None | Some((_, Phase::Deleting(_))) => continue,
+                Some((tracked, phase))
+                    if loser.status != VmStatus::Stopped && (in_use || phase == Phase::Stopped) =>
+                {
                     self.detach(id);
                     self.attach(loser, false);
                     loser = tracked;
                 }
-                // The other is on its way out; the next listing adopts this one.
-                Some(_) if node.live_vm().is_none() => continue,
-                Some(tracked) => self.out.addresses.push((id, tracked.address)),
+                Some((tracked, _)) => self.out.addresses.push((id, tracked.address)),
             }
             self.record(id, What::Delete(StopReason::Duplicate));
             let doomed = Duplicate { fact: loser, state: State::DeleteAt(self.now), failures: 0 };

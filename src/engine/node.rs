@@ -67,6 +67,7 @@ pub(super) struct Node {
     pub asked: Option<(Discriminant<Command>, Time)>,
     /// Someone else's drain, to be put back if a suspension clears it.
     pub kept_drain: Option<NoteId>,
+    pub restored_at: Time,
 }
 index_by!(NodeId, Node);
 
@@ -82,6 +83,8 @@ pub(super) struct Vm {
     pub fact: VmFact,
     pub phase: Phase,
     pub registered: bool,
+    /// It has been seen stopped since its node was last failed.
+    pub seen_stopped: bool,
     /// It serves only the job that it was made for.
     pub single_use: bool,
     pub used: bool,
@@ -150,6 +153,7 @@ impl Node {
             failing: None,
             asked: None,
             kept_drain: None,
+            restored_at: Time::LONG_AGO,
         }
     }
 
@@ -160,6 +164,17 @@ impl Node {
     /// Its VM, unless that has stopped or is being deleted.
     pub fn live_vm(&self) -> Option<&Vm> {
         self.vm.as_ref().filter(|vm| !matches!(vm.phase, Phase::Stopped | Phase::Deleting(_)))
+    }
+}
+
+impl Vm {
+    /// Whether a slurmd may yet start on it. Host maintenance stops a VM and starts it again.
+    pub fn may_boot(&self) -> bool {
+        match self.phase {
+            Phase::Stopped => true,
+            Phase::Deleting(deletion) if deletion.failures > 0 => true,
+            _ => !self.registered,
+        }
     }
 }
 

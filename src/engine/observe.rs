@@ -73,9 +73,14 @@ impl Engine {
             // A drain that ends with a suspension was not lifted by a person.
             Mark::None => {
                 let suspended = matches!(view.power, Power::PoweringDown | Power::Off);
-                let was_marked_and_off =
-                    old.mark != Mark::None && matches!(old.power, Power::PoweringDown | Power::Off);
-                node.kept_drain.filter(|_| suspended && !was_marked_and_off)
+                let suspended_again =
+                    old.stopping || (old.power, view.power) == (Power::Off, Power::PoweringDown);
+                let was_marked_and_off = old.mark != Mark::None
+                    && matches!(old.power, Power::PoweringDown | Power::Off)
+                    && !suspended_again;
+                // A job may take the node before the drain is back.
+                let not_restored_yet = old.mark == Mark::None && !first;
+                node.kept_drain.filter(|_| not_restored_yet || (suspended && !was_marked_and_off))
             }
         };
         self.memory_changed |= kept.is_some() || node.kept_drain.is_some();

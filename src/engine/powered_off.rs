@@ -6,7 +6,7 @@ use super::Engine;
 use super::action::Command;
 use super::event::{Mark, Power};
 use super::fleet::NodeId;
-use super::node::{Phase, Role};
+use super::node::{Phase, Role, Vm};
 use super::record::{Note, StopReason};
 
 /// How many good listings must show a VM before it is deleted as an orphan.
@@ -32,7 +32,8 @@ impl Engine {
         if node.attempt.is_some() {
             return false;
         }
-        let (view, registered, keep_until) = (node.view, vm.registered, vm.keep_until);
+        let (view, registered, keep_until, may_boot) =
+            (node.view, vm.registered, vm.keep_until, vm.may_boot());
         let stopped = vm.phase == Phase::Stopped;
         let timed_out = view.down && view.mark == Mark::Slurm;
         let known =
@@ -43,7 +44,7 @@ impl Engine {
         }
         let Some(reason) = known.or_else(|| self.orphan_verdict(id)) else { return false };
         // Slurm accepts a slurmd that turns up unasked, so a VM that may still boot goes behind a drain.
-        let harmless = registered || stopped || view.drain || view.power == Power::Unknown;
+        let harmless = !may_boot || view.drain || view.power == Power::Unknown;
         if harmless && self.due(id, keep_until) && self.confirmed(id) {
             self.delete(id, reason);
         }
@@ -70,12 +71,7 @@ impl Engine {
     fn review_availability(&mut self, id: NodeId, doomed: bool) {
         let node = &self.nodes[id];
         let view = node.view;
-        if let Some(note) = node.kept_drain {
-            let in_place = view.drain && matches!(view.mark, Mark::Admin(_) | Mark::Mismatch(_));
-            let needed = !view.down || node.vm.is_some() || !matches!(view.mark, Mark::Admin(_));
-            if !in_place && needed && self.ask(id, Command::RestoreDrain(note)) {
-                self.note(id, Note::DrainRestored, "suspending the node had cleared someone else's drain");
-            }
+        if node.kept_drain.is_some() {
             return;
         }
         if let Some(reason) = self.reason_to_close(id, doomed) {
@@ -106,7 +102,7 @@ impl Engine {
 
     fn reason_to_close(&mut self, id: NodeId, doomed: bool) -> Option<Arc<str>> {
         let node = &self.nodes[id];
-        let may_boot = node.vm.as_ref().is_some_and(|vm| !vm.registered && vm.phase != Phase::Stopped);
+        let may_boot = node.vm.as_ref().is_some_and(Vm::may_boot);
         if node.role == Role::Surplus {
             Some("the pool has shrunk; `ebbtide slurm-conf --apply` removes this node".into())
         } else if node.blocked {

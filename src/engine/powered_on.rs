@@ -64,10 +64,8 @@ impl Engine {
             Phase::Ready | Phase::Stopped | Phase::Deleting(_) => return,
         };
         (vm.phase, vm.registered, vm.orphan_since) = (Phase::Ready, true, None);
-        // It got there before the failure was sent, so a job may be running now.
-        if node.asked.is_none() {
-            node.failing = None;
-        }
+        // It got there before the failure did, so a job may be running now.
+        node.failing = None;
         let (pool, created_at) = (node.pool, vm.fact.created_at);
         if node.resumed_at > Time::LONG_AGO || node.job.is_some() {
             self.record(id, What::Registered { boot: now - since });
@@ -79,6 +77,12 @@ impl Engine {
         let node = &self.nodes[id];
         let view = node.view;
         let boot_timeout = self.pools[node.pool].config.boot_timeout;
+        // The VM may have started again, and brought its node back, or another VM may be the one in use.
+        let unsure = node.vm.as_ref().is_some_and(|vm| vm.phase == Phase::Stopped && !vm.seen_stopped);
+        if !view.down && (unsure || self.has_undecided_duplicate(id)) {
+            self.nodes[id].failing = None;
+            return;
+        }
         if node.failing.is_some() || (view.down && view.stopping) {
             return;
         }

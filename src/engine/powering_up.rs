@@ -144,6 +144,11 @@ impl Engine {
         if since < node.oldest_boot + BOOT_TIME_SLACK {
             // It may or may not be refused. After one more renewal it will be, so a reset harms no job.
             if self.renew(id) {
+                self.note(
+                    id,
+                    Note::Renewed,
+                    "its VM may be older than Slurm's resume request, and will be reset",
+                );
                 self.vm_mut(id).phase = Phase::Outdated;
             }
             return;

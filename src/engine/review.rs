@@ -4,7 +4,7 @@ use std::mem::{discriminant, take};
 use std::sync::Arc;
 
 use super::action::Command;
-use super::event::Power;
+use super::event::{Mark, Power};
 use super::fleet::NodeId;
 use super::record::{Note, StopReason, What};
 use super::{Engine, Timer};
@@ -51,11 +51,33 @@ impl Engine {
         if !matches!(view.power, Power::PoweringUp | Power::Requested) {
             self.forget_claim(id);
         }
+        self.restore_drain(id);
         match view.power {
             Power::Unknown | Power::Off | Power::PoweringDown => self.review_off(id),
             Power::Requested => {}
             Power::PoweringUp => self.review_powering_up(id),
             Power::On => self.review_on(id),
+        }
+    }
+
+    /// Has its own pace, so that it holds up nothing else that the node needs.
+    fn restore_drain(&mut self, id: NodeId) {
+        let node = &self.nodes[id];
+        let (view, Some(note)) = (node.view, node.kept_drain) else { return };
+        let missing = match view.power {
+            Power::Unknown => false,
+            Power::Off | Power::PoweringDown => {
+                let in_place = view.drain && matches!(view.mark, Mark::Admin(_) | Mark::Mismatch(_));
+                !in_place && (!view.down || node.vm.is_some() || !matches!(view.mark, Mark::Admin(_)))
+            }
+            Power::Requested | Power::PoweringUp | Power::On => view.mark == Mark::None,
+        };
+        if !missing {
+            self.nodes[id].restored_at = Time::LONG_AGO;
+        } else if self.due(id, node.restored_at + ASK_AGAIN_AFTER) && self.confirmed(id) {
+            self.nodes[id].restored_at = self.now;
+            self.note(id, Note::DrainRestored, "suspending the node had cleared someone else's drain");
+            self.command(id, Command::RestoreDrain(note));
         }
     }
 
@@ -91,7 +113,9 @@ impl Engine {
 
     /// Whether this step's reading shows the node as it is. If not, the node is reviewed after the next.
     pub(super) fn confirmed(&mut self, id: NodeId) -> bool {
-        let fresh = self.reading_is_fresh && self.read_at >= self.nodes[id].view_floor;
+        let node = &self.nodes[id];
+        // A command of this very step has made the reading old, whatever the clock says.
+        let fresh = self.reading_is_fresh && self.read_at >= node.view_floor && !node.awaits_reading;
         if !fresh {
             self.await_reading(id);
             self.out.read_slurm = true;
@@ -124,12 +148,16 @@ impl Engine {
         if repeated.is_some_and(|(_, at)| !self.due(id, at + ASK_AGAIN_AFTER)) || !self.confirmed(id) {
             return false;
         }
-        let node = &mut self.nodes[id];
-        (node.asked, node.view_floor) = (Some((kind, self.now)), self.now);
+        self.nodes[id].asked = Some((kind, self.now));
+        self.command(id, command);
+        repeated.is_none()
+    }
+
+    fn command(&mut self, id: NodeId, command: Command) {
+        self.nodes[id].view_floor = self.now;
         self.out.command(command, id);
         // The reading that follows shows whether it worked.
         self.await_reading(id);
-        repeated.is_none()
     }
 
     /// Marks a node to be failed, with its VM if it has one.
@@ -147,7 +175,7 @@ impl Engine {
         if !(node.view.down && node.view.stopping) && self.ask(id, command) {
             self.note(id, Note::Failed, reason);
             if let Some(vm) = &mut self.nodes[id].vm {
-                vm.stop = Some(StopReason::Failed);
+                (vm.stop, vm.seen_stopped) = (Some(StopReason::Failed), false);
             }
         }
         true

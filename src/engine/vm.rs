@@ -46,6 +46,7 @@ impl Engine {
             fact: VmFact { address: None, expires_at: None, ..fact },
             phase: Phase::Starting,
             registered: false,
+            seen_stopped: false,
             single_use,
             used: !fresh,
             anchors: !single_use,
@@ -69,15 +70,23 @@ impl Engine {
     pub(super) fn update(&mut self, fact: VmFact) {
         let (id, now) = (fact.node, self.now);
         let vm = self.vm_mut(id);
-        if matches!(vm.phase, Phase::Deleting(_) | Phase::Stopped) {
-            return;
-        }
         match (fact.status, vm.phase) {
+            (_, Phase::Deleting(_)) => return,
             (VmStatus::Stopped, _) => {
                 self.notice_loss(id);
-                self.vm_mut(id).phase = Phase::Stopped;
+                let vm = self.vm_mut(id);
+                (vm.phase, vm.seen_stopped) = (Phase::Stopped, true);
+                vm.fact.started_at = vm.fact.started_at.max(fact.started_at);
                 return self.withdraw_vm(id);
             }
+            (VmStatus::Running, Phase::Stopped) if fact.started_at > vm.fact.started_at => {
+                let since = fact.started_at.unwrap_or(now).min(now);
+                (vm.phase, vm.registered, vm.fact.started_at) =
+                    (Phase::Booting { since }, false, Some(since));
+                self.nodes[id].lost = None;
+                self.touch(id);
+            }
+            (_, Phase::Stopped) => return,
             (VmStatus::Running, Phase::Starting) => {
                 // The cloud's clock is not ours.
                 vm.fact.started_at = Some(fact.started_at.unwrap_or(now).min(now));
@@ -172,7 +181,7 @@ impl Engine {
     pub(super) fn delete(&mut self, id: NodeId, reason: StopReason) {
         self.record(id, What::Delete(reason));
         let vm = self.vm_mut(id);
-        vm.registered |= vm.phase == Phase::Stopped;
+        vm.registered &= vm.phase != Phase::Stopped;
         vm.phase = Phase::Deleting(Deletion { retry_at: None, failures: 0 });
         let target = vm.fact.target();
         self.out.deletes.push(target);

@@ -225,7 +225,7 @@ impl Simulation {
             }
             Happened::Booted(vm) => {
                 if let Some((node, _, Some(booted_at))) = self.guest(vm)
-                    && self.cluster.register(node, vm.id, booted_at)
+                    && self.cluster.register(node, vm, booted_at)
                 {
                     self.meter.ready(at, vm.id);
                 }

@@ -12,7 +12,7 @@ use super::settings::next_beat;
 use crate::engine::{Job, Mark, NodeId, NodeView, Power};
 use crate::report::Usage;
 use crate::time::{Span, Time};
-use crate::world::VmId;
+use crate::world::{VmId, VmRef};
 
 #[derive(Clone, Debug)]
 pub enum Hook {
@@ -133,7 +133,7 @@ impl Cluster {
     }
 
     /// A slurmd has started on `vm`, which was powered on at `booted_at`. Returns whether Slurm takes it.
-    pub fn register(&mut self, id: NodeId, vm: VmId, booted_at: Time) -> bool {
+    pub fn register(&mut self, id: NodeId, vm: VmRef, booted_at: Time) -> bool {
         if !self.node(id).accepts(booted_at) {
             return false;
         }
@@ -143,7 +143,8 @@ impl Cluster {
         }
         let node = &mut self.nodes[id.0 as usize];
         (node.state.power, node.state.unresponsive, node.start_asked) = (Power::On, false, false);
-        (node.host, node.answers, node.timer_at, node.last_busy) = (Some(vm), true, Time::NEVER, self.now);
+        (node.host, node.answers, node.timer_at, node.last_busy) = (Some(vm.id), true, Time::NEVER, self.now);
+        node.address = vm.address;
         let (stopping, busy) = (node.state.stopping, node.state.busy);
         if stopping {
             self.ask_power_loop(id);

@@ -13,7 +13,7 @@ use crate::engine::{
 use crate::sim::client::Client;
 use crate::sim::cluster::Cluster;
 use crate::time::{Span, Time};
-use crate::world::{Cause, Change, Happened, VmRef};
+use crate::world::{Cause, Change, Happened, VmId, VmRef};
 
 /// More requests about one node than this, in one minute, are a retry without a bound.
 const MAX_REQUESTS_A_MINUTE: u32 = 60;
@@ -48,7 +48,9 @@ pub struct Audit {
     pub(super) withdrawn: BTreeSet<Serial>,
     pub(super) read_at: Time,
     recorded_attempts: BTreeSet<Serial>,
+    /// VMs that the engine has decided to delete, and that the cloud has stopped.
     deleted: BTreeSet<u64>,
+    stopped: BTreeSet<VmId>,
     /// Everything that happens, for someone who is looking into a seed.
     pub(super) story: Option<Vec<String>>,
     last_views: Vec<NodeView>,
@@ -140,6 +142,11 @@ impl Audit {
         }
     }
 
+    /// Host maintenance stopped the VM, and it came back while it was being deleted.
+    fn was_given_up(&self, vm: VmId) -> bool {
+        self.stopped.contains(&vm) && self.deleted.contains(&vm.0)
+    }
+
     fn count_request(&mut self, now: Time, id: NodeId) {
         let (since, count) = &mut self.nodes[id.0 as usize].requests;
         if now - *since > Span::from_mins(1) {
@@ -159,11 +166,12 @@ impl Audit {
         let (explained, drain) = (repeated || notes.recorded_at == now, notes.drain);
         self.require(explained, 7, now, || format!("{command:?} for {id:?} has no recorded reason"));
         match command {
-            Command::Fail { .. } if node.slurmd().is_some() => {
+            Command::Fail { .. } if let Some(vm) = node.slurmd().filter(|vm| !self.was_given_up(*vm)) => {
                 self.require(cluster.running_on(id).is_empty(), 1, now, || {
                     format!("{id:?} was failed under a job")
                 });
-                self.require(node.view().down, 5, now, || {
+                let condemned = self.deleted.contains(&vm.0);
+                self.require(node.view().down || condemned, 5, now, || {
                     format!("{id:?} was failed, though its VM is well")
                 });
             }
@@ -210,6 +218,7 @@ impl Audit {
         if !self.deleted.insert(target.id) {
             return;
         }
+        self.check_unused(now, id, VmId(target.id), cluster);
         let NodeNotes { recorded_at, had_stray, .. } = self.nodes[id.0 as usize];
         self.require(recorded_at == now, 7, now, || format!("the deletion of {id:?} has no recorded reason"));
         let vm = client.world.get(client.zone(target.zone), client.name_of(id));
@@ -225,6 +234,7 @@ impl Audit {
         let at = change.at;
         match change.what {
             Happened::Created(vm) => self.see_new_vm(at, vm, client),
+            Happened::Stopped { vm, .. } => drop(self.stopped.insert(vm.id)),
             Happened::PoweredOff { vm, cause: Cause::Deleted | Cause::Reset } => {
                 self.see_power_off(at, vm, cluster, client)
             }
@@ -268,12 +278,18 @@ impl Audit {
         let name = client.world.text(vm.name);
         let ours = client.world.vm(vm.id).is_none_or(|vm| vm.payload.ours);
         self.require(ours, 2, at, || format!("the foreign VM {name} was touched"));
-        if let Some(id) = client.node_named(vm.name).filter(|id| cluster.node(*id).slurmd() == Some(vm.id)) {
+        if let Some(id) = client.node_named(vm.name).filter(|_| !self.was_given_up(vm.id)) {
+            self.check_unused(at, id, vm.id, cluster);
+        }
+    }
+
+    fn check_unused(&mut self, at: Time, id: NodeId, vm: VmId, cluster: &Cluster) {
+        if cluster.node(id).slurmd() == Some(vm) {
             self.require(cluster.running_on(id).is_empty(), 1, at, || {
-                format!("{name} was deleted under a job")
+                format!("{id:?} was deleted under a job")
             });
             let view = cluster.node(id).view();
-            self.require(view.down || view.drain, 5, at, || format!("{name} was deleted while in service"));
+            self.require(view.down || view.drain, 5, at, || format!("{id:?} was deleted while in service"));
         }
     }
 }

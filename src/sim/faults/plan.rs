@@ -305,8 +305,11 @@ impl Draft {
 }
 
 fn draw_jobs(dice: &mut Dice, policy: &Policy, storm: Span, may_forbid_requeue: bool) -> Trace {
-    // A VM of a fixed life is never given a job with no limit.
-    let fixed_life = |pool: &Pool| pool.rungs.iter().any(|rung| rung.run_duration.is_some());
+    // A job with no limit never gets a flex-start VM that was not made for it.
+    let fixed_life = |pool: &Pool| {
+        pool.rungs.iter().any(|rung| rung.run_duration.is_some())
+            || (pool.static_count > 0 && pool.has(Capacity::FlexStart))
+    };
     let (mut names, mut jobs) = (Names::default(), Vec::new());
     for number in 0..dice.roll(2..=14) {
         let partition = &policy.partitions[dice.roll(1..=policy.partitions.len() as u32) as usize - 1];
