@@ -57,7 +57,7 @@ struct Place {
     /// Where scancel and scontrol are, if not on the PATH
     #[arg(long, global = true, env = "EBBTIDE_SLURM_BIN_DIR", value_name = "DIR")]
     slurm_bin_dir: Option<PathBuf>,
-    /// The host's uptime, as in /proc/uptime, when an emulated VM was powered on
+    /// What /proc/uptime read, or would have, when an emulated VM was powered on
     #[arg(long, global = true, env = "EBBTIDE_POWERED_ON", value_name = "SECONDS", default_value = "0")]
     #[arg(value_parser = parse_uptime)]
     powered_on: f64,
@@ -118,7 +118,7 @@ struct Job {
 }
 
 fn parse_uptime(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|seconds| (0.0..1e10).contains(seconds)).ok_or("give seconds, like 1234.56")
+    text.parse().ok().filter(|seconds| (-1e10..1e10).contains(seconds)).ok_or("give seconds, like 1234.56")
 }
 
 impl Agent {

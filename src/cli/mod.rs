@@ -6,12 +6,14 @@ mod agent;
 mod check;
 mod events;
 mod faults;
+mod measure;
 mod operate;
 mod output;
 mod run;
 mod simulate;
 mod slurm_conf;
 mod stage;
+mod stage_status;
 mod status;
 mod why;
 
@@ -46,6 +48,8 @@ enum Command {
     Status(status::Status),
     Why(why::Why),
     Events(events::Events),
+    Latency(measure::Latency),
+    Calibrate(measure::Calibrate),
     Reload(operate::Reload),
     Breaker(operate::Breaker),
     Agent(agent::Agent),
@@ -68,10 +72,12 @@ pub fn main() -> ExitCode {
         Command::Status(command) => command.run(policy),
         Command::Why(command) => command.run(policy),
         Command::Events(command) => command.run(policy),
+        Command::Latency(command) => command.run(policy),
+        Command::Calibrate(command) => command.run(policy),
         Command::Reload(command) => command.run(policy),
         Command::Breaker(command) => command.run(policy),
         Command::Agent(command) => command.run(),
-        Command::Stage(command) => command.run(),
+        Command::Stage(command) => command.run(policy),
         Command::Simulate(command) => command.run(policy),
         Command::Faults(command) => command.run(),
         Command::Sandbox(command) => command.run(policy),

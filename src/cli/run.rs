@@ -65,6 +65,12 @@ pub struct Sandbox {
     /// Another line for slurm.conf; may be repeated
     #[arg(long, value_name = "KEY=VALUE")]
     slurm_conf: Vec<String>,
+    /// Serve a directory as a Cloud Storage bucket; may be repeated
+    #[arg(long, value_name = "NAME=DIR")]
+    bucket: Vec<emulator::BucketSeed>,
+    /// Boot VMs as from an image that has no agent
+    #[arg(long)]
+    no_agent: bool,
     /// Keep the sandbox's logs and state in this empty directory
     #[arg(long)]
     dir: Option<PathBuf>,
@@ -87,23 +93,23 @@ impl Sandbox {
         load_cloud(self.cloud.as_deref())?;
         let cloud = self.cloud.map(fs::read_to_string).transpose()?.unwrap_or_default();
         let Sandbox { dir, record, command, .. } = self;
+        let buckets = self.bucket.into_iter().map(|bucket| (bucket.name, bucket.directory)).collect();
+        let extras = sandbox::Extras { record, agents: !self.no_agent, buckets };
         let options =
-            sandbox::Options { policy, cloud, slurm_conf: self.slurm_conf.join("\n"), dir, record, command };
+            sandbox::Options { policy, cloud, slurm_conf: self.slurm_conf.join("\n"), dir, extras, command };
         block_on(sandbox::run(options)).map(ExitCode::from)
     }
 }
 
 #[derive(Args)]
 pub struct Supervisor {
-    #[arg(long)]
-    record: bool,
     #[arg(last = true)]
     command: Vec<OsString>,
 }
 
 impl Supervisor {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        block_on(sandbox::supervise(self.command, self.record)).map(ExitCode::from)
+        block_on(sandbox::supervise(self.command)).map(ExitCode::from)
     }
 }
 

@@ -81,6 +81,7 @@ impl SlurmConf {
         if let Some(path) = plan.displaced_prolog().filter(|_| policy.slurm.prompt_starts) {
             notes.push(format!("slurm.conf has its own PrologSlurmctld, so jobs start up to 30 s late. Set `slurm.site_prolog = {path:?}` to have both."));
         }
+        notes.extend(plan.job_script_note());
         let devices = if sandboxed { main.with_file_name(GPU_DEVICES) } else { "/dev/nvidia".into() };
         let mut files = BTreeMap::from([(INCLUDE_FILE, plan.include_file())]);
         files.extend(plan.gres_file(&devices.to_string_lossy()).map(|text| (GRES_FILE, text)));
@@ -150,7 +151,7 @@ impl SlurmConf {
         }
         if files.contains_key(GRES_FILE) && !old("gres.conf").contains(GRES_FILE) {
             notes.push(format!(
-                "For the GPUs, add this line to gres.conf: Include {}",
+                "Add this line to gres.conf: Include {}",
                 main.with_file_name(GRES_FILE).display()
             ));
         }

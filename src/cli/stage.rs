@@ -22,12 +22,23 @@ const REDRAW: Duration = Duration::from_millis(100);
 /// DIR becomes a link to a complete, read-only copy, which is kept in .DIR.ebbtide beside it. Run it again
 /// to resume, or to fetch what has changed. STORAGE_EMULATOR_HOST names a stand-in for Cloud Storage.
 #[derive(Args)]
-#[command(after_help = "Example:\n  ebbtide stage gs://lab-data/meshes/ /mnt/localssd/meshes")]
+#[command(
+    after_help = "Examples:\n  ebbtide stage gs://lab-data/meshes/ /mnt/localssd/meshes\n  ebbtide stage status"
+)]
+#[command(
+    args_conflicts_with_subcommands = true,
+    subcommand_negates_reqs = true,
+    disable_help_subcommand = true
+)]
 pub struct Stage {
+    #[command(subcommand)]
+    question: Option<super::stage_status::Question>,
     /// gs://BUCKET/FOLDER/, or a directory
-    source: String,
+    #[arg(required = true)]
+    source: Option<String>,
     /// A new or empty directory, or one that was staged before
-    dir: PathBuf,
+    #[arg(required = true)]
+    dir: Option<PathBuf>,
     /// Transfers at one time
     #[arg(long, value_name = "N", default_value_t = DEFAULT_PARALLELISM)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_PARALLELISM)))]
@@ -50,11 +61,15 @@ pub struct Stage {
 }
 
 impl Stage {
-    pub fn run(self) -> anyhow::Result<ExitCode> {
-        let source = if self.source.contains("://") || self.source.is_empty() {
-            self.source.clone()
+    pub fn run(self, policy: Option<&std::path::Path>) -> anyhow::Result<ExitCode> {
+        if let Some(question) = self.question {
+            return question.run(policy);
+        }
+        let (source, dir) = (self.source.unwrap_or_default(), self.dir.unwrap_or_default());
+        let source = if source.contains("://") || source.is_empty() {
+            source.clone()
         } else {
-            std::path::absolute(&self.source)?.to_string_lossy().into_owned()
+            std::path::absolute(&source)?.to_string_lossy().into_owned()
         };
         let source: Source =
             source.parse().map_err(|cure| BadInput(format!("cannot stage {source:?}: {cure}")))?;
@@ -70,9 +85,9 @@ impl Stage {
         };
         let started = Instant::now();
         let result = if self.dry_run {
-            stage::preview(&source, &self.dir, &options)
+            stage::preview(&source, &dir, &options)
         } else {
-            with_bar(|progress| stage::stage(&source, &self.dir, &options, progress))
+            with_bar(|progress| stage::stage(&source, &dir, &options, progress))
         };
         if self.json {
             let mut shown =
@@ -81,7 +96,7 @@ impl Stage {
                 (json!(self.dry_run), json!(started.elapsed().as_secs_f64()));
             output::json(&shown)?;
         } else if let Ok(outcome) = &result {
-            output::text(&format!("{}: {}", self.dir.display(), describe(outcome, self.dry_run)))?;
+            output::text(&format!("{}: {}", dir.display(), describe(outcome, self.dry_run)))?;
         }
         result.map(|_| ExitCode::SUCCESS).map_err(blame)
     }

@@ -67,6 +67,13 @@ impl Auth {
                 http: self.http.clone(),
                 headers: OnceCell::new(),
             }),
+            // Google's library panics on this, even for a metadata server that speaks plain HTTP.
+            (None, None) if reqwest::Client::builder().build().is_err() => {
+                return Err(ApiError::new(
+                    Kind::Unauthenticated,
+                    "this machine has no CA certificates; install ca-certificates",
+                ));
+            }
             // The cause is left out: a parser's message may quote the key file.
             (None, None) => Builder::default().build().map_err(|error| {
                 let fault = if error.is_loading() { "cannot be opened" } else { "is not a Google key file" };

@@ -233,6 +233,22 @@ impl Client {
         })
     }
 
+    /// `key` is `NAMESPACE/KEY`. `None` if the guest has not set it.
+    pub async fn guest_attribute(
+        &self,
+        zone: &str,
+        name: &str,
+        key: &str,
+    ) -> Result<Option<String>, Failure> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Attribute {
+            variable_value: Option<String>,
+        }
+        let call = Call::get(self.instance_path(zone, name) + "/getGuestAttributes").with("variableKey", key);
+        Ok(self.fetch::<Attribute>(&call).await?.and_then(|found| found.variable_value))
+    }
+
     /// The last lines of a VM's first serial port, without control characters.
     pub async fn console(&self, zone: &str, name: &str, lines: usize) -> Result<String, Failure> {
         #[derive(Deserialize)]

@@ -1,6 +1,6 @@
 //! What a create changes in its template, as an RFC 7396 merge patch.
 //!
-//! It names no metadata, disk or interface, so the template's stay as they are.
+//! It names no disk or interface, so the template's stay as they are.
 
 use serde_json::{Map, Value, json};
 
@@ -51,6 +51,7 @@ pub(super) fn patch(cluster: &str, request: &Create, template: &Template, terms:
     let mut patch = json!({
         "machineType": rung.machine_type,
         "labels": labels(cluster, request, inherited, terms),
+        "metadata": {"items": metadata(request, inherited)},
         "scheduling": scheduling(request, inherited, terms),
         "reservationAffinity": affinity(&inherited["reservationAffinity"], terms),
     });
@@ -86,6 +87,14 @@ fn labels(cluster: &str, request: &Create, inherited: &Value, terms: &Terms) -> 
         set("ebbtide_placement", &serial.to_string());
     }
     labels
+}
+
+/// A patch replaces an array whole, so the template's items are sent with the agent's.
+fn metadata(request: &Create, inherited: &Value) -> Vec<Value> {
+    let ours = crate::agent::config::metadata_items(&request.pool);
+    let theirs = inherited["metadata"]["items"].as_array().into_iter().flatten();
+    let kept = theirs.filter(|item| ours.iter().all(|(key, _)| item["key"] != *key)).cloned();
+    kept.chain(ours.iter().map(|(key, value)| json!({"key": key, "value": value}))).collect()
 }
 
 fn affinity(inherited: &Value, terms: &Terms) -> Value {

@@ -90,12 +90,12 @@ fn read_cloud(mut table: Table<'_>, redirect: Option<&Redirect>) -> CloudSetting
 
 fn read_slurm(mut table: Table<'_>, pools: &[Pool], redirect: Option<&Redirect>) -> SlurmSettings {
     // Long enough for the whole ladder and a boot, so that Slurm's timer is only a safety net.
-    let ladder = |pool: &Pool| pool.rungs.iter().fold(pool.boot_timeout, |sum, rung| sum + rung.wait);
+    let ladder = |pool: &Pool| pool.rungs.iter().fold(pool.boot_allowance(), |sum, rung| sum + rung.wait);
     let enough = pools.iter().map(ladder).max().unwrap_or_default() + Span::from_mins(15);
     let resume_timeout = table.get("resume_timeout").and_then(|value| {
         let timeout = value.span(Span::from_secs(5), MAX_RESUME_TIMEOUT)?;
-        if let Some(pool) = pools.iter().find(|pool| pool.boot_timeout >= timeout) {
-            let (name, boot) = (&pool.name, pool.boot_timeout);
+        if let Some(pool) = pools.iter().find(|pool| pool.boot_allowance() >= timeout) {
+            let (name, boot) = (&pool.name, pool.boot_allowance());
             value.error(
                 format!("makes Slurm give up after {timeout}, but pool `{name}` may take {boot} to boot"),
                 format!("raise it above {boot}, or lower `pool.{name}.boot_timeout`"),
@@ -113,11 +113,13 @@ fn read_slurm(mut table: Table<'_>, pools: &[Pool], redirect: Option<&Redirect>)
         suspend_timeout: table.span("suspend_timeout", Span::from_secs(1), HOUR).unwrap_or(default_rest),
         prompt_starts: table.flag("prompt_starts").unwrap_or(true),
         site_prolog: table.path("site_prolog"),
+        job_script: table.path("job_script"),
     };
     if let Some(redirect) = redirect {
         settings.conf = Some(redirect.slurm_conf.clone());
         settings.hook_dir = Some(redirect.hook_dir.clone());
         settings.bin_dir = None;
+        settings.job_script = Some(redirect.hook_dir.join("ebbtide-agent-job"));
     }
     table.finish();
     settings

@@ -74,6 +74,8 @@ pub struct SlurmSettings {
     pub prompt_starts: bool,
     /// The site's own `PrologSlurmctld`, which ours runs.
     pub site_prolog: Option<PathBuf>,
+    /// Where every node has `ebbtide-agent-job`, which gives jobs their data and their directory.
+    pub job_script: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -192,6 +194,16 @@ impl Policy {
 impl Pool {
     pub fn size(&self) -> u32 {
         self.static_count + self.dynamic_max
+    }
+
+    /// From RUNNING until the node must have registered.
+    pub fn boot_allowance(&self) -> Span {
+        self.boot_timeout + self.staging_allowance()
+    }
+
+    /// Whether its jobs need the agent's prolog and epilog.
+    pub fn prepares_jobs(&self) -> bool {
+        !self.datasets.is_empty() || self.agent.tmpdisk_gib.is_some()
     }
 
     /// What a VM of `machine` offers its guest under this pool's settings.

@@ -1,9 +1,13 @@
 //! Cost and waiting, worked out from plain records. Nothing here knows whether they are real or simulated.
 
+mod boot;
+pub mod calibrate;
+pub mod latency;
 mod ledger;
 mod spread;
 mod usage;
 
+pub use boot::{AgentTimes, Boot, PHASES};
 pub use ledger::{Ledger, Part, Parts, ReservationTerm, Tariff, VmLife};
 pub use spread::Spread;
 pub use usage::{JobSpan, Usage};

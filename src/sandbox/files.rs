@@ -16,6 +16,7 @@ use crate::slurm::{Client, Version};
 
 /// Stand-ins for `/dev/nvidiaN`, under the sandbox's directory.
 pub const GPU_DEVICES: &str = "dev/gpu";
+const AGENT_JOB: &str = include_str!("../../systemd/ebbtide-agent-job");
 const MAX_DIR_BYTES: usize = 64;
 const HOOKS: [&str; 4] = ["ebbtide-resume", "ebbtide-suspend", "ebbtide-resume-fail", "ebbtide-prolog"];
 
@@ -86,6 +87,7 @@ pub(super) async fn write(dir: &Path, options: &Options, program: &Path) -> anyh
     };
     fs::write(Redirect::path_beside(&policy_file), serde_json::to_string_pretty(&redirect)?)?;
     fs::write(&policy_file, &options.policy)?;
+    fs::write(dir.join(super::EXTRAS_FILE), serde_json::to_string(&options.extras)?)?;
     fs::write(dir.join("cloud.toml"), &options.cloud)?;
     write_slurm(dir, &Policy::load(&policy_file)?.policy, &options.slurm_conf).await
 }
@@ -138,12 +140,18 @@ Include {at}/{INCLUDE_FILE}
         "Include {at}/slurm.conf\nCommunicationParameters=NoInAddrAny\nTaskProlog={at}/task-prolog\n"
     );
     fs::write(dir.join("node.conf"), node_conf)?;
+    let script = |name: &str, body: String| {
+        fs::write(dir.join(name), format!("#!/bin/sh\n{body}\n"))?;
+        fs::set_permissions(dir.join(name), fs::Permissions::from_mode(0o755))
+    };
     let chained = site.get("TaskProlog").unwrap_or_default();
-    fs::write(
-        dir.join("task-prolog"),
-        format!("#!/bin/sh\necho export SLURM_CONF={at}/slurm.conf\n{chained}\n"),
+    script(
+        "task-prolog",
+        format!("echo export SLURM_CONF={at}/slurm.conf\n{at}/ebbtide-agent-job\n{chained}"),
     )?;
-    fs::set_permissions(dir.join("task-prolog"), fs::Permissions::from_mode(0o755))?;
+    // The script that real nodes have, with this VM's settings in place of /etc/default's.
+    let job = AGENT_JOB.replace("/etc/default/ebbtide-agent", &format!("{at}/vm/agent.env"));
+    script("ebbtide-agent-job", format!("[ -e {at}/vm/agent.env ] || exit 0\n{job}"))?;
     if version >= Version(24, 11) {
         fs::write(dir.join("cgroup.conf"), "CgroupPlugin=disabled\n")?;
     }

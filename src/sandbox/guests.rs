@@ -1,4 +1,4 @@
-//! Each emulated VM is a real `slurmd`, with its own processes, host name, address and uptime.
+//! Each emulated VM is a real agent and a real `slurmd`, with their own processes, host name, address and uptime.
 
 use std::collections::HashMap;
 use std::fs;
@@ -12,6 +12,7 @@ use tokio::process::Command;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::task::JoinHandle;
 
+use super::EMULATOR_ADDRESS;
 use super::supervisor::logged;
 use crate::emulator::Guest;
 use crate::time::Time;
@@ -21,11 +22,14 @@ const BOOT: &str = r#"
 name=$1
 shift
 cd "$EBBTIDE_SANDBOX" && hostname "$name" && mount --bind "vms/$name" vm && mount --bind vm/hosts /etc/hosts || exit
+if [ -e vm/agent.env ]; then
+    (set -a && . vm/agent.env && ebbtide agent boot && { ebbtide agent watch & }) >>"agent-$name.log" 2>&1 || exec sleep infinity
+fi
 slurmd -D -f "$PWD/node.conf" -L "$PWD/slurmd-$name.log" "$@"
 sleep infinity
 "#;
 
-pub(super) async fn run(dir: PathBuf, mut events: UnboundedReceiver<Guest>) {
+pub(super) async fn run(dir: PathBuf, agents: bool, mut events: UnboundedReceiver<Guest>) {
     let probe =
         Command::new("unshare").args(["--time", "--fork", "true"]).stderr(Stdio::null()).status().await;
     let own_clock = probe.is_ok_and(|status| status.success());
@@ -35,7 +39,9 @@ pub(super) async fn run(dir: PathBuf, mut events: UnboundedReceiver<Guest>) {
             Guest::Booted { name, id, address, powered_on_at } => {
                 let dir = dir.clone();
                 let guest = async move {
-                    if let Err(error) = boot(&dir, &name, address, powered_on_at, own_clock).await {
+                    if let Err(error) =
+                        boot(&dir, &Vm { name: &name, id, address, powered_on_at }, agents, own_clock).await
+                    {
                         eprintln!("ebbtide sandbox: VM {name} could not boot: {error}");
                     }
                 };
@@ -53,20 +59,49 @@ fn uptime() -> f64 {
     now.tv_sec as f64 + now.tv_nsec as f64 / 1e9
 }
 
-async fn boot(
-    dir: &Path,
-    name: &str,
+struct Vm<'a> {
+    name: &'a str,
+    id: u64,
     address: Ipv4Addr,
     powered_on_at: Time,
-    own_clock: bool,
-) -> std::io::Result<()> {
+}
+
+/// Gives the guest a fresh disk. What stands in for Local SSD lasts as long as the VM does.
+fn prepare_disk(home: &Path, id: u64) -> std::io::Result<()> {
+    let same_vm = fs::read_to_string(home.join("id")).is_ok_and(|last| last == id.to_string());
+    for entry in fs::read_dir(home).into_iter().flatten().flatten() {
+        if !(same_vm && entry.file_name() == "ssd") {
+            let _ = fs::remove_dir_all(entry.path()).or_else(|_| fs::remove_file(entry.path()));
+        }
+    }
+    ["spool", "ssd"].iter().try_for_each(|name| fs::create_dir_all(home.join(name)))?;
+    fs::write(home.join("id"), id.to_string())
+}
+
+async fn boot(dir: &Path, vm: &Vm<'_>, agent: bool, own_clock: bool) -> std::io::Result<()> {
+    let &Vm { name, id, address, powered_on_at } = vm;
+    let powered_on = uptime() - (Time::now() - powered_on_at).secs_f64();
     // Slurm rounds a boot time down by up to two seconds and refuses one before its request. A real VM
     // takes longer than that to start, so ours counts from the first whole second that is as safe.
-    let born = (uptime() - (Time::now() - powered_on_at).secs_f64() + 1.0).ceil();
+    let born = (powered_on + 1.0).ceil();
     tokio::time::sleep(Duration::from_secs_f64((born - uptime()).max(0.0))).await;
     let home = dir.join("vms").join(name);
-    let _ = fs::remove_dir_all(&home);
-    fs::create_dir_all(home.join("spool"))?;
+    prepare_disk(&home, id)?;
+    if agent {
+        let (disk, path) = (dir.join("vm").display().to_string(), std::env::var("PATH").unwrap_or_default());
+        let settings = [
+            ("PATH", path.replace('\'', r"'\''")),
+            ("GCE_METADATA_HOST", format!("{EMULATOR_ADDRESS}/vm/{id}")),
+            ("STORAGE_EMULATOR_HOST", format!("http://{EMULATOR_ADDRESS}")),
+            ("EBBTIDE_AGENT_RUN_DIR", format!("{disk}/run")),
+            ("EBBTIDE_DATA_ROOT", format!("{disk}/ssd")),
+            ("EBBTIDE_POWERED_ON", format!("{:.3}", if own_clock { powered_on - born } else { powered_on })),
+        ];
+        fs::write(
+            home.join("agent.env"),
+            settings.map(|(key, value)| format!("{key}='{value}'\n")).concat(),
+        )?;
+    }
     // The controller listens everywhere, and a call to a VM's address also comes from that address.
     // So Slurm 23.11 and later, which take a node's address from its registration, get the right one.
     fs::write(home.join("hosts"), format!("127.0.0.1 localhost\n{address} {name} controller\n"))?;

@@ -41,6 +41,17 @@ trap : INT TERM HUP
 exit $?
 "#;
 
+/// Hands [`Extras`] to the supervisor.
+const EXTRAS_FILE: &str = "extras.json";
+
+#[derive(serde::Serialize, serde::Deserialize)]
+pub struct Extras {
+    pub record: bool,
+    pub agents: bool,
+    /// Directories that the emulator serves as buckets, by name.
+    pub buckets: Vec<(String, PathBuf)>,
+}
+
 pub struct Options {
     pub policy: String,
     pub cloud: String,
@@ -48,7 +59,7 @@ pub struct Options {
     pub slurm_conf: String,
     /// Where to put its files and leave them, instead of a temporary directory.
     pub dir: Option<PathBuf>,
-    pub record: bool,
+    pub extras: Extras,
     /// Empty for a shell.
     pub command: Vec<OsString>,
 }
@@ -88,7 +99,7 @@ pub async fn run(options: Options) -> anyhow::Result<u8> {
 
     let mut command = namespaces(&path);
     command.args(["sh", "-c", INIT, "sandbox"]).arg(&program).arg("sandbox-supervisor");
-    command.args(options.record.then_some("--record")).arg("--").args(&options.command);
+    command.arg("--").args(&options.command);
     for (name, _) in env::vars_os() {
         let text = name.to_string_lossy().to_ascii_uppercase();
         if ["SLURM_", "GOOGLE_", "CLOUDSDK_", "GCE_"].iter().any(|prefix| text.starts_with(prefix))

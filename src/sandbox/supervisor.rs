@@ -15,7 +15,7 @@ use tokio::process::Command;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{EMULATOR_ADDRESS, exit_code, guests, template_seeds};
+use super::{EMULATOR_ADDRESS, EXTRAS_FILE, Extras, exit_code, guests, template_seeds};
 use crate::emulator;
 use crate::policy::Policy;
 use crate::service::control::{self, Request, Status};
@@ -34,7 +34,7 @@ pub(super) fn logged(program: impl AsRef<OsStr>, log: &Path) -> io::Result<Comma
     Ok(command)
 }
 
-pub async fn run(command: Vec<OsString>, record: bool) -> anyhow::Result<u8> {
+pub async fn run(command: Vec<OsString>) -> anyhow::Result<u8> {
     let dir =
         PathBuf::from(env::var_os("EBBTIDE_SANDBOX").context("this runs only inside `ebbtide sandbox`")?);
     let mut lifeline = UnixStream::connect(dir.join("lifeline.sock")).await?;
@@ -42,7 +42,7 @@ pub async fn run(command: Vec<OsString>, record: bool) -> anyhow::Result<u8> {
     let _ignored =
         [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?, signal(SignalKind::hangup())?];
     tokio::select! {
-        started = start(&dir, record) => started?,
+        started = start(&dir) => started?,
         _ = lifeline.read_u8() => return Ok(1),
     }
     let shell = [env::var_os("SHELL").unwrap_or_else(|| "sh".into())];
@@ -71,7 +71,10 @@ pub async fn run(command: Vec<OsString>, record: bool) -> anyhow::Result<u8> {
     Ok(1)
 }
 
-async fn start(dir: &Path, record: bool) -> anyhow::Result<()> {
+async fn start(dir: &Path) -> anyhow::Result<()> {
+    let Extras { record, agents, buckets } = serde_json::from_slice(&fs::read(dir.join(EXTRAS_FILE))?)?;
+    let buckets: Vec<_> =
+        buckets.into_iter().map(|(name, directory)| emulator::BucketSeed { name, directory }).collect();
     let policy = Policy::load(&dir.join("ebbtide.toml"))?.policy;
     let config = emulator::Config {
         cloud: CloudFile::load(&dir.join("cloud.toml"))?,
@@ -79,9 +82,11 @@ async fn start(dir: &Path, record: bool) -> anyhow::Result<()> {
         record,
     };
     let (guest_sender, guest_events) = tokio::sync::mpsc::unbounded_channel();
-    let mut emulator =
-        tokio::spawn(emulator::serve(TcpListener::bind(EMULATOR_ADDRESS).await?, config, Some(guest_sender)));
-    tokio::spawn(guests::run(dir.to_owned(), guest_events));
+    let listener = TcpListener::bind(EMULATOR_ADDRESS).await?;
+    let mut emulator = tokio::spawn(async move {
+        emulator::serve_with_buckets(listener, config, Some(guest_sender), &buckets).await
+    });
+    tokio::spawn(guests::run(dir.to_owned(), agents, guest_events));
 
     let file = |option: &str, name: &str| format!("--{option}={}", dir.join(name).display());
     let mut munged = logged("munged", &dir.join("munged.log"))?;
@@ -141,7 +146,7 @@ async fn wait_for(dir: &Path, name: &str, ready: impl AsyncFn() -> bool) -> anyh
             .iter()
             .find_map(|end| fs::read_to_string(dir.join(format!("{name}.{end}"))).ok())
             .unwrap_or_default();
-        if Instant::now() > deadline || log.contains("fatal: ") {
+        if Instant::now() > deadline || log.contains("fatal: ") || log.starts_with("ebbtide: ") {
             let lines: Vec<&str> = log.lines().collect();
             bail!(
                 "the sandbox's {name} did not start. Its log ends:\n{}",

@@ -34,7 +34,8 @@ impl Service {
             ));
         }
         actions.into_iter().for_each(|action| self.perform(action));
-        let hurry = self.prologs.nodes().any(|node| self.engine.is_booting(node));
+        let hurry =
+            self.boots.any_under_way() || self.prologs.nodes().any(|node| self.engine.is_booting(node));
         if std::mem::replace(&mut self.prologs.hurried, hurry) != hurry {
             self.slurm.send(Work::Hurry(hurry));
         }
@@ -87,7 +88,7 @@ impl Service {
         self.slurm_names.get(&node).cloned().unwrap_or_else(|| self.engine.fleet().node_name(node))
     }
 
-    fn names(&self, nodes: &[NodeId]) -> Vec<String> {
+    pub(super) fn names(&self, nodes: &[NodeId]) -> Vec<String> {
         nodes.iter().map(|node| self.name(*node)).collect()
     }
 
@@ -103,6 +104,7 @@ impl Service {
     }
 
     fn record(&mut self, record: &Record) {
+        self.follow_boots(record);
         let fleet = self.engine.fleet();
         let attempt = if let What::Attempt(step) = &record.what { Some(step) } else { None };
         let entry = Entry {

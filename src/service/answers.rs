@@ -28,6 +28,7 @@ impl Service {
         let trusted = [Some(0), Some(rustix::process::geteuid().as_raw()), self.health.slurm_uid]
             .contains(&Some(call.uid));
         match call.request {
+            Request::Staging => Err("reports are read before this is answered".into()),
             Request::Status => json(&self.status()),
             Request::Events(query) => json(&self.journal.events(&query).map_err(|error| error.to_string())?),
             Request::Why { job, nodes, partition } => json(&self.why(job, &nodes, partition.as_deref())?),

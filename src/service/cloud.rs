@@ -76,7 +76,7 @@ impl Service {
         self.cloud_poll.send_replace(Poll::new(&self.cloud, &self.policy, reservations));
     }
 
-    fn spawn<F>(&self, task: impl FnOnce(gce::Client) -> F)
+    pub(super) fn spawn<F>(&self, task: impl FnOnce(gce::Client) -> F)
     where
         F: Future<Output = Option<Message>> + Send + 'static,
     {

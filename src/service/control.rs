@@ -31,6 +31,8 @@ static CONNECTIONS: Semaphore = Semaphore::const_new(256);
 #[serde(rename_all = "snake_case")]
 pub enum Request {
     Status,
+    /// Answered with each [`NodeStaging`].
+    Staging,
     Events(Query),
     /// `nodes` is a hostlist: the node asked about, or those of the job.
     Why {
@@ -139,6 +141,15 @@ pub struct NodeStatus {
     /// Someone else's drain reason.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub drain: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct NodeStaging {
+    pub name: String,
+    pub read_at: Option<Time>,
+    pub datasets: Vec<crate::agent::report::DatasetReport>,
+    /// Why its boot failed, or why nothing is known.
+    pub error: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::control::{self, Call};
 use super::slurm_worker::{Snapshot, Work};
 use super::views::view_of;
 use super::{Message, Service};
@@ -26,6 +27,10 @@ impl Service {
                     self.slurm.send(Work::Read { details: Vec::new() });
                 }
             }
+            Message::Control(Call { request: control::Request::Staging, .. }, reply) => {
+                self.ask_for_reports(reply)
+            }
+            Message::Report(node, report) => self.take_report(node, report),
             Message::Control(call, reply) => drop(reply.send(self.answer(call))),
             Message::Reload => drop(self.reload()),
             Message::Stop => {}
@@ -43,6 +48,7 @@ impl Service {
                 let unreachable: Vec<_> =
                     listing.unreachable.iter().map(|zone| self.engine.zone_named(zone)).collect();
                 self.step(Event::Listing { as_of, vms: &vms, unreachable: &unreachable });
+                self.look_in_on_boots();
             }
             Message::Listing(_, Err(failure)) => {
                 self.set_health("Compute Engine", Some(failure.message.to_string()))
@@ -57,6 +63,7 @@ impl Service {
                     self.batch.closed.push(serial);
                 }
                 let vms = self.facts(&outcome.vms);
+                self.boots.arrivals.extend(vms.iter().map(|fact| (fact.node, *fact)));
                 let taken: Vec<NodeId> =
                     outcome.taken.iter().filter_map(|name| self.engine.node_named(name)).collect();
                 self.step(Event::Created {
@@ -172,6 +179,11 @@ impl Service {
             ))
         };
         let details: Vec<(NodeId, Detail)> = snapshot.details.iter().filter_map(detail).collect();
+        for found in &snapshot.details {
+            if let Some((node, at)) = self.engine.fleet().node(&found.name).zip(found.boot_time) {
+                self.amend(node, |boot| _ = boot.kernel_at.get_or_insert(at));
+            }
+        }
         let nodes: Vec<(NodeId, NodeView)> = (0..).map(NodeId).zip(views.iter().copied()).collect();
         self.prologs.review(snapshot.as_of, views, &snapshot.jobs);
         // The engine starts with its first reading, and by then it must have heard what the last run left.
@@ -195,8 +207,8 @@ impl Service {
             else {
                 continue;
             };
-            if timeout <= pool.boot_timeout {
-                let (name, boot) = (&pool.name, pool.boot_timeout);
+            if timeout <= pool.boot_allowance() {
+                let (name, boot) = (&pool.name, pool.boot_allowance());
                 self.warn_once(format!("pool `{name}` may take {boot} to boot, but Slurm gives up after {timeout}; run `ebbtide slurm-conf --apply`"));
             }
             self.step(Event::ResumeTimeout { pool: id, timeout });
@@ -237,6 +249,11 @@ impl Service {
         self.set_health("Compute Engine", None);
         self.health.has_inventory = true;
         self.step(Event::Inventory { vms: &vms, open: &open });
+        for fact in &vms {
+            if let Ok(Some(boot)) = self.journal.boot(fact.id) {
+                self.track(fact.node, boot);
+            }
+        }
         self.recall_deletions();
         self.read_spool();
         self.slurm.send(Work::Read { details: Vec::new() });

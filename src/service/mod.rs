@@ -4,6 +4,7 @@
 
 mod actions;
 mod answers;
+mod boots;
 mod cloud;
 pub mod control;
 mod facts;
@@ -49,6 +50,7 @@ enum Message {
     Reservation(Time, ReservationId, ReservationState),
     Swept(bool),
     Console(PoolId, Console),
+    Report(NodeId, Result<crate::agent::report::Report, String>),
 }
 
 type Sender = mpsc::UnboundedSender<Message>;
@@ -69,6 +71,7 @@ struct Service {
     memory: MemoryFile,
     notes: views::Notes,
     prologs: prologs::Prologs,
+    boots: boots::Boots,
     /// Slurm's name for a node, where it has a domain that the VM's name lacks.
     slurm_names: HashMap<NodeId, String>,
     /// Each VM's physical block, where the cloud tells.

@@ -42,7 +42,7 @@ pub(super) enum Work {
     Read {
         details: Vec<String>,
     },
-    /// Whether jobs wait for VMs that may register at any moment.
+    /// Whether VMs may register at any moment.
     Hurry(bool),
     Reconfigure(Client, Duration),
 }

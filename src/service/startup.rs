@@ -51,6 +51,7 @@ pub async fn serve(policy_path: PathBuf, loaded: Loaded) -> anyhow::Result<()> {
         actions: Vec::new(),
         notes: Default::default(),
         prologs: Default::default(),
+        boots: Default::default(),
         slurm_names: Default::default(),
         blocks: Default::default(),
         withdrawals: Default::default(),

@@ -12,6 +12,7 @@ use crate::policy::{Conf, Policy, Pool};
 pub const INCLUDE_FILE: &str = "ebbtide.conf";
 pub const GRES_FILE: &str = "ebbtide-gres.conf";
 pub const HEADER: &str = "# Written by `ebbtide slurm-conf`. Edit the policy, not this file.";
+const JOB_SCRIPT_KEYS: [&str; 3] = ["Prolog", "TaskProlog", "Epilog"];
 const MAX_INCLUDE_DEPTH: usize = 8;
 /// Slurm saves power only if this is finite. Our partitions override it, so it is as long as is useful.
 const GLOBAL_SUSPEND_TIME: &str = "31536000";
@@ -97,6 +98,24 @@ impl Plan<'_> {
         self.site.get("PrologSlurmctld").filter(|path| !chained && !path.ends_with("ebbtide-prolog"))
     }
 
+    /// What the admin must still do before jobs see their staged data, if anything.
+    pub fn job_script_note(&self) -> Option<String> {
+        let pool = &self.policy.pools.iter().find(|pool| pool.prepares_jobs())?.name;
+        let theirs: Vec<&str> =
+            JOB_SCRIPT_KEYS.into_iter().filter(|key| self.site.get(key).is_some()).collect();
+        match &self.policy.slurm.job_script {
+            None if theirs.len() < JOB_SCRIPT_KEYS.len() => Some(format!(
+                "Jobs in pool {pool} need ebbtide-agent-job on every node. Set `slurm.job_script` to its path there."
+            )),
+            Some(script) if !theirs.is_empty() => Some(format!(
+                "slurm.conf has its own {}, which must call {}.",
+                theirs.join(" and "),
+                script.display()
+            )),
+            _ => None,
+        }
+    }
+
     pub fn include_file(&self) -> String {
         let mut lines = vec![HEADER.to_owned(), String::new()];
         lines.extend(self.settings());
@@ -159,8 +178,14 @@ impl Plan<'_> {
             ]);
         }
         let pools = || self.policy.pools.iter();
-        if pools().any(|pool| pool.shape().gpus > 0) {
-            lines.push(site.merged("GresTypes", &["gpu"], &[]));
+        let mut kinds: Vec<&str> = pools().flat_map(resources).map(|(kind, _)| kind).collect();
+        kinds.sort_unstable();
+        kinds.dedup();
+        lines.extend((!kinds.is_empty()).then(|| site.merged("GresTypes", &kinds, &[])));
+        if let Some(script) = slurm.job_script.as_ref().filter(|_| pools().any(Pool::prepares_jobs)) {
+            let unset = JOB_SCRIPT_KEYS.iter().filter(|key| site.get(key).is_none());
+            lines.extend(unset.map(|key| format!("{key}={}", script.display())));
+            lines.push(site.merged("PrologFlags", &["Alloc"], &[]));
         }
         let statics =
             pools().filter(|pool| pool.static_count > 0).map(|pool| self.range(pool, 0, pool.static_count));
@@ -185,7 +210,8 @@ impl Plan<'_> {
             ours.push(("ThreadsPerCore", threads.to_string()));
         }
         ours.push(("RealMemory", shape.memory_mib.to_string()));
-        ours.extend((shape.gpus > 0).then(|| ("Gres", format!("gpu:{}", shape.gpus))));
+        let gres: Vec<String> = resources(pool).map(|(kind, count)| format!("{kind}:{count}")).collect();
+        ours.extend((!gres.is_empty()).then(|| ("Gres", gres.join(","))));
         ours.push(("State", "CLOUD".into()));
         let size = self.sizes[at];
         if self.version >= Version(23, 11) {
@@ -200,17 +226,26 @@ impl Plan<'_> {
         (0..size).step_by(256).map(block).collect()
     }
 
-    /// Lines for gres.conf, if any pool has GPUs. `devices` is their path, less the number.
+    /// Lines for gres.conf, if any pool has GPUs or a tmpdisk. `devices` is the GPUs' path, less the number.
     pub fn gres_file(&self, devices: &str) -> Option<String> {
         let mut text = String::new();
         for (at, pool) in self.policy.pools.iter().enumerate().filter(|(at, _)| self.sizes[*at] > 0) {
+            let nodes = self.nodes_of([at].into_iter());
             if let Some(last) = pool.shape().gpus.checked_sub(1) {
-                let nodes = self.nodes_of([at].into_iter());
                 let _ = writeln!(text, "NodeName={nodes} Name=gpu File={devices}[0-{last}]");
+            }
+            if let Some(gib) = pool.agent.tmpdisk_gib {
+                let _ = writeln!(text, "NodeName={nodes} Name=tmpdisk Count={gib}G Flags=CountOnly");
             }
         }
         (!text.is_empty()).then(|| format!("{HEADER}\n{text}"))
     }
+}
+
+/// A pool's generic resources, and how much of each.
+fn resources(pool: &Pool) -> impl Iterator<Item = (&'static str, String)> {
+    let gpus = Some(pool.shape().gpus).filter(|count| *count > 0).map(|count| ("gpu", count.to_string()));
+    gpus.into_iter().chain(pool.agent.tmpdisk_gib.map(|gib| ("tmpdisk", format!("{gib}G"))))
 }
 
 fn line(head: &str, ours: Vec<(&str, String)>, overrides: &Conf) -> String {

@@ -33,6 +33,8 @@ pub struct NodeDetail {
     pub name: String,
     pub address: Option<Ipv4Addr>,
     pub last_busy: Option<Time>,
+    /// By the controller's clock, from the node's uptime.
+    pub boot_time: Option<Time>,
 }
 
 impl State {
@@ -96,10 +98,12 @@ fn parse_rows(text: &str, marker: &str) -> Result<Vec<NodeRow>, Error> {
 
 fn parse_details(text: &str) -> impl Iterator<Item = NodeDetail> {
     text.lines().filter(|line| line.starts_with("NodeName=")).filter_map(|line| {
+        let time = |key| field(line, key)?.parse().ok().map(Time::from_secs);
         Some(NodeDetail {
             name: field(line, "NodeName")?.to_owned(),
             address: field(line, "NodeAddr").and_then(|text| text.parse().ok()),
-            last_busy: field(line, "LastBusyTime").and_then(|text| text.parse().ok()).map(Time::from_secs),
+            last_busy: time("LastBusyTime"),
+            boot_time: time("BootTime"),
         })
     })
 }

@@ -1,4 +1,4 @@
-//! The SQLite journal: requests in flight, written before they are sent, and the history of decisions.
+//! The SQLite journal: requests in flight, written before they are sent, and the history of decisions and VMs.
 //!
 //! Slurm and the cloud hold the truth, so the service can do without it; only history is lost.
 
@@ -10,6 +10,7 @@ use rusqlite::{Connection, ErrorCode, OpenFlags, params};
 use serde::{Deserialize, Serialize};
 
 use crate::machines::Capacity;
+use crate::report::Boot;
 use crate::slurm::hostlist;
 use crate::time::Time;
 
@@ -21,6 +22,8 @@ const SCHEMA: &str = "
     CREATE TABLE events (
         id INTEGER PRIMARY KEY, at INTEGER NOT NULL, kind TEXT NOT NULL, pool TEXT,
         nodes TEXT NOT NULL, jobs TEXT NOT NULL, reason TEXT NOT NULL, attempt TEXT);
+    CREATE TABLE boots (vm INTEGER PRIMARY KEY, at INTEGER NOT NULL, boot TEXT NOT NULL);
+    CREATE INDEX boots_by_time ON boots (at);
     CREATE INDEX events_by_time ON events (at);
     CREATE TABLE event_nodes (node TEXT, event INTEGER, PRIMARY KEY (node, event)) WITHOUT ROWID;
     CREATE TABLE event_jobs (job INTEGER, event INTEGER, PRIMARY KEY (job, event)) WITHOUT ROWID;";
@@ -74,6 +77,8 @@ pub struct Batch {
     pub entries: Vec<Entry>,
     pub opened: Vec<Intent>,
     pub closed: Vec<u64>,
+    /// Each replaces the record of the same VM.
+    pub boots: Vec<Boot>,
 }
 
 pub struct Journal(Connection);
@@ -135,7 +140,11 @@ impl Journal {
     }
 
     pub fn write(&mut self, batch: &Batch) -> anyhow::Result<()> {
-        if batch.entries.is_empty() && batch.opened.is_empty() && batch.closed.is_empty() {
+        if batch.entries.is_empty()
+            && batch.opened.is_empty()
+            && batch.closed.is_empty()
+            && batch.boots.is_empty()
+        {
             return Ok(());
         }
         let transaction = self.0.transaction()?;
@@ -145,6 +154,10 @@ impl Journal {
         }
         for serial in &batch.closed {
             transaction.prepare_cached("DELETE FROM intents WHERE serial = ?")?.execute([*serial as i64])?;
+        }
+        for boot in &batch.boots {
+            let mut insert = transaction.prepare_cached("INSERT OR REPLACE INTO boots VALUES (?, ?, ?)")?;
+            insert.execute(params![boot.vm as i64, boot.wanted_at.millis(), serde_json::to_string(boot)?])?;
         }
         for entry in &batch.entries {
             let attempt = entry.attempt.as_ref().map(serde_json::to_string).transpose()?;
@@ -172,6 +185,23 @@ impl Journal {
         let mut select = self.0.prepare("SELECT intent FROM intents ORDER BY serial")?;
         let texts = select.query_map([], |row| row.get(0))?.collect::<Result<Vec<String>, _>>()?;
         Ok(texts.iter().filter_map(|text| serde_json::from_str(text).ok()).collect())
+    }
+
+    pub fn boot(&self, vm: u64) -> anyhow::Result<Option<Boot>> {
+        Ok(self.select_boots("vm = ?", [vm as i64])?.pop())
+    }
+
+    /// The VMs asked for in a period, oldest first.
+    pub fn boots(&self, since: Time, until: Time) -> anyhow::Result<Vec<Boot>> {
+        self.select_boots("at BETWEEN ? AND ? ORDER BY at", [since.millis(), until.millis()])
+    }
+
+    fn select_boots(&self, condition: &str, values: impl rusqlite::Params) -> anyhow::Result<Vec<Boot>> {
+        let mut select = self.0.prepare_cached(&format!("SELECT boot FROM boots WHERE {condition}"))?;
+        select
+            .query_map(values, |row| row.get::<_, String>(0))?
+            .map(|text| Ok(serde_json::from_str(&text?)?))
+            .collect()
     }
 
     /// Matching events, oldest first.

@@ -132,8 +132,11 @@ fn s28_no_two_nodes_share_an_address() {
 
 #[test]
 fn s29_a_dead_slurmd_is_replaced_and_an_admins_drain_stays() {
-    let setup =
-        Setup { policy: policy("", "node_count_static = 2"), cloud: "", slurm_conf: &["SlurmdTimeout=6"] };
+    let setup = Setup {
+        policy: policy("", "node_count_static = 2"),
+        cloud: "",
+        options: &["--slurm-conf=SlurmdTimeout=6"],
+    };
     sandbox_with(setup, || {
         let reason = "bad disk | State=IDLE";
         let id = hold_job("-w t-a-[0-2]");

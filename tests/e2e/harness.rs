@@ -32,7 +32,8 @@ pub fn policy(cloud: &str, pool: &str) -> String {
 pub struct Setup<'a> {
     pub policy: String,
     pub cloud: &'a str,
-    pub slurm_conf: &'a [&'a str],
+    /// More of `ebbtide sandbox`'s options.
+    pub options: &'a [&'a str],
 }
 
 pub fn sandbox(policy: String, cloud: &str, body: impl FnOnce()) {
@@ -62,7 +63,7 @@ pub fn sandbox_with(setup: Setup<'_>, body: impl FnOnce()) {
         .arg(file("policy.toml", &setup.policy))
         .arg("--cloud")
         .arg(file("cloud.toml", setup.cloud));
-    command.args(setup.slurm_conf.iter().flat_map(|line| ["--slurm-conf", line]));
+    command.args(setup.options);
     command.args(["--", "timeout", "400"]).arg(env::current_exe().unwrap()).args([
         "--exact",
         name,

@@ -119,7 +119,7 @@ fn s33_a_slow_boot_is_left_alone() {
     let setup = Setup {
         policy: policy("", "boot_timeout = \"30s\""),
         cloud: "[timing]\nboot = \"14s\"",
-        slurm_conf: &["SlurmdTimeout=4"],
+        options: &["--slurm-conf=SlurmdTimeout=4"],
     };
     sandbox_with(setup, || {
         run("srun true");

@@ -7,4 +7,5 @@ mod faults;
 mod flex;
 mod harness;
 mod jobs;
+mod nodes;
 mod sandbox;
