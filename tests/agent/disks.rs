@@ -94,7 +94,8 @@ fn a_disk_is_formatted_once_remounted_with_its_data_and_staged_again_when_blank(
 
 #[test]
 fn a_disk_that_holds_anything_else_is_left_as_it_is() {
-    let fillers: [(fn(&str), &str); 4] = [
+    type Fill = fn(&str);
+    let fillers: [(Fill, &str); 4] = [
         (|disk| drop(succeed(Command::new("mkswap").arg(disk))), "swap"),
         (|disk| write_at(disk, 70_000, b"a file system that blkid has never heard of"), "unknown kind"),
         (
