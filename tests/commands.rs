@@ -84,6 +84,8 @@ fn all_errors_come_in_one_run_whatever_the_line_ends() {
 fn contradictions_are_refused() {
     for (keys, cause) in [
         ("[slurm]\nresume_timeout = \"5m\"", "may take 15m to boot"),
+        ("node_conf = \"Wieght=3\"", "did you mean Weight?"),
+        (&POOL.replace("pool.a", "pool.default"), "which Slurm refuses"),
         ("node_conf = \"CPUs=64\"", "gives Slurm 64 CPUs, but the VM has 60"),
         ("node_conf = { Features = \"a\\nNodeName=x\" }", "holds"),
         ("rdma = true\ncapacity = [{ kind = \"spot\", zones = [\"us-central1-b\"] }]", "RDMA"),

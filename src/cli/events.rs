@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use clap::Args;
 use serde_json::json;
 
-use super::{output, state_dir};
+use super::{load_policy, output, state_dir};
 use crate::service::control::{self, Request};
 use crate::slurm::hostlist;
 use crate::store::journal::{Entry, Journal, MAX_EVENTS_PER_QUERY, Query};
@@ -48,6 +48,12 @@ pub(super) fn parse_since(text: &str) -> Result<Time, String> {
 impl Events {
     pub fn run(self, flag: Option<&Path>) -> anyhow::Result<ExitCode> {
         let Events { node, job, pool, kind, since, limit, json } = self;
+        if let Some(name) = pool
+            .as_ref()
+            .filter(|name| load_policy(flag).is_ok_and(|loaded| loaded.policy.pool(name).is_none()))
+        {
+            eprintln!("The policy has no pool {name:?}, so only events from when it did can match.");
+        }
         let node = node.map(|name| name.split('.').next().unwrap_or_default().to_owned());
         let (query, dir) = (Query { node, job, pool, kind, since, limit }, state_dir(flag));
         let events: Vec<Entry> = match control::ask(&dir, &Request::Events(query.clone())) {

@@ -141,6 +141,8 @@ impl SlurmConf {
                 }
             }
         }
+        let previous: Vec<String> =
+            changed.iter().map(|path| fs::read_to_string(path).unwrap_or_default()).collect();
         for path in &changed {
             let name = path.file_name().unwrap_or_default().to_string_lossy();
             if !self.dry_run {
@@ -148,6 +150,16 @@ impl SlurmConf {
                     .with_context(|| format!("cannot write {}; try sudo", path.display()))?;
             }
             done.push(format!("{} {}.", verb("Wrote", "write"), path.display()));
+        }
+        // Every Slurm command parses the file, so a bad value in `node_conf` or `conf` shows at once.
+        if reading.is_some()
+            && let Err(error) = slurm.nodes().await
+            && !self.dry_run
+        {
+            changed.iter().zip(&previous).try_for_each(|(path, text)| write_atomically(path, text))?;
+            bail!(
+                "Slurm cannot read the new configuration, so the old one is back; check `node_conf` and `conf`: {error}"
+            );
         }
         if files.contains_key(GRES_FILE) && !old("gres.conf").contains(GRES_FILE) {
             notes.push(format!(

@@ -43,7 +43,9 @@ pub(super) fn closest<S: AsRef<str>>(word: &str, candidates: impl IntoIterator<I
     let word = word.to_ascii_lowercase();
     candidates
         .into_iter()
-        .map(|candidate| (strsim::damerau_levenshtein(&word, candidate.as_ref()), candidate))
+        .map(|candidate| {
+            (strsim::damerau_levenshtein(&word, &candidate.as_ref().to_ascii_lowercase()), candidate)
+        })
         .filter(|(distance, _)| *distance <= (word.len() / 3).max(1))
         .min_by_key(|(distance, _)| *distance)
         .map(|(_, candidate)| candidate)

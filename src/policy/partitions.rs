@@ -3,11 +3,18 @@
 use super::diagnostics::closest;
 use super::table::{Table, Value};
 use super::{Conf, Partition, Pool};
+use crate::machines::Capacity;
 
 const MAX_PARTITIONS: usize = 1000;
+const PARTITION_KEYS: &str = "AllocNodes AllowAccounts AllowGroups AllowQos Alternate CpuBind DefaultTime DefCpuPerGPU \
+    DefMemPerCPU DefMemPerGPU DefMemPerNode DenyAccounts DenyQos DisableRootJobs Exclusive ExclusiveTopo \
+    ExclusiveUser GraceTime Hidden LLN MaxCPUsPerNode MaxCPUsPerSocket MaxMemPerCPU MaxMemPerNode MaxNodes \
+    MaxTime MinNodes OverSubscribe OverTimeLimit PowerDownOnIdle PreemptMode Priority PriorityJobFactor \
+    PriorityTier QOS ReqResv RootOnly SelectTypeParameters Shared State Topology TRESBillingWeights";
 
 pub(super) fn read(tables: &Table<'_>, pool_tables: &Table<'_>, pools: &[Pool]) -> Vec<Partition> {
     let entries = tables.entries();
+    let mut partitions: Vec<Partition> = Vec::new();
     if entries.is_empty() {
         let own = |(index, pool): (usize, &Pool)| Partition {
             name: pool.name.clone(),
@@ -16,12 +23,11 @@ pub(super) fn read(tables: &Table<'_>, pool_tables: &Table<'_>, pools: &[Pool]) 
             exclusive: false,
             conf: Conf::default(),
         };
-        return pools.iter().enumerate().map(own).collect();
+        partitions.extend(pools.iter().enumerate().map(own));
     }
     if entries.len() > MAX_PARTITIONS {
         tables.error(format!("names {} partitions", entries.len()), format!("keep at most {MAX_PARTITIONS}"));
     }
-    let mut partitions: Vec<Partition> = Vec::new();
     for (name, value) in entries {
         let Some(partition) = read_partition(name, &value, pools) else { continue };
         if let Some(other) = partitions.iter().find(|other| other.default && partition.default) {
@@ -74,7 +80,7 @@ fn read_partition(name: &str, value: &Value<'_>, pools: &[Pool]) -> Option<Parti
         pools: members,
         default: table.flag("default").unwrap_or(false),
         exclusive: table.flag("exclusive").unwrap_or(false),
-        conf: table.get("conf").map(|conf| conf.conf(&reserved)).unwrap_or_default(),
+        conf: table.get("conf").map(|conf| conf.conf(PARTITION_KEYS, &reserved)).unwrap_or_default(),
     };
     table.finish();
     Some(partition)
@@ -83,6 +89,22 @@ fn read_partition(name: &str, value: &Value<'_>, pools: &[Pool]) -> Option<Parti
 fn check_membership(value: &Value<'_>, pool: &Pool, homes: &[&Partition]) {
     if homes.is_empty() {
         return value.warn("is in no partition, so no job can use it", "add it to a partition's `pools`");
+    }
+    if pool.name == "default" && homes.iter().any(|home| home.name == "default") {
+        value.error(
+            "would get a partition named \"default\", which Slurm refuses",
+            "rename it, or give it a [partition.NAME]",
+        );
+    }
+    let unlimited =
+        |home: &&&Partition| ["DefaultTime", "MaxTime"].iter().all(|key| home.conf.get(key).is_none());
+    if let Some(home) =
+        homes.iter().find(unlimited).filter(|_| pool.static_count > 0 && pool.has(Capacity::FlexStart))
+    {
+        value.warn(
+            "may have static flex-start nodes, which expire, so Slurm gives them no job that lacks a time limit",
+            format!("set conf = {{ DefaultTime = \"4:00:00\" }} in [partition.{}]", home.name),
+        );
     }
     let Some(exclusive) = homes.iter().find(|home| home.exclusive) else { return };
     let name = &exclusive.name;

@@ -10,6 +10,9 @@ use crate::time::Span;
 const MAX_POOLS: usize = 120;
 /// The most names that one range of a Slurm hostlist holds.
 const MAX_POOL_NODES: u32 = 65_536;
+const NODE_KEYS: &str = "BcastAddr Boards CoreSpecCount CoresPerSocket CpuBind CPUs CpuSpecList Feature Features Gres \
+    MemSpecLimit Parameters Port Procs RealMemory Reason RestrictedCoresPerGPU Sockets SocketsPerBoard \
+    ThreadsPerCore TmpDisk Topology TRESWeights Weight";
 const MAX_ZONES: usize = 16;
 /// Google allows 64 labels on a VM, which ours and the template's share.
 const MAX_LABELS: usize = 48;
@@ -75,7 +78,10 @@ fn read_pool(name: &str, mut table: Table<'_>, project: &str) -> Pool {
                 .unwrap_or(Span::from_mins(10)),
         },
         labels: read_labels(&table.section("labels")),
-        node_conf: table.get("node_conf").map(|value| value.conf(&reserved_keys)).unwrap_or_default(),
+        node_conf: table
+            .get("node_conf")
+            .map(|value| value.conf(NODE_KEYS, &reserved_keys))
+            .unwrap_or_default(),
         datasets: Vec::new(),
         agent: stage::AgentSettings::default(),
         commitment_price: None,

@@ -160,7 +160,9 @@ impl<'a> Value<'a> {
     }
 
     /// Slurm settings, as `"Key=value Key=value"` or as a table. `reserved` keys are ours to write.
-    pub fn conf(&self, reserved: &[&str]) -> Conf {
+    ///
+    /// A key outside `known` would keep slurmctld from starting.
+    pub fn conf(&self, known: &str, reserved: &[&str]) -> Conf {
         let mut pairs: Vec<(String, String)> = Vec::new();
         if let Some(text) = self.as_text() {
             for word in text.split_whitespace() {
@@ -182,6 +184,12 @@ impl<'a> Value<'a> {
                 self.error(format!("holds {setting:?}"), "write Key=value, without spaces, quotes or `#`");
             } else if reserved.iter().any(|name| name.eq_ignore_ascii_case(key)) {
                 self.error(format!("sets {key}, which ebbtide writes itself"), format!("remove {key}"));
+            } else if !known.split(' ').any(|name| name.eq_ignore_ascii_case(key)) {
+                let meant = closest(key, known.split(' '));
+                let cure = meant.map_or("see slurm.conf(5) for the keys of this line".into(), |name| {
+                    format!("did you mean {name}?")
+                });
+                self.error(format!("sets {key}, which Slurm does not know"), cure);
             } else {
                 return true;
             }

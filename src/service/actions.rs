@@ -143,7 +143,7 @@ impl Service {
                 entry.jobs.iter().copied().filter(|job| self.annotated.remove(job)).collect()
             }
             What::Attempt(step) if step.outcome == Outcome::Pending && step.remark == Remark::None => return,
-            What::Attempt(_) | What::Note(Note::Waiting, _) => {
+            What::Attempt(_) | What::Note(Note::Waiting | Note::Withdrawn, _) => {
                 // Jobs that were cancelled are never removed.
                 if self.annotated.len() > 100_000 {
                     self.annotated.clear();

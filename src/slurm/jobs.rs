@@ -36,9 +36,13 @@ impl Client {
     }
 
     /// `id` may name an array task, as `7_3`. `None` if Slurm does not know the job, or has forgotten it.
+    ///
+    /// For a whole array, it is a task that waits for its nodes if there is one.
     pub async fn job(&self, id: &str) -> Result<Option<JobRow>, Error> {
         match self.run("squeue", &["-a", "-h", "--states=all", &format!("--jobs={id}"), "-O", FORMAT]).await {
-            Ok(text) => Ok(parse(&text).into_iter().min_by_key(|job| job.id.to_string() != id)),
+            Ok(text) => Ok(parse(&text)
+                .into_iter()
+                .min_by_key(|job| (job.state != "CONFIGURING", job.id.to_string() != id))),
             Err(Error::Failed { message, .. }) if message.contains("Invalid job id") => Ok(None),
             Err(error) => Err(error),
         }

@@ -102,6 +102,15 @@ fn a_pool_with_vms_cannot_be_dropped() {
 }
 
 #[test]
+fn a_configuration_that_slurm_cannot_read_is_taken_back() {
+    sandbox(policy("", "node_conf = \"Weight=3\""), "", || {
+        edit_policy("Weight=3", "Weight=heavy");
+        assert!(refused("ebbtide slurm-conf --apply").0.contains("the old one is back"));
+        assert_eq!(slurm_node("t-a-0", "weight"), "3");
+    });
+}
+
+#[test]
 fn s40_a_node_with_a_domain_is_the_same_node() {
     sandbox(policy("orphan_grace = \"0s\"", "node_count_dynamic_max = 1"), "", || {
         run(

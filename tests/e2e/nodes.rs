@@ -86,7 +86,8 @@ fn a_missing_bucket_is_in_why_and_the_node_takes_no_job() {
             run(&format!("ebbtide why {id}")).contains("its agent says that the boot failed")
         });
         assert!(
-            run("ebbtide why t-a-0").contains("gs://lab") && run("ebbtide stage status").contains("failed")
+            run("ebbtide why t-a-0").contains("the bucket lab does not exist")
+                && run("ebbtide stage status").contains("failed")
         );
         assert_eq!(job(id, "State"), "CONFIGURING");
     });
