@@ -377,6 +377,11 @@ impl Engine {
             | FailureClass::Cancelled => {}
         }
         progress.setback = Some((Setback::Tried(step), false));
+        if let Some((rung, slot)) =
+            attempt.source.filter(|_| failure.class == FailureClass::ReservationMissing)
+        {
+            progress.absent[rung] |= 1 << slot;
+        }
         if attempt.is_queued() && self.now - attempt.open.sent_at >= self.policy.retry_after(1) {
             // Time has passed, so earlier rungs deserve another look before a later one is paid for.
             progress.tried[..attempt.source.map_or(0, |(rung, _)| rung)].fill(0);

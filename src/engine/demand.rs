@@ -44,6 +44,8 @@ pub(super) struct Progress {
     /// Per rung, a bit for each zone: asked in this round, and passed over with a record.
     pub tried: [u16; 16],
     pub explained: [u16; 16],
+    /// Likewise, where the rung's reservation turned out not to exist.
+    pub absent: [u16; 16],
     /// The next round, or the next try after the API failed.
     pub retry_at: Option<Time>,
     pub requests: u32,

@@ -124,7 +124,8 @@ impl Engine {
             config.rungs.iter().zip(plans.iter()).enumerate().take(demand.progress.rung + 1)
         {
             let current = index == demand.progress.rung;
-            if let Some(reason) = self.missing_reservation(&plan.sources, pin) {
+            if let Some(reason) = self.missing_reservation(&plan.sources, demand.progress.absent[index], pin)
+            {
                 return Choice::Misconfigured(reason);
             }
             if let Some(objection) = self.objection(demand, config, rung) {

@@ -48,6 +48,8 @@ pub(super) struct Node {
     pub unresponsive_since: Time,
     /// When Slurm's resume timer last started.
     pub resumed_at: Time,
+    /// When a renewal was sent that Slurm has shown no sign of. One that failed looks like one that is over.
+    pub unproven_renewal: Option<Time>,
     /// Slurm refuses a VM that started before this. `NEVER` while a renewal is under way.
     pub oldest_boot: Time,
     /// The reading that last gave its details.
@@ -140,6 +142,7 @@ impl Node {
             vmless_since: None,
             unresponsive_since: Time::EPOCH,
             resumed_at: Time::LONG_AGO,
+            unproven_renewal: None,
             oldest_boot: Time::LONG_AGO,
             detailed_at: Time::LONG_AGO,
             rest_until: Time::LONG_AGO,

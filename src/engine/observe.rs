@@ -53,6 +53,11 @@ impl Engine {
         let first = old.power == Power::Unknown;
         if view.power != old.power {
             node.asked = None;
+            // It got there before its failure did, so a job may be running now.
+            node.failing.take_if(|_| view.power == Power::On && !view.down);
+        }
+        if view.power != old.power || view.renewing {
+            node.unproven_renewal = None;
         }
         if view.power == Power::PoweringUp && old.power != Power::PoweringUp && !first {
             node.resumed_at = at;
@@ -135,6 +140,10 @@ impl Engine {
 
     pub(super) fn hear_resume(&mut self, at: Time, nodes: &[NodeId], jobs: &[Arc<Job>]) {
         for &id in nodes {
+            let node = &mut self.nodes[id];
+            if node.unproven_renewal.take_if(|sent| *sent <= at).is_some() {
+                self.touch(id);
+            }
             let node = &mut self.nodes[id];
             // A suspension and then a resumption: no reading may ever show that the node was off.
             if node.vm.as_ref().is_some_and(|vm| vm.stop == Some(StopReason::Suspended)) {

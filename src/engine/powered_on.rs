@@ -64,7 +64,7 @@ impl Engine {
             Phase::Ready | Phase::Stopped | Phase::Deleting(_) => return,
         };
         (vm.phase, vm.registered, vm.orphan_since) = (Phase::Ready, true, None);
-        // It got there before the failure did, so a job may be running now.
+        // Whatever its failure was for, this VM works.
         node.failing = None;
         let (pool, created_at) = (node.pool, vm.fact.created_at);
         if node.resumed_at > Time::LONG_AGO || node.job.is_some() {

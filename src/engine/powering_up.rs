@@ -6,6 +6,7 @@ use super::event::Mark;
 use super::fleet::NodeId;
 use super::node::{Loss, Phase, Role};
 use super::record::{Note, StopReason};
+use super::review::ASK_AGAIN_AFTER;
 use crate::time::{Span, Time};
 
 /// Time allowed between a request and a running VM, when the timer is renewed or an old VM is found.
@@ -122,10 +123,11 @@ impl Engine {
             // How far the timer has run is unknown. A quick create is not worth racing.
             node.resumed_at = self.now - slack + (slack / 4).min(PROVISION_ALLOWANCE / 5);
         }
-        let at = node.resumed_at + slack;
+        let at = node.resumed_at
+            + if node.unproven_renewal.is_some() { ASK_AGAIN_AFTER.min(slack) } else { slack };
         if !node.view.renewing && self.due(id, at) && self.renew(id) {
             self.note(id, Note::Renewed, "restarted Slurm's resume timer, as no VM is running yet");
-            self.due(id, self.now + slack);
+            self.due(id, self.now + ASK_AGAIN_AFTER.min(slack));
         }
     }
 
@@ -135,6 +137,7 @@ impl Engine {
         if sent {
             let node = &mut self.nodes[id];
             (node.resumed_at, node.oldest_boot) = (self.now, Time::NEVER);
+            node.unproven_renewal = Some(self.now);
         }
         sent
     }
@@ -143,7 +146,7 @@ impl Engine {
         let node = &self.nodes[id];
         if since < node.oldest_boot + BOOT_TIME_SLACK {
             // It may or may not be refused. After one more renewal it will be, so a reset harms no job.
-            if self.renew(id) {
+            if self.due(id, since + BOOT_TIME_SLACK) && self.renew(id) {
                 self.note(
                     id,
                     Note::Renewed,
@@ -175,7 +178,11 @@ impl Engine {
     }
 
     fn reset(&mut self, id: NodeId) {
-        if self.confirmed(id) {
+        if let Some(sent) = self.nodes[id].unproven_renewal {
+            if self.due(id, sent + ASK_AGAIN_AFTER) && self.renew(id) {
+                self.note(id, Note::Renewed, "Slurm showed no sign of the last renewal");
+            }
+        } else if self.confirmed(id) {
             let now = self.now;
             self.nodes[id].oldest_boot = Time::LONG_AGO;
             let vm = self.vm_mut(id);

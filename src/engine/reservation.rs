@@ -25,6 +25,8 @@ pub(super) struct Slots {
     pub state: ReservationState,
     /// Nodes whose VMs are in it.
     pub members: BTreeSet<NodeId>,
+    /// It has given us a VM or said that it is full, which tells where a reading may not.
+    exists: bool,
     earmarked: u32,
     /// Slots asked for by open attempts. A reading cannot tell whether they are counted.
     in_flight: u32,
@@ -35,7 +37,7 @@ index_by!(ReservationId, Slots);
 impl Default for Slots {
     fn default() -> Slots {
         let (state, members) = (ReservationState::Unknown, BTreeSet::new());
-        Slots { state, members, earmarked: 0, in_flight: 0, changed_at: Time::LONG_AGO }
+        Slots { state, members, exists: false, earmarked: 0, in_flight: 0, changed_at: Time::LONG_AGO }
     }
 }
 
@@ -100,6 +102,7 @@ impl Engine {
 
     pub(super) fn settle_slots(&mut self, id: ReservationId, asked: u32, created: u32) {
         self.reservations[id].in_flight -= asked;
+        self.reservations[id].exists |= created > 0;
         self.return_slots(id, asked.saturating_sub(created));
     }
 
@@ -111,9 +114,10 @@ impl Engine {
     pub(super) fn learn_from_refusal(&mut self, id: ReservationId, class: FailureClass, asked: u32) {
         let slots = &mut self.reservations[id];
         if class == FailureClass::ReservationFull {
+            slots.exists = true;
             slots.set_free(|free| free.min(asked - 1), self.now);
         } else if class == FailureClass::ReservationMissing {
-            slots.state = ReservationState::Missing;
+            (slots.state, slots.exists) = (ReservationState::Missing, false);
         }
     }
 
@@ -212,23 +216,42 @@ impl Engine {
         spare
     }
 
-    /// The error, if none of a rung's zones has the reservation that it names.
-    pub(super) fn missing_reservation(&self, sources: &[Source], pin: Option<ZoneId>) -> Option<Arc<str>> {
-        let first = sources[0].reservation?;
-        let state = |source: &Source| source.reservation.map(|id| self.reservations[id].state);
-        let ruled_out = |source: &Source| match state(source) {
-            Some(ReservationState::Missing) => true,
-            Some(ReservationState::Unknown) => pin.is_some_and(|zone| zone != source.zone),
-            _ => false,
-        };
-        let missing = sources.iter().all(ruled_out)
-            && sources.iter().any(|s| state(s) == Some(ReservationState::Missing));
-        missing.then(|| {
-            let reference = self.fleet.reservation(first).0;
-            let zones: Vec<&str> = sources.iter().map(|source| self.fleet.zone_name(source.zone)).collect();
-            let (project, zones) = (&reference.project, zones.join(" or "));
-            format!("configuration error: project {project} has no reservation `{reference}` in {zones}")
-                .into()
+    /// The error, if none of a rung's zones has the reservation that it names. `absent` has a bit for each
+    /// zone that told the demand so.
+    pub(super) fn missing_reservation(
+        &self,
+        sources: &[Source],
+        absent: u16,
+        pin: Option<ZoneId>,
+    ) -> Option<Arc<str>> {
+        let reference = self.fleet.reservation(sources[0].reservation?).0;
+        let (mut missing, mut unasked) = (Vec::new(), false);
+        for (slot, source) in sources.iter().enumerate() {
+            let slots = &self.reservations[source.reservation?];
+            let unknown = slots.state == ReservationState::Unknown;
+            if slots.state == ReservationState::Missing || (unknown && absent & (1 << slot) != 0) {
+                missing.push(self.fleet.zone_name(source.zone));
+            } else if unknown
+                && !slots.exists
+                && slots.members.is_empty()
+                && pin.is_some_and(|zone| zone != source.zone)
+            {
+                unasked = true;
+            } else {
+                return None;
+            }
+        }
+        (!missing.is_empty()).then(|| {
+            let (project, zones) = (&reference.project, missing.join(" or "));
+            let cure = if unasked {
+                ", and other zones cannot be read; give its entry the reservation's zone"
+            } else {
+                ""
+            };
+            format!(
+                "configuration error: project {project} has no reservation `{reference}` in {zones}{cure}"
+            )
+            .into()
         })
     }
 

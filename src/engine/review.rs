@@ -11,7 +11,7 @@ use super::{Engine, Timer};
 use crate::time::{Span, Time};
 
 /// How long a command may take to show in Slurm before it is sent again.
-const ASK_AGAIN_AFTER: Span = Span::from_secs(10);
+pub(super) const ASK_AGAIN_AFTER: Span = Span::from_secs(10);
 
 impl Engine {
     pub(super) fn review_all(&mut self) {

@@ -71,11 +71,6 @@ pub fn load(file: Option<&Path>, overrides: &Overrides) -> Result<Vec<Variant>, 
     expand(file.unwrap_or(Path::new("")), table, overrides)
 }
 
-/// `file` names the text in messages, and relative paths start beside it.
-pub fn parse(file: &Path, text: &str, overrides: &Overrides) -> Result<Vec<Variant>, InputError> {
-    expand(file, text.parse().map_err(|error| blame(file, error))?, overrides)
-}
-
 fn read_table(file: &Path) -> Result<Table, InputError> {
     let mut text = String::new();
     std::fs::File::open(file)
@@ -86,7 +81,8 @@ fn read_table(file: &Path) -> Result<Table, InputError> {
     if text.len() as u64 > MAX_FILE_BYTES {
         return Err(blame(file, format!("it is over the limit of {} MiB", MAX_FILE_BYTES >> 20)));
     }
-    text.parse().map_err(|error| blame(file, error))
+    text.parse()
+        .map_err(|error| blame(file, format!("{error}It must be TOML; a job history goes after --trace")))
 }
 
 fn expand(file: &Path, mut base: Table, overrides: &Overrides) -> Result<Vec<Variant>, InputError> {

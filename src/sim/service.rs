@@ -55,6 +55,8 @@ pub(super) struct Service {
     read_at: Time,
     details: Vec<NodeId>,
     cloud_poll_at: Time,
+    last_read_at: Time,
+    cloud_polled_at: Time,
     listings_owed: u32,
     reservations: Vec<ReservationId>,
     /// Times at which a reservation changes and no VM does.
@@ -83,6 +85,8 @@ impl Service {
             read_at: Time::NEVER,
             details: Vec::new(),
             cloud_poll_at: Time::NEVER,
+            last_read_at: Time::LONG_AGO,
+            cloud_polled_at: Time::LONG_AGO,
             listings_owed: 0,
             reservation_changes,
             actions: Vec::new(),
@@ -107,9 +111,15 @@ impl Service {
             self.listings_owed = LISTINGS_AFTER_SURPRISE;
         }
         if surprise || self.thorough || !self.reservations.is_empty() {
-            self.cloud_poll_at = self.cloud_poll_at.min(next_beat(now, self.policy.cloud.poll_interval));
+            let at = next_poll(now, self.cloud_polled_at, self.policy.cloud.poll_interval);
+            self.cloud_poll_at = self.cloud_poll_at.min(at);
         }
     }
+}
+
+/// A beat at this very instant counts, unless the poll has just been made.
+fn next_poll(now: Time, last: Time, interval: Span) -> Time {
+    next_beat(if last == now { now } else { now - Span::from_millis(1) }, interval).max(now)
 }
 
 impl Simulation {
@@ -161,7 +171,7 @@ impl Simulation {
         if service.read_at == Time::NEVER && (self.cluster.has_changed() || service.thorough) {
             let interval =
                 if service.thorough { service.policy.slurm.poll_interval } else { service.slurm_interval };
-            service.read_at = next_beat(self.now, interval);
+            service.read_at = next_poll(self.now, service.last_read_at, interval);
         }
     }
 
@@ -211,6 +221,7 @@ impl Simulation {
     fn poll_cloud(&mut self) {
         let (service, now) = (&mut self.service, self.now);
         let mut again = false;
+        service.cloud_polled_at = now;
         for &id in &service.reservations {
             again |= !self.client.read_reservation(now, service.engine.fleet(), id);
         }
@@ -224,7 +235,7 @@ impl Simulation {
 
     fn read_slurm(&mut self) {
         let (as_of, named) = (self.now, take(&mut self.service.details));
-        self.service.read_at = Time::NEVER;
+        (self.service.read_at, self.service.last_read_at) = (Time::NEVER, as_of);
         if self.noise.strikes(Glitch::FailedReading) {
             return;
         }

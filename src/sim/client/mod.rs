@@ -62,6 +62,8 @@ pub struct Client {
     pub world: World<Label>,
     /// The cloud file's, by bare name.
     pub(super) templates: Vec<TemplateEntry>,
+    /// False makes every reading of a reservation a 403, also of one that does not exist.
+    pub(super) may_read_reservations: bool,
     project: String,
     /// By node and by zone, as the engine numbers them.
     names: Vec<Name>,
@@ -86,6 +88,7 @@ impl Client {
         Client {
             zones: (0..fleet.zone_count() as u16).map(|id| world.zone(fleet.zone_name(ZoneId(id)))).collect(),
             templates: cloud.template.clone(),
+            may_read_reservations: true,
             project: project.to_owned(),
             world,
             names,

@@ -92,6 +92,7 @@ impl Client {
             return false;
         }
         let state = match self.world.reservation(now, zone, target.owner, target.name) {
+            _ if !self.may_read_reservations => ReservationState::Unknown,
             Ok(reservation) if now < reservation.begins => ReservationState::Inactive,
             Ok(reservation) => ReservationState::Ready {
                 total: reservation.count(),

@@ -168,6 +168,7 @@ impl Plan {
         sim.audit().tell(now, || "the faults stop".into());
         sim.audit().misconfigured.clear();
         sim.client.templates.clear();
+        sim.client.may_read_reservations = true;
         let quickly = Some(Delay::Fixed(Span::from_secs(15)));
         let timing =
             TimingFile { provision: quickly, boot: quickly, flex_wait: quickly, ..TimingFile::default() };

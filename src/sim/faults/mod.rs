@@ -207,6 +207,7 @@ impl Simulation {
 }
 
 fn storm(sim: &mut Simulation, plan: &mut Plan) -> Result<(), SimError> {
+    sim.client.may_read_reservations = plan.may_read_reservations;
     plan.plant_foreign_vms(sim);
     let end = sim.now + plan.storm;
     while sim.now < end && sim.audit().violation.is_none() {

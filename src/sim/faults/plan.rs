@@ -32,7 +32,7 @@ pub(super) const FEATURES: [&str; 12] = [
     "textbook scheduler",
     "missing reservation",
     "missing template",
-    "unreadable reservation",
+    "unreadable reservations",
     "foreign VM",
     "lagging listings",
     "API errors",
@@ -73,6 +73,7 @@ pub(super) struct Plan {
     /// The mean time between mishaps, and which may happen, by their place in the list of all.
     pub mean_pause: Span,
     pub enabled: u32,
+    pub may_read_reservations: bool,
     pub misconfigured: Vec<PoolId>,
     /// Named by the policy, and made only when the faults are mended.
     pub missing_reservations: Vec<ReservationEntry>,
@@ -107,6 +108,8 @@ impl Plan {
         let scheduler =
             if dice.chance(0.15) { dice.pick(&[Scheduler::Easy, Scheduler::Fcfs]) } else { Scheduler::Slurm };
         features.extend((scheduler != Scheduler::Slurm).then_some("textbook scheduler"));
+        let may_read_reservations = dice.chance(0.8);
+        features.extend((!may_read_reservations).then_some("unreadable reservations"));
         let setup = Setup {
             trace: Arc::new(draw_jobs(&mut dice, &parsed, storm, misconfigured.is_empty())),
             policy: Arc::new(parsed),
@@ -124,6 +127,7 @@ impl Plan {
             odds: [0.5, 0.5, 0.5, 0.3, 0.3, 0.3, 0.8, 0.8].map(|most| dice.rate(most)),
             mean_pause: dice.seconds(20..=200),
             enabled: dice.0.random(),
+            may_read_reservations,
             dice,
             misconfigured,
             missing_reservations,
@@ -282,7 +286,7 @@ impl Draft {
 
     fn write_reservation(&mut self, name: &str, machine_type: &str, zones: &[&str], missing: bool) -> String {
         let (dice, zone) = (&mut self.dice, zones[0]);
-        let (count, readable, dense) = (dice.roll(0..=4), dice.chance(0.85), dice.chance(0.3));
+        let (count, dense) = (dice.roll(0..=4), dice.chance(0.3));
         if missing {
             self.features.push("missing reservation");
             let (name, zone, machine_type) = (name.into(), zone.into(), machine_type.into());
@@ -293,10 +297,9 @@ impl Draft {
                 ..Default::default()
             });
         } else {
-            self.features.extend((!readable).then_some("unreadable reservation"));
             self.cloud += &format!(
                 "[[reservation]]\nname = {name:?}\nzone = {zone:?}\nmachine_type = {machine_type:?}\ncount = {count}\n\
-                 readable = {readable}\ndense = {dense}\nbegins = \"{}m\"\n",
+                 dense = {dense}\nbegins = \"{}m\"\n",
                 dice.pick(&[0, 0, 0, 8])
             );
         }

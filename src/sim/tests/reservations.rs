@@ -1,0 +1,80 @@
+//! Reserved capacity: used first, never by accident, and billed used or not.
+
+use super::*;
+use crate::cloud::ReservationState;
+use crate::report::Part;
+
+const THEN_ON_DEMAND: &str =
+    "node_count_dynamic_max = 6\ncapacity = [{ kind = 'reservation', name = 'r' }, { kind = 'on-demand' }]";
+const THEN_FLEX: &str =
+    "capacity = [{ kind = 'reservation', name = 'r' }, { kind = 'flex-start', wait = '3h' }]";
+const SLOW_QUEUE: &str = "timing.flex_wait = '2h'\n";
+
+#[test]
+fn s7_a_reservation_that_cannot_be_read_is_used_and_shown_as_unknown() {
+    let mut rig = Rig::new(THEN_ON_DEMAND, &(reservation(4) + "readable = false"), &[job("0s", 2, "10m")]);
+    assert_eq!(rig.run_to("5m").capacities_under(0), [Capacity::Reservation; 2]);
+    let status = rig.pool(0).reservations[0];
+    assert_eq!((status.state, status.ours), (ReservationState::Unknown, 2));
+}
+
+#[test]
+fn s8_a_misspelt_reservation_is_an_error_and_buys_nothing() {
+    for readable in [true, false] {
+        let policy = format!(
+            "zones = ['us-central1-a', 'us-central1-b']\n{}",
+            THEN_ON_DEMAND.replace("'r'", "'typo'")
+        );
+        let mut rig = Rig::new(&policy, &reservation(4), &[job("0s", 2, "10m")]);
+        rig.0.client.may_read_reservations = readable;
+        rig.run_to("2h");
+        assert!(
+            rig.tries(Outcome::Pending).iter().all(|(_, step, _)| step.capacity == Capacity::Reservation)
+        );
+        assert!(rig.tries(Outcome::Created).is_empty());
+        assert!(
+            rig.notes(Note::Failed)
+                .iter()
+                .all(|why| why.starts_with("configuration error") && why.contains("`typo`"))
+        );
+        assert!(rig.result(0).requeues > 0);
+    }
+}
+
+#[test]
+fn a_job_takes_the_free_slots_and_buys_the_rest() {
+    let mut rig = Rig::new(THEN_ON_DEMAND, &reservation(2), &[job("0s", 5, "10m")]);
+    let [reserved, paid] = [Capacity::Reservation, Capacity::OnDemand];
+    assert_eq!(rig.run_to("5m").capacities_under(0), [reserved, reserved, paid, paid, paid]);
+    let left: Vec<_> = rig.run_to("1h").0.client.world.vms().iter().map(|vm| vm.capacity).collect();
+    assert_eq!(left, [reserved; 2], "idle reserved VMs stay, and paid ones go");
+}
+
+#[test]
+fn a_job_that_waits_while_dynamic_reserved_nodes_fall_idle_ends_up_on_reserved_capacity() {
+    // It cannot be requeued, so the idle VMs have to give up their slots.
+    let jobs = [job("0s", 2, "10m"), Job { requeueable: false, ..job("3m", 2, "30m") }];
+    let policy = format!("node_count_dynamic_max = 4\n{THEN_FLEX}");
+    let mut rig = Rig::new(&policy, &format!("{SLOW_QUEUE}{}", reservation(2)), &jobs);
+    assert_eq!(rig.run_to("10m").leaks().open_requests, 1);
+    assert_eq!(rig.run_to("15m").capacities_under(1), [Capacity::Reservation; 2]);
+    assert_eq!(rig.leaks(), Leaks { vms: 2, ..Leaks::default() });
+}
+
+#[test]
+fn a_job_that_waits_while_static_reserved_nodes_fall_idle_ends_up_on_reserved_capacity() {
+    let policy = format!("node_count_static = 2\nnode_count_dynamic_max = 2\n{THEN_FLEX}");
+    let jobs = [job("0s", 2, "10m"), job("3m", 2, "30m")];
+    let mut rig = Rig::new(&policy, &format!("{SLOW_QUEUE}{}", reservation(2)), &jobs);
+    assert_eq!(rig.run_to("9m").leaks().open_requests, 1);
+    assert_eq!(rig.run_to("11m").capacities_under(1), [Capacity::Reservation; 2]);
+    assert_eq!((rig.result(1).requeues, rig.leaks()), (1, Leaks { vms: 2, ..Leaks::default() }));
+}
+
+#[test]
+fn a_reservation_is_billed_in_full_from_the_first_arrival_to_the_last_end() {
+    let (_, summary) = replay(setup(THEN_ON_DEMAND, &reservation(4), vec![job("0s", 1, "1h")], &[]));
+    assert_eq!(summary.node_s.total, 4.0 * summary.makespan_s);
+    assert_eq!((summary.node_s[Part::Busy], summary.node_s[Part::Booting]), (3600.0, 60.0));
+    assert!(summary.node_s[Part::UnusedReservation] > 3.0 * summary.makespan_s);
+}
