@@ -8,6 +8,7 @@ pub mod locate;
 mod partitions;
 mod pools;
 pub mod prices;
+pub mod stage;
 mod table;
 
 use std::fmt;
@@ -73,6 +74,8 @@ pub struct SlurmSettings {
     pub prompt_starts: bool,
     /// The site's own `PrologSlurmctld`, which ours runs.
     pub site_prolog: Option<PathBuf>,
+    /// Where every node has `ebbtide-agent-job`, which gives jobs their data and their directory.
+    pub job_script: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -99,6 +102,8 @@ pub struct Pool {
     pub breaker: Breaker,
     pub labels: Vec<(String, String)>,
     pub node_conf: Conf,
+    pub datasets: Vec<stage::Dataset>,
+    pub agent: stage::AgentSettings,
     /// USD per hour for a VM covered by a commitment.
     pub commitment_price: Option<f64>,
 }
@@ -189,6 +194,16 @@ impl Policy {
 impl Pool {
     pub fn size(&self) -> u32 {
         self.static_count + self.dynamic_max
+    }
+
+    /// From RUNNING until the node must have registered.
+    pub fn boot_allowance(&self) -> Span {
+        self.boot_timeout + self.staging_allowance()
+    }
+
+    /// Whether its jobs need the agent's prolog and epilog.
+    pub fn prepares_jobs(&self) -> bool {
+        !self.datasets.is_empty() || self.agent.tmpdisk_gib.is_some()
     }
 
     /// What a VM of `machine` offers its guest under this pool's settings.

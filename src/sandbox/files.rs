@@ -16,6 +16,7 @@ use crate::slurm::{Client, Version};
 
 /// Stand-ins for `/dev/nvidiaN`, under the sandbox's directory.
 pub const GPU_DEVICES: &str = "dev/gpu";
+const AGENT_JOB: &str = include_str!("../../systemd/ebbtide-agent-job");
 const MAX_DIR_BYTES: usize = 64;
 const HOOKS: [&str; 4] = ["ebbtide-resume", "ebbtide-suspend", "ebbtide-resume-fail", "ebbtide-prolog"];
 
@@ -72,7 +73,7 @@ pub(super) async fn write(dir: &Path, options: &Options, program: &Path) -> anyh
         .mode(0o600)
         .open(dir.join("munge.key"))?
         .write_all(&key)?;
-    fs::write(dir.join("hosts"), "127.0.0.1 localhost\n")?;
+    fs::write(dir.join("hosts"), "127.0.0.1 localhost controller\n")?;
     let services = fs::read_to_string("/etc/nsswitch.conf").unwrap_or_default();
     let others = services.lines().filter(|line| !line.starts_with("hosts:"));
     fs::write(dir.join("nsswitch.conf"), others.chain(["hosts: files\n"]).collect::<Vec<_>>().join("\n"))?;
@@ -86,6 +87,7 @@ pub(super) async fn write(dir: &Path, options: &Options, program: &Path) -> anyh
     };
     fs::write(Redirect::path_beside(&policy_file), serde_json::to_string_pretty(&redirect)?)?;
     fs::write(&policy_file, &options.policy)?;
+    fs::write(dir.join(super::EXTRAS_FILE), serde_json::to_string(&options.extras)?)?;
     fs::write(dir.join("cloud.toml"), &options.cloud)?;
     write_slurm(dir, &Policy::load(&policy_file)?.policy, &options.slurm_conf).await
 }
@@ -97,7 +99,7 @@ async fn write_slurm(dir: &Path, policy: &Policy, extra: &str) -> anyhow::Result
     let cluster = &policy.cluster;
     let conf = format!(
         "ClusterName={cluster}
-SlurmctldHost=localhost(127.0.0.1)
+SlurmctldHost=localhost(controller)
 SlurmUser={user}
 SlurmdUser={user}
 AuthType=auth/munge
@@ -133,17 +135,23 @@ Include {at}/{INCLUDE_FILE}
     fs::write(dir.join("slurm.conf"), conf)?;
     let site = Site::read(&dir.join("slurm.conf"));
     // Each slurmd listens on its own VM's address only, so a wrong NodeAddr fails here as it would for real.
-    // A job's srun must not inherit that: every connection on loopback seems to come from 127.0.0.1.
+    // A job's srun must not inherit that: the tasks on each VM call it back at their own VM's address.
     let node_conf = format!(
         "Include {at}/slurm.conf\nCommunicationParameters=NoInAddrAny\nTaskProlog={at}/task-prolog\n"
     );
     fs::write(dir.join("node.conf"), node_conf)?;
+    let script = |name: &str, body: String| {
+        fs::write(dir.join(name), format!("#!/bin/sh\n{body}\n"))?;
+        fs::set_permissions(dir.join(name), fs::Permissions::from_mode(0o755))
+    };
     let chained = site.get("TaskProlog").unwrap_or_default();
-    fs::write(
-        dir.join("task-prolog"),
-        format!("#!/bin/sh\necho export SLURM_CONF={at}/slurm.conf\n{chained}\n"),
+    script(
+        "task-prolog",
+        format!("echo export SLURM_CONF={at}/slurm.conf\n{at}/ebbtide-agent-job\n{chained}"),
     )?;
-    fs::set_permissions(dir.join("task-prolog"), fs::Permissions::from_mode(0o755))?;
+    // The script that real nodes have, with this VM's settings in place of /etc/default's.
+    let job = AGENT_JOB.replace("/etc/default/ebbtide-agent", &format!("{at}/vm/agent.env"));
+    script("ebbtide-agent-job", format!("[ -e {at}/vm/agent.env ] || exit 0\n{job}"))?;
     if version >= Version(24, 11) {
         fs::write(dir.join("cgroup.conf"), "CgroupPlugin=disabled\n")?;
     }

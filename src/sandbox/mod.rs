@@ -30,6 +30,7 @@ const INIT: &str = r#"
 set -e
 ip link set lo up
 ip address add 127.0.0.2/8 dev lo # Slurm's lookups fail if 127.0.0.1 is the only address.
+ip route add local 127.1.0.0/16 dev lo table local # The VMs' addresses.
 ip route add unreachable 127.128.0.0/9 table local # The addresses of nodes that have no VM.
 hostname localhost
 mount --bind "$EBBTIDE_SANDBOX/hosts" /etc/hosts
@@ -40,6 +41,17 @@ trap : INT TERM HUP
 exit $?
 "#;
 
+/// Hands [`Extras`] to the supervisor.
+const EXTRAS_FILE: &str = "extras.json";
+
+#[derive(serde::Serialize, serde::Deserialize)]
+pub struct Extras {
+    pub record: bool,
+    pub agents: bool,
+    /// Directories that the emulator serves as buckets, by name.
+    pub buckets: Vec<(String, PathBuf)>,
+}
+
 pub struct Options {
     pub policy: String,
     pub cloud: String,
@@ -47,7 +59,7 @@ pub struct Options {
     pub slurm_conf: String,
     /// Where to put its files and leave them, instead of a temporary directory.
     pub dir: Option<PathBuf>,
-    pub record: bool,
+    pub extras: Extras,
     /// Empty for a shell.
     pub command: Vec<OsString>,
 }
@@ -87,7 +99,7 @@ pub async fn run(options: Options) -> anyhow::Result<u8> {
 
     let mut command = namespaces(&path);
     command.args(["sh", "-c", INIT, "sandbox"]).arg(&program).arg("sandbox-supervisor");
-    command.args(options.record.then_some("--record")).arg("--").args(&options.command);
+    command.arg("--").args(&options.command);
     for (name, _) in env::vars_os() {
         let text = name.to_string_lossy().to_ascii_uppercase();
         if ["SLURM_", "GOOGLE_", "CLOUDSDK_", "GCE_"].iter().any(|prefix| text.starts_with(prefix))

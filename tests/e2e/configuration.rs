@@ -26,7 +26,7 @@ fn s34_node_lines_match_the_vm_and_a_mismatch_gives_both_numbers() {
 
         for command in ["ebbtide check", "srun -p odd true"] {
             let (said, _) = refused(command);
-            assert!(said.contains(" 4 ") && said.contains(" 8"), "{command}: {said}");
+            assert!(said.contains("threadsPerCore 1, but the pool's nodes have 2"), "{command}: {said}");
         }
         assert!(lifetimes().iter().all(|vm| vm["name"] != "t-odd-0"));
     });

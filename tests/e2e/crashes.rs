@@ -6,7 +6,7 @@ use crate::harness::*;
 
 /// Two zones, so that a blind second request could land beside the first.
 fn two_zones() -> String {
-    policy("", "zones = [\"us-central1-a\", \"us-central1-b\"]")
+    policy("orphan_grace = \"8s\"", "zones = [\"us-central1-a\", \"us-central1-b\"]")
 }
 
 fn lose_the_database() {
@@ -78,6 +78,7 @@ fn a_crash_in_each_step_of_a_delete_leaks_nothing() {
             );
             until_only(&[]);
             assert_eq!(lifetimes().len(), round + 1);
+            assert!(round >= 3 || events("--kind orphan").is_empty(), "the journal knew that it was to go");
         }
     });
 }

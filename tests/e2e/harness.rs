@@ -32,7 +32,8 @@ pub fn policy(cloud: &str, pool: &str) -> String {
 pub struct Setup<'a> {
     pub policy: String,
     pub cloud: &'a str,
-    pub slurm_conf: &'a [&'a str],
+    /// More of `ebbtide sandbox`'s options.
+    pub options: &'a [&'a str],
 }
 
 pub fn sandbox(policy: String, cloud: &str, body: impl FnOnce()) {
@@ -44,6 +45,7 @@ pub fn sandbox_with(setup: Setup<'_>, body: impl FnOnce()) {
     if env::var_os("EBBTIDE_E2E_INSIDE").is_some() {
         body();
         assert_one_vm_at_a_time();
+        assert!(!fs::read_to_string(dir().join("service.log")).unwrap().contains("panicked"));
         return fs::write(dir().join("exchanges.json"), emulator("exchanges").to_string()).unwrap();
     }
     let name =
@@ -61,7 +63,7 @@ pub fn sandbox_with(setup: Setup<'_>, body: impl FnOnce()) {
         .arg(file("policy.toml", &setup.policy))
         .arg("--cloud")
         .arg(file("cloud.toml", setup.cloud));
-    command.args(setup.slurm_conf.iter().flat_map(|line| ["--slurm-conf", line]));
+    command.args(setup.options);
     command.args(["--", "timeout", "400"]).arg(env::current_exe().unwrap()).args([
         "--exact",
         name,
@@ -189,12 +191,6 @@ pub fn post(event: Value) {
     run(&format!(
         "curl -sS --fail-with-body -H 'content-type: application/json' -d '{event}' $EBBTIDE_EMULATOR/emulator/events"
     ));
-}
-
-pub fn stock(zone: &str, capacity: &str, count: u32) {
-    post(
-        json!({ "kind": "stock", "zone": format!("us-central1-{zone}"), "capacity": capacity, "count": count }),
-    );
 }
 
 /// Makes a VM behind the service's back.
