@@ -1,13 +1,13 @@
 //! `ebbtide slurm-conf`.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::{env, fs};
 
 use anyhow::{Context, bail};
 use clap::Args;
-use serde_json::json;
+use serde::Serialize;
 
 use super::{block_on, output};
 use crate::policy::Policy;
@@ -15,12 +15,10 @@ use crate::policy::locate::{self, Redirect};
 use crate::sandbox::GPU_DEVICES;
 use crate::service::control::{self, Request, Status};
 use crate::slurm::conf::{self, GRES_FILE, HEADER, INCLUDE_FILE, Plan, Site};
-use crate::slurm::{Base, Client, NodeRow, Version, hostlist};
+use crate::slurm::{Census, Client, Version, hostlist};
 use crate::store::write_atomically;
 
 const TOPOLOGY_FILE: &str = "topology.conf";
-/// Settings that `scontrol reconfigure` does not pick up before 23.11.
-const RESTART_KEYS: [&str; 3] = ["NodeName=", "TopologyPlugin=", "GresTypes="];
 
 /// Print the lines that slurm.conf must include, or install them
 #[derive(Args)]
@@ -43,14 +41,55 @@ pub struct SlurmConf {
     json: bool,
 }
 
+/// What `--json` prints.
+#[derive(Default, Serialize)]
+struct Outcome {
+    files: BTreeMap<&'static str, String>,
+    changed: Vec<PathBuf>,
+    reconfigured: bool,
+    restart_needed: bool,
+    notes: Vec<String>,
+}
+
+/// The Slurm installation that the files are for.
+struct Target<'a> {
+    slurm: Client,
+    main: PathBuf,
+    census: Census<'a>,
+    sandboxed: bool,
+}
+
+impl Target<'_> {
+    fn path(&self, name: &str) -> PathBuf {
+        self.main.with_file_name(name)
+    }
+
+    fn text(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap_or_default()
+    }
+}
+
 impl SlurmConf {
     pub fn run(self, flag: Option<&Path>) -> anyhow::Result<ExitCode> {
         let file = locate::find(flag);
         let policy = Policy::load(&file)?.policy;
-        block_on(self.execute(&policy, Redirect::path_beside(&file).exists()))
+        let outcome = block_on(self.execute(&policy, Redirect::path_beside(&file).exists()))?;
+        if self.json {
+            return output::json(&outcome);
+        }
+        if !self.apply {
+            outcome.notes.iter().for_each(|note| eprintln!("{note}"));
+            return output::text(&outcome.files[if self.topology { TOPOLOGY_FILE } else { INCLUDE_FILE }]);
+        }
+        let (wrote, reconfigured) =
+            if self.dry_run { ("Would write", "Would reconfigure") } else { ("Wrote", "Reconfigured") };
+        let mut lines: Vec<String> =
+            outcome.changed.iter().map(|path| format!("{wrote} {}.", path.display())).collect();
+        lines.extend((!outcome.restart_needed).then(|| format!("{reconfigured} Slurm.")));
+        output::text(&[lines, outcome.notes].concat().join("\n"))
     }
 
-    async fn execute(&self, policy: &Policy, sandboxed: bool) -> anyhow::Result<ExitCode> {
+    async fn execute(&self, policy: &Policy, sandboxed: bool) -> anyhow::Result<Outcome> {
         let slurm = Client::new(policy);
         let main = slurm.conf_path();
         let version = match self.slurm_version {
@@ -62,227 +101,133 @@ impl SlurmConf {
         if self.apply && !main.exists() {
             bail!("{} does not exist; set SLURM_CONF, or `slurm.conf` in the policy", main.display());
         }
-        let old = |name: &str| fs::read_to_string(main.with_file_name(name)).unwrap_or_default();
         let reading =
             if (self.apply || self.topology) && main.exists() { slurm.nodes().await.ok() } else { None };
-        let hook_dir = policy
-            .slurm
-            .hook_dir
-            .clone()
-            .map_or_else(|| env::current_exe().map(|exe| exe.with_file_name("")), Ok)?;
-        let site = Site::read(&main);
-        let topology = self.topology || old(TOPOLOGY_FILE).starts_with(HEADER);
-        let mut notes = Vec::new();
-        let sizes = match self.apply {
-            true => safe_sizes(policy, &declared(&old(INCLUDE_FILE)), reading.as_deref(), &mut notes)?,
-            false => policy.pools.iter().map(|pool| pool.size()).collect(),
-        };
-        let plan = Plan { policy, version, hook_dir: &hook_dir, site: &site, sizes, topology };
-        if let Some(path) = plan.displaced_prolog().filter(|_| policy.slurm.prompt_starts) {
-            notes.push(format!("slurm.conf has its own PrologSlurmctld, so jobs start up to 30 s late. Set `slurm.site_prolog = {path:?}` to have both."));
+        let target = Target { census: Census::new(policy, reading.as_deref()), slurm, main, sandboxed };
+        let (sizes, kept) =
+            target.census.safe_sizes(&if self.apply { target.text(INCLUDE_FILE) } else { String::new() })?;
+        let hook_dir = policy.slurm.hook_dir.clone().unwrap_or(env::current_exe()?.with_file_name(""));
+        let topology = self.topology || target.text(TOPOLOGY_FILE).starts_with(HEADER);
+        let plan =
+            Plan { policy, version, hook_dir: &hook_dir, site: &Site::read(&target.main), sizes, topology };
+        let mut outcome = generate(&plan, &target);
+        if !kept.is_empty() {
+            let list = hostlist::compress(kept);
+            outcome.notes.push(format!("Still declared, so that their jobs can finish: {list}. They take no new ones. Apply again when they are off."));
         }
-        notes.extend(plan.job_script_note());
-        let devices = if sandboxed { main.with_file_name(GPU_DEVICES) } else { "/dev/nvidia".into() };
-        let mut files = BTreeMap::from([(INCLUDE_FILE, plan.include_file())]);
-        files.extend(plan.gres_file(&devices.to_string_lossy()).map(|text| (GRES_FILE, text)));
-        files.extend(
-            topology.then(|| (TOPOLOGY_FILE, topology_file(&plan, reading.as_deref().unwrap_or_default()))),
-        );
-        if !self.apply {
-            notes.iter().for_each(|note| eprintln!("{note}"));
-            let shown = if self.topology { TOPOLOGY_FILE } else { INCLUDE_FILE };
-            return if self.json {
-                output::json(&json!({ "files": files }))
-            } else {
-                output::text(&files[shown])
-            };
+        if self.apply {
+            let restart = restart_note(&plan, &target, &outcome.files[INCLUDE_FILE]);
+            self.install(policy, &target, &mut outcome).await?;
+            (outcome.restart_needed, outcome.reconfigured) =
+                (restart.is_some(), restart.is_none() && !self.dry_run);
+            outcome.notes.extend(restart);
+            if outcome.reconfigured {
+                target
+                    .slurm
+                    .reconfigure()
+                    .await
+                    .context("the file is written, but Slurm was not reconfigured")?;
+            }
         }
+        Ok(outcome)
+    }
 
-        if topology && !old(TOPOLOGY_FILE).is_empty() && !old(TOPOLOGY_FILE).starts_with(HEADER) {
-            bail!(
-                "{} is the site's own; move it away to have it generated",
-                main.with_file_name(TOPOLOGY_FILE).display()
-            );
+    async fn install(
+        &self,
+        policy: &Policy,
+        target: &Target<'_>,
+        outcome: &mut Outcome,
+    ) -> anyhow::Result<()> {
+        let changes = outcome.files.iter().map(|(name, new)| (target.path(name), target.text(name), new));
+        let changes: Vec<_> = changes.filter(|(_, old, new)| old != *new).collect();
+        if let Some((path, ..)) =
+            changes.iter().find(|(_, old, _)| !old.is_empty() && !old.starts_with(HEADER))
+        {
+            bail!("{} is the site's own; move it away to have it generated", path.display());
         }
-        let restart_lines = |text: &str| -> Vec<String> {
-            text.lines()
-                .filter(|line| RESTART_KEYS.iter().any(|key| line.starts_with(key)))
-                .map(str::to_owned)
-                .collect()
-        };
-        // The controller may still be without the nodes of an earlier `--apply`.
-        let known: BTreeSet<String> = reading
-            .iter()
-            .flatten()
-            .flat_map(|row| hostlist::expand(&row.nodes).unwrap_or_default())
-            .collect();
-        let (wanted, before) = (declared(&files[INCLUDE_FILE]), old(INCLUDE_FILE));
-        let of_pools =
-            |name: &&String| policy.pools.iter().any(|pool| index_in(policy, &pool.name, name).is_some());
-        let nodes_differ = restart_lines(&before) != restart_lines(&files[INCLUDE_FILE])
-            || !wanted.iter().all(|name| known.contains(name))
-            || known.iter().filter(of_pools).any(|name| !wanted.contains(name));
-        let restart = version < Version(23, 11) && nodes_differ;
-        let changed: Vec<PathBuf> = files
-            .iter()
-            .filter(|(name, text)| old(name) != **text)
-            .map(|(name, _)| main.with_file_name(name))
-            .collect();
-        let mut done = Vec::new();
-        let verb =
-            |past: &str, plain: &str| if self.dry_run { format!("Would {plain}") } else { past.to_owned() };
-        if !self.dry_run {
-            // The service goes first: it must know a node before Slurm asks for it, and may refuse the policy.
-            match control::ask::<String>(&policy.state_dir, &Request::Reload) {
-                Ok(version) => done.push(format!("The service has version {version} of the policy.")),
-                Err(error) if error.is::<control::NotRunning>() => {}
-                Err(error) => {
-                    return Err(error.context("the service refused the policy, so nothing was written"));
-                }
-            }
+        outcome.changed = changes.iter().map(|(path, ..)| path.clone()).collect();
+        if self.dry_run {
+            return Ok(());
         }
-        let previous: Vec<String> =
-            changed.iter().map(|path| fs::read_to_string(path).unwrap_or_default()).collect();
-        for path in &changed {
-            let name = path.file_name().unwrap_or_default().to_string_lossy();
-            if !self.dry_run {
-                write_atomically(path, &files[name.as_ref()])
-                    .with_context(|| format!("cannot write {}; try sudo", path.display()))?;
+        // The service goes first: it must know a node before Slurm asks for it, and may refuse the policy.
+        match control::ask::<String>(&policy.state_dir, &Request::Reload) {
+            Ok(version) => {
+                outcome.notes.insert(0, format!("The service has version {version} of the policy."))
             }
-            done.push(format!("{} {}.", verb("Wrote", "write"), path.display()));
+            Err(error) if error.is::<control::NotRunning>() => {}
+            Err(error) => return Err(error.context("the service refused the policy, so nothing was written")),
+        }
+        for (path, _, new) in &changes {
+            write_atomically(path, new)
+                .with_context(|| format!("cannot write {}; try sudo", path.display()))?;
         }
         // Every Slurm command parses the file, so a bad value in `node_conf` or `conf` shows at once.
-        if reading.is_some()
-            && let Err(error) = slurm.nodes().await
-            && !self.dry_run
+        if target.census.has_answered()
+            && let Err(error) = target.slurm.nodes().await
         {
-            changed.iter().zip(&previous).try_for_each(|(path, text)| write_atomically(path, text))?;
+            changes.iter().try_for_each(|(path, old, _)| write_atomically(path, old))?;
             bail!(
                 "Slurm cannot read the new configuration, so the old one is back; check `node_conf` and `conf`: {error}"
             );
         }
-        if files.contains_key(GRES_FILE) && !old("gres.conf").contains(GRES_FILE) {
-            notes.push(format!(
-                "Add this line to gres.conf: Include {}",
-                main.with_file_name(GRES_FILE).display()
-            ));
-        }
-        let how = if sandboxed {
-            "scontrol shutdown slurmctld (the sandbox starts it again)"
-        } else {
-            "systemctl restart slurmctld"
-        };
-        let reconfigure = site.includes_ours && reading.is_some() && !restart;
-        if !site.includes_ours {
-            notes.push(format!(
-                "End {} with this line, then restart slurmctld: Include {}",
-                main.display(),
-                main.with_file_name(INCLUDE_FILE).display()
-            ));
-        } else if reading.is_none() {
-            notes.push("slurmctld does not answer. It reads the new file when it starts.".to_owned());
-        } else if restart {
-            notes.push(format!("The nodes have changed, and `scontrol reconfigure` would kill Slurm {version}. Restart it instead; jobs carry on: {how}"));
-        } else {
-            if !self.dry_run {
-                slurm.reconfigure().await.context("the file is written, but Slurm was not reconfigured")?;
-            }
-            done.push(format!("{} Slurm.", verb("Reconfigured", "reconfigure")));
-        }
-        if self.json {
-            let reconfigured = reconfigure && !self.dry_run;
-            return output::json(
-                &json!({ "files": files, "changed": changed, "reconfigured": reconfigured, "restart_needed": !reconfigure, "notes": notes }),
-            );
-        }
-        output::text(&[done, notes].concat().join("\n"))
+        Ok(())
     }
 }
 
-/// The nodes that an include file declares.
-fn declared(text: &str) -> BTreeSet<String> {
-    let lists = text.lines().filter_map(|line| line.strip_prefix("NodeName=")?.split(' ').next());
-    lists.flat_map(|list| hostlist::expand(list).unwrap_or_default()).collect()
+fn generate(plan: &Plan<'_>, target: &Target<'_>) -> Outcome {
+    let (mut files, mut notes) = (BTreeMap::from([(INCLUDE_FILE, plan.include_file())]), Vec::new());
+    if let Some(path) = plan.displaced_prolog().filter(|_| plan.policy.slurm.prompt_starts) {
+        notes.push(format!("slurm.conf has its own PrologSlurmctld, so jobs start up to 30 s late. Set `slurm.site_prolog = {path:?}` to have both."));
+    }
+    notes.extend(plan.job_script_note());
+    let devices = if target.sandboxed { target.path(GPU_DEVICES) } else { "/dev/nvidia".into() };
+    files.extend(plan.gres_file(&devices.to_string_lossy()).map(|text| (GRES_FILE, text)));
+    if files.contains_key(GRES_FILE) && !target.text("gres.conf").contains(GRES_FILE) {
+        notes.push(format!(
+            "gres.conf needs this line, for a file that --apply writes: Include {}",
+            target.path(GRES_FILE).display()
+        ));
+    }
+    files.extend(plan.topology.then(|| (TOPOLOGY_FILE, topology_file(plan, &target.census))));
+    Outcome { files, notes, ..Outcome::default() }
 }
 
-fn index_in(policy: &Policy, pool: &str, node: &str) -> Option<u32> {
-    node.strip_prefix(&format!("{}-{pool}-", policy.cluster))?.parse().ok()
-}
-
-/// Pool sizes that drop no node which is still up: Slurm kills the jobs of a node that leaves its configuration.
-fn safe_sizes(
-    policy: &Policy,
-    declared: &BTreeSet<String>,
-    reading: Option<&[NodeRow]>,
-    notes: &mut Vec<String>,
-) -> anyhow::Result<Vec<u32>> {
-    let is_off = |row: &&NodeRow| {
-        row.state.has("powered_down") && row.state.base() != Base::Busy && !row.state.has("powering_up")
+/// What the admin must do, if reconfiguring Slurm is not enough.
+fn restart_note(plan: &Plan<'_>, target: &Target<'_>, new: &str) -> Option<String> {
+    if !plan.site.includes_ours {
+        let (main, ours) = (target.main.display(), target.path(INCLUDE_FILE));
+        return Some(format!(
+            "End {main} with this line, then restart slurmctld: Include {}",
+            ours.display()
+        ));
+    }
+    if !target.census.has_answered() {
+        return Some("slurmctld does not answer. It reads the new file when it starts.".to_owned());
+    }
+    let how = if target.sandboxed {
+        "scontrol shutdown slurmctld (the sandbox starts it again)"
+    } else {
+        "systemctl restart slurmctld"
     };
-    let off: BTreeSet<String> = reading
-        .into_iter()
-        .flatten()
-        .filter(is_off)
-        .flat_map(|row| hostlist::expand(&row.nodes).unwrap_or_default())
-        .collect();
-    let listed: BTreeSet<String> = reading
-        .into_iter()
-        .flatten()
-        .flat_map(|row| hostlist::expand(&row.nodes).unwrap_or_default())
-        .collect();
-    let mut sizes: Vec<u32> = policy.pools.iter().map(|pool| pool.size()).collect();
-    let mut kept = Vec::new();
-    for name in
-        declared.iter().filter(|name| !off.contains(*name) && (reading.is_none() || listed.contains(*name)))
-    {
-        match policy
-            .pools
-            .iter()
-            .enumerate()
-            .find_map(|(at, pool)| Some((at, index_in(policy, &pool.name, name)?)))
-        {
-            Some((at, index)) if index >= policy.pools[at].size() => {
-                sizes[at] = sizes[at].max(index + 1);
-                kept.push(name);
-            }
-            Some(_) => {}
-            None if reading.is_none() => bail!(
-                "the policy drops {name}, and slurmctld cannot say whether it runs a job; start slurmctld first"
-            ),
-            None => bail!(
-                "{name} is up, and its pool has left the policy; put the pool back with counts of 0 until its nodes are off"
-            ),
-        }
-    }
-    if !kept.is_empty() {
-        let list = hostlist::compress(kept);
-        notes.push(format!("Still declared, so that their jobs can finish: {list}. They take no new ones. Apply again when they are off."));
-    }
-    Ok(sizes)
+    let version = plan.version;
+    (target.census.needs_restart(version, &target.text(INCLUDE_FILE), new))
+        .then(|| format!("The nodes have changed, and `scontrol reconfigure` would kill Slurm {version}. Restart it instead; jobs carry on: {how}"))
 }
 
-/// Nodes without a VM, and those of other origin, each get a switch of their own under the root.
-fn topology_file(plan: &Plan<'_>, reading: &[NodeRow]) -> String {
+/// A pool's nodes that have no VM share a switch, and so do the nodes of no pool.
+fn topology_file(plan: &Plan<'_>, census: &Census<'_>) -> String {
     let status = control::ask::<Status>(&plan.policy.state_dir, &Request::Status)
         .map(|status| status.nodes)
         .unwrap_or_default();
     let blocks: BTreeMap<String, String> =
         status.into_iter().filter_map(|node| Some((node.name, node.block?))).collect();
-    let mut nodes = Vec::new();
+    let mut nodes: Vec<(String, String)> =
+        census.foreign().map(|name| (name.clone(), String::new())).collect();
     for (at, pool) in plan.policy.pools.iter().enumerate() {
         for name in hostlist::expand(&plan.nodes_of([at].into_iter())).unwrap_or_default() {
             let path = format!("{}/{}", pool.name, blocks.get(&name).map_or("", String::as_str));
             nodes.push((name, path));
         }
     }
-    let foreign = |name: &String| {
-        plan.policy.pools.iter().all(|pool| index_in(plan.policy, &pool.name, name).is_none())
-    };
-    let others: BTreeSet<String> = reading
-        .iter()
-        .flat_map(|row| hostlist::expand(&row.nodes).unwrap_or_default())
-        .filter(foreign)
-        .collect();
-    nodes.extend(others.into_iter().map(|name| (name, String::new())));
     conf::topology(&nodes)
 }

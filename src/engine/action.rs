@@ -45,6 +45,7 @@ pub enum Action {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Command {
+    /// Only for a node without a job: Slurm requeues one that waits for a node that is drained.
     Drain(Arc<str>),
     /// Put back someone else's drain, which a suspension cleared.
     RestoreDrain(NoteId),
@@ -57,10 +58,7 @@ pub enum Command {
     /// Take no new job, and suspend once idle.
     Retire(Arc<str>),
     /// Down and suspend at once. Its jobs are requeued, to start at once or at `not_before`.
-    Fail {
-        reason: Arc<str>,
-        not_before: Option<Time>,
-    },
+    Fail { reason: Arc<str>, not_before: Option<Time> },
 }
 
 #[derive(Clone, Debug, PartialEq)]

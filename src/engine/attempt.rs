@@ -43,6 +43,7 @@ pub(super) struct Attempt {
     placement: Option<Serial>,
     min_count: u32,
     pub queue_until: Option<Time>,
+    run_for: Option<Span>,
     withdrawn: Option<Outcome>,
     /// It was sent before this run began, and may never have left.
     inherited: bool,
@@ -97,6 +98,7 @@ impl Engine {
             placement,
             min_count: create.min_count,
             queue_until: order.queue_until,
+            run_for: create.run_for,
             withdrawn: None,
             inherited: false,
         };
@@ -159,6 +161,7 @@ impl Engine {
             placement: None,
             min_count: 1,
             queue_until: queued.then_some(open.sent_at + wait),
+            run_for: None,
             withdrawn: None,
             inherited: true,
         });
@@ -187,6 +190,14 @@ impl Engine {
             return;
         } else if abandoned {
             (Outcome::Cancelled, "no job waits for it any more")
+        } else if self.terms_of(demand).zip(attempt.run_for).is_some_and(|(terms, life)| {
+            !super::ladder::fits(
+                terms.limit,
+                life,
+                (life / 4).min(self.pools[demand.pool].config.boot_allowance()),
+            )
+        }) {
+            (Outcome::Cancelled, "a job that has joined its node needs a VM that lasts longer")
         } else if self.demand_due(demand, until) {
             (Outcome::Timeout, "the rung's wait is over")
         } else if self.reserved_capacity_is_ready(demand) {
@@ -280,9 +291,11 @@ impl Engine {
             }
             let node = &mut self.nodes[fact.node];
             node.demand = None;
-            if let Some(vm) =
-                node.vm.as_mut().filter(|_| matches!(node.view.power, Power::Off | Power::PoweringDown))
-            {
+            if let Some(vm) = node.vm.as_mut().filter(|_| {
+                node.view.down
+                    || matches!(node.view.power, Power::Off | Power::PoweringDown)
+                    || node.failing.is_some()
+            }) {
                 vm.stop.get_or_insert(StopReason::Unwanted);
             }
         }

@@ -150,6 +150,7 @@ impl Engine {
                 self.touch(id);
             }
         }
+        self.review_spares(pool);
     }
 
     fn start_trial(&mut self, pool: PoolId) {

@@ -117,7 +117,8 @@ impl Engine {
             }
             let unread = node.terms.is_none() && node.view.busy && pool.needs_terms();
             let job = node.job.as_ref().filter(|job| job.nodes.len() > 1 && !pool.config.best_effort);
-            let delicate = pool.config.mixes_spot() && node.terms.is_some_and(|terms| !terms.requeueable);
+            let delicate = pool.config.mixes_spot()
+                && (node.spare || node.terms.is_some_and(|terms| !terms.requeueable));
             let key =
                 (node.role != Role::Static || job.is_some(), node.pool, job.map(|job| job.id), delicate);
             if !unread || self.confirmed(id) {
@@ -230,6 +231,15 @@ impl Engine {
 
     /// Fails the demand's nodes, which requeues their jobs.
     pub(super) fn fail_demand(&mut self, demand: &mut Demand, reason: &Arc<str>) {
+        self.fail_nodes(demand, reason, false);
+    }
+
+    /// The same, when the pool stays open, so that only a pause keeps the job from coming straight back.
+    pub(super) fn fail_demand_later(&mut self, demand: &mut Demand, reason: &Arc<str>) {
+        self.fail_nodes(demand, reason, true);
+    }
+
+    fn fail_nodes(&mut self, demand: &mut Demand, reason: &Arc<str>, pause: bool) {
         self.requeues.forget_old(self.now);
         let job = demand.nodes.first().and_then(|id| self.nodes[*id].job_id());
         demand
@@ -237,7 +247,10 @@ impl Engine {
             .retain(|id| self.nodes[*id].view.power == Power::PoweringUp && self.nodes[*id].job_id() == job);
         for id in demand.nodes.drain(..).chain(demand.served.drain(..)) {
             let not_before = self.nodes[id].job_id().and_then(|job| self.requeues.count(job, self.now));
-            self.fail(id, reason.clone(), not_before);
+            let failures =
+                job.and_then(|job| self.requeues.0.get(&job)).map_or(1, |times| times.len() as u32);
+            let paused = pause.then(|| self.now + self.policy.retry_after(failures));
+            self.fail(id, reason.clone(), not_before.max(paused));
         }
     }
 

@@ -65,6 +65,11 @@ pub enum Event<'a> {
         id: ReservationId,
         state: ReservationState,
     },
+    /// Times from RUNNING to registration that earlier runs measured, oldest first.
+    PastBoots {
+        pool: PoolId,
+        boots: &'a [Span],
+    },
     /// The answer to a sweep: whether all that should go has gone.
     Swept {
         clean: bool,

@@ -29,6 +29,11 @@ pub(super) enum Choice {
     Nothing,
 }
 
+/// Whether a job ends within a flex-start VM's life. One with no limit makes do with about the longest there is.
+pub(super) fn fits(limit: Option<Span>, life: Span, boot: Span) -> bool {
+    limit.map_or(life >= FLEX_RUN_RANGE.1 - Span::from_hours(1), |limit| limit + boot <= life)
+}
+
 impl Engine {
     pub(super) fn advance(&mut self, id: DemandId) {
         let Some(mut demand) = self.demands.remove(&id) else { return };
@@ -233,19 +238,20 @@ impl Engine {
     /// Why this rung does not suit the demand's jobs, if it does not.
     fn objection(&mut self, demand: &mut Demand, config: &Pool, rung: &Rung) -> Option<String> {
         match rung.kind {
+            Capacity::Spot
+                if self.pools[demand.pool].guards_spot()
+                    && demand.nodes.iter().any(|id| self.nodes[*id].is_standing()) =>
+            {
+                Some("a static or spare node serves any job, and the pool does not set `reuse`".to_owned())
+            }
             Capacity::Spot if config.mixes_spot() => (!self.terms_of(demand)?.requeueable)
                 .then(|| "the job cannot be requeued, so a preemption would end it".to_owned()),
             Capacity::FlexStart => {
                 let life = rung.run_duration.unwrap_or(FLEX_RUN_RANGE.1);
-                let room = life - config.boot_timeout.min(life / 4);
                 let objection = match self.terms_of(demand)?.limit {
-                    Some(limit) if limit > room => {
-                        format!("the job's limit of {limit} and a boot do not fit in {life}")
-                    }
-                    None if life < FLEX_RUN_RANGE.1 => {
-                        format!("the job has no time limit, and the VM lasts {life}")
-                    }
-                    _ => return None,
+                    limit if fits(limit, life, config.boot_allowance().min(life / 4)) => return None,
+                    Some(limit) => format!("the job's limit of {limit} and a boot do not fit in {life}"),
+                    None => format!("the job has no time limit, and the VM lasts {life}"),
                 };
                 // The others in a batch may fit.
                 if !demand.atomic && demand.nodes.len() > 1 {
@@ -262,7 +268,7 @@ impl Engine {
     pub(super) fn run_duration(&self, demand: &Demand, config: &Pool, rung: &Rung) -> Span {
         let stays = demand.nodes.iter().any(|id| self.nodes[*id].role == super::node::Role::Static);
         let limit = self.terms_of(demand).and_then(|terms| terms.limit).filter(|_| !stays);
-        let for_job = limit.map_or(FLEX_RUN_RANGE.1, |limit| limit + config.boot_timeout + FLEX_MARGIN);
+        let for_job = limit.map_or(FLEX_RUN_RANGE.1, |limit| limit + config.boot_allowance() + FLEX_MARGIN);
         rung.run_duration.unwrap_or(for_job.clamp(FLEX_RUN_RANGE.0, FLEX_RUN_RANGE.1))
     }
 
@@ -286,6 +292,11 @@ impl Engine {
             Some((Setback::Text(text), alone)) => (text, alone),
             None => ("no capacity in the zone of the job's other nodes".into(), true),
         };
+        // What the job's own zone lacks, the pool's other zones may have.
+        if let Some(zone) = self.pinned_zone(demand).filter(|_| demand.progress.api_trouble_since.is_none()) {
+            let reason = format!("{reason} (its other nodes are in {})", self.fleet.zone_name(zone));
+            return self.fail_demand_later(demand, &reason.into());
+        }
         if !job_alone {
             self.block(demand.pool, demand.least(), reason.clone(), true);
         }

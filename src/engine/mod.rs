@@ -27,6 +27,8 @@ mod record;
 mod reservation;
 mod review;
 mod snapshot;
+mod spares;
+mod stragglers;
 mod vm;
 
 use std::cmp::Reverse;
@@ -42,6 +44,7 @@ pub use fleet::{Fleet, JobId, NodeId, NoteId, PoolId, ReservationId, Serial, Zon
 pub use memory::{Memory, OpenBreaker};
 pub use record::{Note, Outcome, Record, Remark, StopReason, Try, What};
 pub use snapshot::{NodeState, NodeStatus, PoolStatus, ReservationStatus};
+pub use stragglers::BOOTS_REMEMBERED;
 
 use crate::policy::{Policy, Pool};
 use crate::time::Time;
@@ -77,6 +80,8 @@ pub struct Engine {
     last_serial: Serial,
     last_demand: u64,
 
+    /// Some pool has a `min_idle`. Without one, a job's start or end need not look at its pool.
+    any_spares: bool,
     has_inventory: bool,
     /// Good listings so far.
     listings: u32,
@@ -116,6 +121,7 @@ impl Engine {
             requeues: demand::Requeues::default(),
             last_serial: 0,
             last_demand: 0,
+            any_spares: false,
             has_inventory: false,
             listings: 0,
             read_at: Time::LONG_AGO,
@@ -150,6 +156,9 @@ impl Engine {
             Event::Created { attempt, vms, failure, taken } => self.settle(attempt, vms, failure, taken),
             Event::Deleted { node, zone, failure } => self.take_deletion(node, zone, failure),
             Event::Reservation { as_of, id, state } => self.take_reservation(as_of, id, state),
+            Event::PastBoots { pool, boots } => {
+                boots.iter().for_each(|boot| self.pools[pool].boot_times.add(*boot))
+            }
             Event::Swept { clean } => self.take_sweep(clean),
             Event::Reload(policy) => {
                 self.cooldowns = cooldown::Cooldowns::default();

@@ -39,6 +39,8 @@ pub(super) struct Node {
     pub blocked: bool,
     /// To be started although no job asks for it.
     pub summoned: bool,
+    /// One of the pool's `min_idle`.
+    pub spare: bool,
     /// Its VM has gone, and Slurm does not know yet.
     pub lost: Option<Loss>,
     /// VMs lost while booting, since it was last resumed.
@@ -137,6 +139,7 @@ impl Node {
             claimed: false,
             blocked: false,
             summoned: false,
+            spare: false,
             lost: None,
             replacements: 0,
             vmless_since: None,
@@ -158,6 +161,11 @@ impl Node {
             kept_drain: None,
             restored_at: Time::LONG_AGO,
         }
+    }
+
+    /// It is started for whatever job may come.
+    pub fn is_standing(&self) -> bool {
+        self.role == Role::Static || self.spare
     }
 
     pub fn job_id(&self) -> Option<JobId> {

@@ -99,7 +99,10 @@ impl Engine {
         if matches!(view.mark, Mark::Mismatch(_)) && view.power == Power::On && old.mark != view.mark {
             self.block_for_mismatch(id);
         }
-        if self.pools[pool].is_closed() && (view.power != old.power || view.mark != old.mark) {
+        let state = &self.pools[pool];
+        if state.config.min_idle.is_some()
+            || (state.is_closed() && (view.power != old.power || view.mark != old.mark))
+        {
             self.touch_pool(pool);
         }
         self.touch(id);
@@ -182,6 +185,9 @@ impl Engine {
 
     /// A job began or ended on a steady node.
     fn notice_load(&mut self, id: NodeId) {
+        if self.any_spares {
+            self.touch_spares(id);
+        }
         let node = &self.nodes[id];
         if !node.view.busy && (node.role != Role::Static || !self.demands.is_empty()) {
             self.touch(id);

@@ -27,6 +27,8 @@ pub(super) struct PoolState {
     pub breaker: BreakerState,
     /// When the last idle VM that costs money is due to go.
     pub paid_idle_until: Time,
+    pub boot_times: super::stragglers::BootTimes,
+    pub spares_change_at: Time,
     pub dirty: bool,
 }
 index_by!(PoolId, PoolState);
@@ -71,10 +73,16 @@ impl PoolState {
         })
     }
 
+    /// Whether a Spot VM must be kept from every job but the one that it was made for.
+    pub fn guards_spot(&self) -> bool {
+        self.config.mixes_spot() && !self.config.reuse
+    }
+
     /// Whether the ladder must know a job's terms, or all of its nodes, before it chooses.
     pub fn needs_terms(&self) -> bool {
         self.config.mixes_spot()
             || self.config.has(Capacity::FlexStart)
+            || self.config.placement.is_some()
             || (self.many_zones && self.home_zone().is_some())
     }
 }
@@ -83,7 +91,12 @@ impl Engine {
     /// Takes on a policy. A pool that it no longer names shrinks to nothing.
     pub(super) fn configure(&mut self, policy: Arc<Policy>) {
         for pool in self.pools.iter_mut().filter(|pool| policy.pool(&pool.config.name).is_none()) {
-            pool.config = Arc::new(Pool { static_count: 0, dynamic_max: 0, ..Pool::clone(&pool.config) });
+            pool.config = Arc::new(Pool {
+                static_count: 0,
+                dynamic_max: 0,
+                min_idle: None,
+                ..Pool::clone(&pool.config)
+            });
         }
         for (index, config) in policy.pools.iter().enumerate() {
             let mut homes = policy.partitions.iter().filter(|home| home.pools.contains(&index)).peekable();
@@ -96,6 +109,7 @@ impl Engine {
             self.nodes[id].role = self.pools[pool].role_of(place);
             self.touch(id);
         }
+        self.any_spares = policy.pools.iter().any(|pool| pool.min_idle.is_some());
         self.policy = policy;
     }
 
@@ -127,6 +141,8 @@ impl Engine {
             block: Block::default(),
             breaker: BreakerState::default(),
             paid_idle_until: Time::LONG_AGO,
+            boot_times: Default::default(),
+            spares_change_at: Time::NEVER,
             dirty: false,
         };
         if let Some(old) = self.pools.get_mut(usize::from(id.0)) {
@@ -134,6 +150,9 @@ impl Engine {
             state.resume_timeout = old.resume_timeout;
             state.known_to_slurm = old.known_to_slurm;
             state.anchors = std::mem::take(&mut old.anchors);
+            if old.config.rungs == config.rungs && old.config.datasets == config.datasets {
+                state.boot_times = std::mem::take(&mut old.boot_times);
+            }
             state.breaker = std::mem::take(&mut old.breaker);
             let ladder_changed = old.config.rungs != config.rungs;
             *old = state;
@@ -143,6 +162,7 @@ impl Engine {
             }
         } else {
             self.pools.push(state);
+            self.touch_pool(id);
         }
         for index in 0..config.size() {
             self.add_node(id, index);

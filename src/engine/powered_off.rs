@@ -89,9 +89,14 @@ impl Engine {
             if self.ask(id, Command::Resume) {
                 self.note(id, Note::Resumed, "nothing keeps it out of service any more");
             }
-        } else if (node.role == Role::Static || node.summoned) && !doomed && !view.stopping {
-            let why =
-                if node.summoned { "a trial boot, to test the open breaker" } else { "it is a static node" };
+        } else if (node.is_standing() || node.summoned) && !doomed && !view.stopping {
+            let why = if node.summoned {
+                "a trial boot, to test the open breaker"
+            } else if node.role == Role::Static {
+                "it is a static node"
+            } else {
+                "the pool has fewer idle nodes than its min_idle"
+            };
             if self.ask(id, Command::PowerUp) {
                 self.note(id, Note::Started, why);
             }

@@ -68,6 +68,7 @@ impl Engine {
         node.failing = None;
         let (pool, created_at) = (node.pool, vm.fact.created_at);
         if node.resumed_at > Time::LONG_AGO || node.job.is_some() {
+            self.pools[pool].boot_times.add(now - since);
             self.record(id, What::Registered { boot: now - since });
         }
         self.count_good_boot(pool, created_at);
@@ -76,7 +77,8 @@ impl Engine {
     fn notice_faults(&mut self, id: NodeId) {
         let node = &self.nodes[id];
         let view = node.view;
-        let boot_timeout = self.pools[node.pool].config.boot_timeout;
+        // A node that has restarted stages its data again before it answers.
+        let boot_timeout = self.pools[node.pool].config.boot_allowance();
         // The VM may have started again, and brought its node back, or another VM may be the one in use.
         let unsure = node.vm.as_ref().is_some_and(|vm| vm.phase == Phase::Stopped && !vm.seen_stopped);
         if !view.down && (unsure || self.has_undecided_duplicate(id)) {
@@ -179,7 +181,7 @@ impl Engine {
         let timeout = pool.config.idle_timeout;
         let mut deadline = node.idle_since + timeout;
         match node.vm.as_ref().and_then(|vm| vm.fact.reservation) {
-            _ if node.role == Role::Static => return None,
+            _ if node.is_standing() => return None,
             Some(reservation) if pool.keeps_idle(reservation) => return None,
             // Its slot is paid for anyway, so VMs that cost money go first.
             Some(_) => deadline = deadline.max(pool.paid_idle_until),

@@ -7,6 +7,7 @@ use super::fleet::NodeId;
 use super::node::{Loss, Phase, Role};
 use super::record::{Note, StopReason};
 use super::review::ASK_AGAIN_AFTER;
+use crate::machines::Capacity;
 use crate::time::{Span, Time};
 
 /// Time allowed between a request and a running VM, when the timer is renewed or an old VM is found.
@@ -14,6 +15,8 @@ const PROVISION_ALLOWANCE: Span = Span::from_mins(5);
 const STUCK_STARTING_AFTER: Span = Span::from_mins(30);
 /// Slurm compares boot times in whole seconds.
 const BOOT_TIME_SLACK: Span = Span::from_secs(1);
+/// By then a running VM's kernel has started, so a renewal makes its boot too old for certain.
+const KERNEL_STARTED_AFTER: Span = Span::from_secs(4);
 const MAX_REPLACEMENTS: u8 = 3;
 
 impl Engine {
@@ -32,6 +35,14 @@ impl Engine {
         match vm.phase {
             Phase::Deleting(_) => self.await_vm(id),
             Phase::Stopped if node.attempt.is_some() => {}
+            // Slurm has not let go of it, so a job has asked for a reboot. Its data and its capacity stay.
+            Phase::Ready if vm.stop.is_none() && !vm.single_use && !self.pools[node.pool].exclusive => {
+                if self.confirmed(id) {
+                    let vm = self.vm_mut(id);
+                    (vm.phase, vm.registered) = (Phase::Outdated, false);
+                    self.reset(id);
+                }
+            }
             Phase::Ready | Phase::Stopped => {
                 let reason = if vm.phase == Phase::Ready { StopReason::Stale } else { StopReason::Stopped };
                 if self.confirmed(id) {
@@ -118,7 +129,7 @@ impl Engine {
         let node = &mut self.nodes[id];
         let pool = &self.pools[node.pool];
         let timeout = pool.resume_timeout;
-        let slack = (timeout - pool.config.boot_timeout - PROVISION_ALLOWANCE).max(timeout / 4);
+        let slack = (timeout - pool.config.boot_allowance() - PROVISION_ALLOWANCE).max(timeout / 4);
         if node.resumed_at == Time::LONG_AGO {
             // How far the timer has run is unknown. A quick create is not worth racing.
             node.resumed_at = self.now - slack + (slack / 4).min(PROVISION_ALLOWANCE / 5);
@@ -143,24 +154,23 @@ impl Engine {
     }
 
     fn watch_boot(&mut self, id: NodeId, since: Time) {
-        let node = &self.nodes[id];
-        if since < node.oldest_boot + BOOT_TIME_SLACK {
-            // It may or may not be refused. After one more renewal it will be, so a reset harms no job.
-            if self.due(id, since + BOOT_TIME_SLACK) && self.renew(id) {
-                self.note(
-                    id,
-                    Note::Renewed,
-                    "its VM may be older than Slurm's resume request, and will be reset",
-                );
-                self.vm_mut(id).phase = Phase::Outdated;
+        let outdated = since < self.nodes[id].oldest_boot + BOOT_TIME_SLACK;
+        let unfit = if outdated { None } else { self.reason_to_replace(id, since) };
+        if outdated || unfit.is_some() {
+            // It may register at any moment. After one more renewal it cannot, so no job can be harmed.
+            if self.due(id, since + KERNEL_STARTED_AFTER) && self.renew(id) {
+                self.note(id, Note::Renewed, "so that its VM cannot register before it is reset or replaced");
+                let vm = self.vm_mut(id);
+                (vm.phase, vm.stop) = (Phase::Outdated, unfit);
             }
             return;
         }
+        let node = &self.nodes[id];
         if node.attempt.is_none() {
             self.leave_demand(id);
         }
         let node = &self.nodes[id];
-        let timeout = self.pools[node.pool].config.boot_timeout;
+        let timeout = self.pools[node.pool].config.boot_allowance();
         if node.claimed && !node.view.busy && self.is_single_use(id) {
             if self.confirmed(id) {
                 self.fail(id, "no job waits for it any more".into(), None);
@@ -171,12 +181,32 @@ impl Engine {
             self.count_failed_boot(id);
             self.fail(
                 id,
-                format!("its VM ran for {timeout} (boot_timeout) and slurmd never registered").into(),
+                format!("its VM ran for {timeout}, the time allowed for a boot, and slurmd never registered")
+                    .into(),
                 None,
             );
         }
     }
 
+    fn reason_to_replace(&mut self, id: NodeId, since: Time) -> Option<StopReason> {
+        let node = &self.nodes[id];
+        let fact =
+            node.vm.as_ref().filter(|_| node.attempt.is_none() && node.replacements < MAX_REPLACEMENTS)?.fact;
+        let end = fact.expires_at.filter(|_| fact.capacity == Capacity::FlexStart && node.view.busy);
+        if end
+            .zip(node.terms)
+            .is_some_and(|(end, terms)| !super::ladder::fits(terms.limit, end - since, Span::ZERO))
+        {
+            return Some(StopReason::TooShortLived);
+        }
+        let delicate = node.view.busy && node.terms.is_some_and(|terms| !terms.requeueable);
+        if delicate && fact.capacity == Capacity::Spot && self.pools[node.pool].guards_spot() {
+            return Some(StopReason::Preemptible);
+        }
+        self.is_straggler(id, since).then_some(StopReason::Straggler)
+    }
+
+    /// Resets an outdated VM, or deletes one that is to be replaced.
     fn reset(&mut self, id: NodeId) {
         if let Some(sent) = self.nodes[id].unproven_renewal {
             if self.due(id, sent + ASK_AGAIN_AFTER) && self.renew(id) {
@@ -185,6 +215,13 @@ impl Engine {
         } else if self.confirmed(id) {
             let now = self.now;
             self.nodes[id].oldest_boot = Time::LONG_AGO;
+            if let Some(
+                reason @ (StopReason::Straggler | StopReason::TooShortLived | StopReason::Preemptible),
+            ) = self.vm_mut(id).stop
+            {
+                self.nodes[id].replacements += 1;
+                return self.delete(id, reason);
+            }
             let vm = self.vm_mut(id);
             (vm.phase, vm.stop) = (Phase::Booting { since: now }, None);
             let target = vm.fact.target();

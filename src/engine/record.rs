@@ -77,6 +77,9 @@ pub enum StopReason {
     Stopped,
     Unwanted,
     Duplicate,
+    Straggler,
+    TooShortLived,
+    Preemptible,
     /// With how long it served no node.
     Orphan(Span),
 }
@@ -171,6 +174,11 @@ impl StopReason {
             Self::Stale => "it is older than Slurm's latest resume request",
             Self::Stopped => "it has stopped",
             Self::Unwanted => "its node no longer needs it",
+            Self::Straggler => {
+                "it is booting far slower than the pool's p95, while the rest of its job waits"
+            }
+            Self::TooShortLived => "it would expire under a job that has joined its node",
+            Self::Preemptible => "it is a Spot VM, and a job that cannot be requeued has joined its node",
             Self::Duplicate => "its node has another VM",
         }
         .to_owned()

@@ -186,7 +186,7 @@ impl Engine {
             return false;
         };
         let limit = self.terms_of(demand).and_then(|terms| terms.limit).unwrap_or(Span::ZERO);
-        self.now + self.pools[demand.pool].config.boot_timeout + limit > end
+        self.now + self.pools[demand.pool].config.boot_allowance() + limit > end
     }
 
     /// Slots on earlier rungs, in the order's zone, that the job takes once the rest has been bought.

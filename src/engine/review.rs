@@ -42,7 +42,7 @@ impl Engine {
         self.nodes[id].steady = false;
         self.retry_deletion(id);
         let view = self.nodes[id].view;
-        if view.rebooting {
+        if view.rebooting && self.nodes[id].live_vm().is_some() {
             return;
         }
         if view.power != Power::PoweringUp {

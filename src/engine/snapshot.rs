@@ -187,7 +187,7 @@ impl Engine {
                 let since = if let Phase::Booting { since } = vm.phase { since } else { self.now };
                 say(
                     "wait for slurmd to register, or else fail the node",
-                    Some(since + pool.config.boot_timeout),
+                    Some(since + pool.config.boot_allowance()),
                 )
             }
             (NodeState::Creating | NodeState::Waiting | NodeState::Booting, _) => {
@@ -195,6 +195,10 @@ impl Engine {
             }
             (NodeState::Busy, _) if node.view.stopping => say("delete its VM when the job ends", None),
             (NodeState::Busy, _) => say("stay up while it has a job", None),
+            _ if node.view.rebooting => say("wait for the reboot that Slurm has asked for", None),
+            (NodeState::Idle, _) if node.spare && node.role != Role::Static => {
+                say("stay up as a spare, for min_idle", None)
+            }
             (NodeState::Idle, _) if node.role == Role::Static => say("stay up, as it is static", None),
             (NodeState::Idle, vm)
                 if vm.and_then(|vm| vm.fact.reservation).is_some_and(|id| pool.keeps_idle(id)) =>

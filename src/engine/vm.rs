@@ -171,6 +171,7 @@ impl Engine {
         let node = &mut self.nodes[id];
         let Some(vm) = node.vm.take() else { return };
         (node.last_vm, node.listing_floor) = (vm.fact.id, self.now);
+        self.touch_spares(id);
         if let Some(reservation) = vm.fact.reservation {
             self.reservations[reservation].members.remove(&id);
             self.return_slots(reservation, 1);

@@ -36,7 +36,8 @@ pub(super) fn read(mut root: Table<'_>, redirect: Option<&Redirect>, digest: Str
     let state_dir = root.path("state_dir").unwrap_or_else(|| DEFAULT_STATE_DIR.into());
     let cloud = read_cloud(root.section("cloud"), redirect);
     let pool_tables = root.section("pool");
-    let pools = pools::read(&pool_tables, &cloud.project);
+    let zone = root.get("timezone").and_then(|value| super::spares::read_timezone(&value));
+    let pools = pools::read(&pool_tables, &cloud.project, &zone.unwrap_or(jiff::tz::TimeZone::UTC));
     let partitions = partitions::read(&root.section("partition"), &pool_tables, &pools);
     let slurm = read_slurm(root.section("slurm"), &pools, redirect);
     root.finish();

@@ -8,6 +8,7 @@ pub mod locate;
 mod partitions;
 mod pools;
 pub mod prices;
+mod spares;
 pub mod stage;
 mod table;
 
@@ -16,6 +17,7 @@ use std::path::PathBuf;
 
 pub use diagnostics::{Diagnostic, PolicyError};
 pub use load::Loaded;
+pub use spares::MinIdle;
 
 use crate::machines::{self, Capacity, Machine};
 use crate::time::Span;
@@ -91,6 +93,8 @@ pub struct Pool {
     pub static_count: u32,
     pub dynamic_max: u32,
     pub idle_timeout: Span,
+    pub min_idle: Option<MinIdle>,
+    /// Without staging; see [`Pool::boot_allowance`].
     pub boot_timeout: Span,
     pub placement: Option<Placement>,
     pub rungs: Vec<Rung>,

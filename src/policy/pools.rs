@@ -1,5 +1,7 @@
 //! The `[pool.NAME]` tables.
 
+use jiff::tz::TimeZone;
+
 use super::cluster::{is_project, is_resource_name};
 use super::diagnostics::closest;
 use super::table::{Table, Value};
@@ -17,7 +19,7 @@ const MAX_ZONES: usize = 16;
 /// Google allows 64 labels on a VM, which ours and the template's share.
 const MAX_LABELS: usize = 48;
 
-pub(super) fn read(tables: &Table<'_>, project: &str) -> Vec<Pool> {
+pub(super) fn read(tables: &Table<'_>, project: &str, zone: &TimeZone) -> Vec<Pool> {
     let entries = tables.entries();
     if entries.is_empty() {
         tables.error("names no pool", "add a [pool.NAME] table; policies/ has examples");
@@ -29,12 +31,12 @@ pub(super) fn read(tables: &Table<'_>, project: &str) -> Vec<Pool> {
             let rule = "use up to 15 lower-case letters, digits and hyphens, starting with a letter";
             value.error("cannot be part of a VM's name", rule);
         }
-        Some(read_pool(name, value.table()?, project))
+        Some(read_pool(name, value.table()?, project, zone))
     };
     entries.into_iter().filter_map(read_one).collect()
 }
 
-fn read_pool(name: &str, mut table: Table<'_>, project: &str) -> Pool {
+fn read_pool(name: &str, mut table: Table<'_>, project: &str, zone: &TimeZone) -> Pool {
     let type_value = table.require("machine_type", "\"c2-standard-60\"");
     let machine_type = type_value.as_ref().and_then(read_machine_type).unwrap_or_default();
     let machine = read_machine(type_value.as_ref(), &machine_type, &mut table);
@@ -67,6 +69,9 @@ fn read_pool(name: &str, mut table: Table<'_>, project: &str) -> Pool {
             .span("boot_timeout", Span::from_secs(1), Span::from_hours(17))
             .unwrap_or(Span::from_mins(15)),
         placement: table.get("placement").and_then(|value| read_placement(&value, &machine_type)),
+        min_idle: table
+            .get("min_idle")
+            .and_then(|value| super::spares::read(&value, static_count + dynamic_max, zone)),
         rungs: Vec::new(),
         best_effort: table.flag("best_effort").unwrap_or(false),
         reuse: table.flag("reuse").unwrap_or(false),

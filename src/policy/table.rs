@@ -77,6 +77,10 @@ impl<'a> Value<'a> {
         self.value.get_ref().as_str()
     }
 
+    pub fn is_list(&self) -> bool {
+        self.value.get_ref().is_array()
+    }
+
     pub fn text(&self) -> Option<&'a str> {
         self.expect(self.as_text(), "a string", "put the value in quotes")
     }

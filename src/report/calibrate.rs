@@ -49,6 +49,7 @@ pub fn cloud_file(boots: &[Boot], answers: &[Answer], now: Time) -> String {
     };
     timing("provision", &|boot| boot.phases()[1]);
     timing("boot", &Boot::without_staging);
+    timing("staging", &|boot| boot.phases()[4].filter(|span| *span >= Span::from_secs(1)));
     timing("delete", &|boot| Some(boot.ended_at? - boot.deleting_at?));
     timing("flex_wait", &|boot| boot.phases()[0].filter(|_| boot.capacity == Capacity::FlexStart));
 

@@ -35,7 +35,7 @@ impl Service {
         }
         actions.into_iter().for_each(|action| self.perform(action));
         let hurry =
-            self.boots.any_under_way() || self.prologs.nodes().any(|node| self.engine.is_booting(node));
+            self.boots.under_way().chain(self.prologs.nodes()).any(|node| self.engine.is_booting(node));
         if std::mem::replace(&mut self.prologs.hurried, hurry) != hurry {
             self.slurm.send(Work::Hurry(hurry));
         }

@@ -10,7 +10,7 @@ use super::control::{self, NodeStaging};
 use super::slurm_worker::Work;
 use super::{Message, Service};
 use crate::agent::report::{OWN_MARKS, Report};
-use crate::engine::{NodeId, NodeState, Note, Outcome, Record, VmFact, What};
+use crate::engine::{BOOTS_REMEMBERED, Event, NodeId, NodeState, Note, Outcome, Record, VmFact, What};
 use crate::machines::Capacity;
 use crate::report::{AgentTimes, Boot};
 use crate::store::journal::Entry;
@@ -44,15 +44,27 @@ struct Tracked {
 }
 
 impl Boots {
-    /// Whether a registration may come at any moment, which is worth timing well.
-    pub fn any_under_way(&self) -> bool {
-        self.open.values().any(|Tracked { boot, .. }| {
-            boot.registered_at.is_none() && boot.deleting_at.is_none() && !boot.failed
-        })
+    /// Nodes whose registration is still to be timed.
+    pub fn under_way(&self) -> impl Iterator<Item = NodeId> + '_ {
+        self.open.iter().filter(|(_, tracked)| tracked.boot.registered_at.is_none()).map(|(node, _)| *node)
     }
 }
 
 impl Service {
+    /// Tells the engine how long recent boots took, so that it knows a straggler from the start.
+    pub(super) fn recall_boot_times(&mut self) {
+        let boots = self.journal.latest_boots(BOOTS_REMEMBERED * self.policy.pools.len()).unwrap_or_default();
+        for pool in self.policy.clone().pools.iter() {
+            let alike = |boot: &&Boot| {
+                boot.pool == pool.name && pool.rungs.iter().any(|rung| rung.template == boot.template)
+            };
+            let times: Vec<Span> = boots.iter().rev().filter(alike).filter_map(Boot::in_guest).collect();
+            if let Some(pool) = self.engine.fleet().pool(&pool.name) {
+                self.step(Event::PastBoots { pool, boots: &times });
+            }
+        }
+    }
+
     pub(super) fn follow_boots(&mut self, record: &Record) {
         let now = Time::now();
         for &node in &record.nodes {
@@ -82,9 +94,10 @@ impl Service {
                         self.read_report(node);
                     }
                 }
-                What::Delete(_) => {
-                    self.amend(node, |boot| boot.deleting_at = Some(now).filter(|_| !boot.lost))
-                }
+                What::Delete(reason) => self.amend(node, |boot| {
+                    boot.deleting_at = Some(now);
+                    boot.failed |= *reason == crate::engine::StopReason::Straggler;
+                }),
                 What::Deleted => self.amend(node, |boot| _ = boot.ended_at.get_or_insert(now)),
                 _ => {}
             }

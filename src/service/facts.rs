@@ -254,6 +254,7 @@ impl Service {
                 self.track(fact.node, boot);
             }
         }
+        self.recall_boot_times();
         self.recall_deletions();
         self.read_spool();
         self.slurm.send(Work::Read { details: Vec::new() });

@@ -1,6 +1,6 @@
 //! Turns the world's bills into the ledger's records.
 //!
-//! Static VMs and reservations are billed from the first arrival to the last job's end. Any other VM is
+//! Static VMs, reservations and pools with spares are billed from the first arrival to the last job's end. Any other VM is
 //! billed until it is gone.
 
 use rustc_hash::FxHashMap;
@@ -20,6 +20,7 @@ struct Account {
     /// It would stay up for ever.
     standing: bool,
     since: Time,
+    staging_since: Option<Time>,
     ready_at: Option<Time>,
     usage: Usage,
 }
@@ -41,10 +42,25 @@ impl Meter {
             let (reservation, usage) = (vm.reservation.map(|name| (vm.zone, name)), Usage::default());
             self.accounts.insert(
                 vm.id,
-                Account { node, tariff, reservation, standing, since: at, ready_at: None, usage },
+                Account {
+                    node,
+                    tariff,
+                    reservation,
+                    standing,
+                    since: at,
+                    staging_since: None,
+                    ready_at: None,
+                    usage,
+                },
             );
             self.boots += 1;
         }
+    }
+
+    /// Returns false if the VM has its data already.
+    pub fn begin_staging(&mut self, at: Time, vm: VmId) -> bool {
+        let account = self.accounts.get_mut(&vm).filter(|account| account.ready_at.is_none());
+        account.map(|account| account.staging_since.get_or_insert(at)).is_some()
     }
 
     pub fn ready(&mut self, at: Time, vm: VmId) {
@@ -66,12 +82,13 @@ impl Meter {
     }
 
     fn book(&mut self, account: Account, bill: Bill, preempted: bool, partial: bool) {
-        let Account { tariff, reservation, ready_at, usage, .. } = account;
+        let Account { tariff, reservation, staging_since, ready_at, usage, .. } = account;
         let Bill { running_since, stopping_since, end } = bill;
         if let Some(key) = reservation {
             *self.reserved.entry(key).or_default() += end - running_since;
         }
-        let staging = Span::ZERO;
+        let staging = staging_since
+            .map_or(Span::ZERO, |since| (ready_at.unwrap_or(stopping_since) - since).max(Span::ZERO));
         let life = VmLife {
             tariff,
             running_since,

@@ -48,6 +48,7 @@ pub struct Summary {
     pub utilisation: f64,
     pub node_s: Parts,
     pub cost_usd: Parts,
+    pub staging_usd_per_job: f64,
     pub cost_usd_by_capacity: BTreeMap<Capacity, f64>,
     pub prices: Vec<Price>,
 }
@@ -113,6 +114,9 @@ impl Outcome {
             utilisation: rounded(node_s[Part::Busy] / node_s.total.max(f64::MIN_POSITIVE)),
             node_s,
             cost_usd: self.ledger.cost(),
+            staging_usd_per_job: rounded(
+                self.ledger.cost()[Part::Staging] / (self.results.len() as u64 - too_large).max(1) as f64,
+            ),
             cost_usd_by_capacity: by_capacity.into_iter().filter(|(_, cost)| *cost > 0.0).collect(),
             prices: prices_of(&self.setup.policy),
         }
@@ -194,6 +198,11 @@ impl Summary {
             };
             line(&label, format!("{:.2}", self.cost_usd[part]), self.node_s[part] > 0.0);
         }
+        line(
+            "Staging per job, USD",
+            format!("{:.2}", self.staging_usd_per_job),
+            self.node_s[Part::Staging] > 0.0,
+        );
         for capacity in Capacity::ALL {
             let cost = self.cost_usd_by_capacity.get(&capacity).copied().unwrap_or(0.0);
             let offered = self.prices.iter().any(|price| price.capacity == capacity);

@@ -61,6 +61,8 @@ pub struct Simulation {
     /// The engine's records, if they are kept.
     pub(super) log: Option<Vec<(Time, Record)>>,
     meter: Meter,
+    /// Guests that have booted and are staging, each with when it got power.
+    staging: super::agenda::Agenda<(VmRef, Time)>,
     changes: Vec<Change>,
     hooks: Vec<Hook>,
     turns_at_once: usize,
@@ -95,6 +97,7 @@ impl Simulation {
             audit: None,
             log: None,
             meter: Meter::default(),
+            staging: Default::default(),
             changes: Vec::new(),
             hooks: Vec::new(),
             turns_at_once: 0,
@@ -170,7 +173,12 @@ impl Simulation {
     }
 
     fn next_wake(&self) -> Time {
-        self.cluster.next_wake().min(self.client.next_wake()).min(self.service.next_wake()).max(self.now)
+        self.cluster
+            .next_wake()
+            .min(self.staging.next())
+            .min(self.client.next_wake())
+            .min(self.service.next_wake())
+            .max(self.now)
     }
 
     fn turn(&mut self, now: Time) -> Result<(), SimError> {
@@ -181,6 +189,9 @@ impl Simulation {
         self.now = now;
         self.cluster.set_time(now);
         self.move_world();
+        while let Some((vm, powered_since)) = self.staging.pop(now) {
+            self.start_slurmd(vm, powered_since);
+        }
         self.cluster.advance(&mut self.hooks);
         while !self.hooks.is_empty() {
             let hook = self.hooks.remove(0);
@@ -214,20 +225,26 @@ impl Simulation {
             Happened::Running(vm) => {
                 if let Some((node, usd_per_hour, _)) = self.guest(vm) {
                     let (pool, index) = self.service.engine.fleet().place_of(node);
+                    let pool = self.service.engine.pool(pool);
                     self.meter.open(
                         at,
                         vm,
                         node,
                         usd_per_hour,
-                        index < self.service.engine.pool(pool).static_count,
+                        index < pool.static_count || pool.min_idle.is_some(),
                     );
                 }
             }
             Happened::Booted(vm) => {
-                if let Some((node, _, Some(booted_at))) = self.guest(vm)
-                    && self.cluster.register(node, vm, booted_at)
-                {
-                    self.meter.ready(at, vm.id);
+                if let Some((node, _, Some(powered_since))) = self.guest(vm) {
+                    let engine = &self.service.engine;
+                    let stages = !engine.pool(engine.fleet().place_of(node).0).datasets.is_empty();
+                    // Local SSD keeps its data through a reset.
+                    if stages && self.meter.begin_staging(at, vm.id) {
+                        self.staging.add(at + self.client.world.draw_staging(), (vm, powered_since));
+                    } else {
+                        self.start_slurmd(vm, powered_since);
+                    }
                 }
             }
             Happened::PoweredOff { vm, cause } => {
@@ -250,6 +267,15 @@ impl Simulation {
             | Happened::Maintenance(_)
             | Happened::OperationDone(_)
             | Happened::RequestSettled { .. } => {}
+        }
+    }
+
+    /// Unless the guest has lost power since.
+    fn start_slurmd(&mut self, vm: VmRef, powered_since: Time) {
+        if let Some((node, ..)) = self.guest(vm).filter(|guest| guest.2 == Some(powered_since))
+            && self.cluster.register(node, vm, powered_since)
+        {
+            self.meter.ready(self.now, vm.id);
         }
     }
 

@@ -1,5 +1,6 @@
 //! Slurm: hostlists, reading its state, commanding it, and writing its configuration. Knows nothing of the cloud.
 
+mod census;
 mod client;
 pub mod conf;
 mod control;
@@ -9,6 +10,7 @@ mod nodes;
 pub mod resume_file;
 mod settings;
 
+pub use census::Census;
 pub use client::{Client, Error};
 pub use control::Reservation;
 pub use jobs::JobRow;

@@ -196,6 +196,11 @@ impl Journal {
         self.select_boots("at BETWEEN ? AND ? ORDER BY at", [since.millis(), until.millis()])
     }
 
+    /// Newest first.
+    pub fn latest_boots(&self, count: usize) -> anyhow::Result<Vec<Boot>> {
+        self.select_boots("TRUE ORDER BY at DESC LIMIT ?", [count as i64])
+    }
+
     fn select_boots(&self, condition: &str, values: impl rusqlite::Params) -> anyhow::Result<Vec<Boot>> {
         let mut select = self.0.prepare_cached(&format!("SELECT boot FROM boots WHERE {condition}"))?;
         select

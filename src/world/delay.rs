@@ -40,25 +40,27 @@ pub struct Timing {
     pub operation: Delay,
     /// From a preemption notice to power-off.
     pub preemption_notice: Delay,
+    /// From a booted guest to staged data, in a simulated pool that has datasets. The sandbox really stages.
+    pub staging: Delay,
 }
 
 impl Timing {
     pub fn simulator() -> Timing {
-        Timing::fixed([20_000, 60_000, 30_000, 600_000, 0, 30_000])
+        Timing::fixed([20_000, 60_000, 30_000, 600_000, 0, 30_000, 120_000])
     }
 
     pub fn sandbox() -> Timing {
-        Timing::fixed([500, 1000, 300, 2000, 50, 2000])
+        Timing::fixed([500, 1000, 300, 2000, 50, 2000, 0])
     }
 
     pub fn zero() -> Timing {
-        Timing::fixed([0; 6])
+        Timing::fixed([0; 7])
     }
 
-    fn fixed(millis: [i64; 6]) -> Timing {
-        let [provision, boot, delete, flex_wait, operation, preemption_notice] =
+    fn fixed(millis: [i64; 7]) -> Timing {
+        let [provision, boot, delete, flex_wait, operation, preemption_notice, staging] =
             millis.map(|millis| Delay::Fixed(Span::from_millis(millis)));
-        Timing { provision, boot, delete, flex_wait, operation, preemption_notice }
+        Timing { provision, boot, delete, flex_wait, operation, preemption_notice, staging }
     }
 }
 
@@ -72,6 +74,7 @@ pub struct TimingFile {
     pub flex_wait: Option<Delay>,
     pub operation: Option<Delay>,
     pub preemption_notice: Option<Delay>,
+    pub staging: Option<Delay>,
 }
 
 impl TimingFile {
@@ -81,6 +84,7 @@ impl TimingFile {
             boot: self.boot.unwrap_or(base.boot),
             delete: self.delete.unwrap_or(base.delete),
             flex_wait: self.flex_wait.unwrap_or(base.flex_wait),
+            staging: self.staging.unwrap_or(base.staging),
             operation: self.operation.unwrap_or(base.operation),
             preemption_notice: self.preemption_notice.unwrap_or(base.preemption_notice),
         }

@@ -147,6 +147,11 @@ impl<P: Clone + Default> World<P> {
         now >= self.names.zone(zone).unreachable_until
     }
 
+    /// How long the next node takes to stage its data.
+    pub fn draw_staging(&mut self) -> crate::time::Span {
+        self.random.delay(random::Purpose::Staging, self.timing.staging)
+    }
+
     pub fn timing(&self) -> &Timing {
         &self.timing
     }

@@ -25,12 +25,13 @@ pub(super) enum Purpose {
     Api,
     Errors,
     Races,
+    Staging,
 }
 
 pub(super) struct Streams {
     seed: u64,
     /// Made on first use, which keeps a new world cheap.
-    streams: [Option<Box<ChaCha8Rng>>; Purpose::Races as usize + 1],
+    streams: [Option<Box<ChaCha8Rng>>; Purpose::Staging as usize + 1],
 }
 
 impl Streams {

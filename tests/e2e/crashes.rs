@@ -63,12 +63,11 @@ fn a_crash_in_each_step_of_a_delete_leaks_nothing() {
         let steps = [
             ("DELETE", "/instances/", "before"),
             ("DELETE", "/instances/", "after"),
-            ("", "/operations", "before"),
+            ("GET", "/operations", "before"),
         ];
         for (round, (method, path, when)) in steps.into_iter().cycle().take(6).enumerate() {
             let id = hold_job("");
             until_job(id, "RUNNING");
-            let method = if method.is_empty() { "POST" } else { method };
             crash_at(
                 method,
                 path,

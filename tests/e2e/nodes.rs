@@ -138,6 +138,29 @@ fn a_refresh_leaves_a_running_job_its_version_and_tmpdisk_is_private() {
 }
 
 #[test]
+fn a_spare_is_kept_warm_and_made_up_when_a_job_takes_it() {
+    sandbox(policy("", "min_idle = 1"), "", || {
+        until_node("t-a-0", "idle");
+        let id = hold_job("--exclusive");
+        until_node("t-a-1", "idle");
+        assert_eq!(job(id, "NodeList"), "t-a-0");
+        finish(id);
+        until_only(&["t-a-1"]);
+        pass_polls(5);
+        assert_eq!((vms().len(), lifetimes().len()), (1, 2));
+    });
+}
+
+#[test]
+fn a_job_that_asks_for_a_reboot_keeps_its_vm() {
+    sandbox(policy("", "node_count_static = 1"), "[timing]\nboot = \"3s\"", || {
+        until_node("t-a-0", "idle");
+        until_job(sbatch("--reboot", "true"), "COMPLETED");
+        assert_eq!((lifetimes().len(), calls("POST", "/reset").len()), (1, 1));
+    });
+}
+
+#[test]
 fn s13_a_preemption_notice_signals_the_job_which_is_requeued_once() {
     let pool = "capacity = [{ kind = \"spot\" }]\n[pool.a.agent]\npreempt_signal = \"USR1\"";
     sandbox(policy("", pool), "[timing]\npreemption_notice = \"8s\"", || {

@@ -3,6 +3,7 @@
 mod boots;
 mod capacity;
 mod flex;
+mod nodes;
 mod reservations;
 mod scheduling;
 mod seeds;

@@ -1,0 +1,61 @@
+//! `min_idle`: keeps spare nodes warm ahead of demand.
+
+use super::event::{Mark, Power};
+use super::fleet::{NodeId, PoolId};
+use super::node::{Node, Role};
+use super::{Engine, Timer};
+use crate::time::Time;
+
+/// How near a node is to taking a job at once. `None` if it could not take one.
+fn readiness(node: &Node) -> Option<u8> {
+    let view = node.view;
+    let open =
+        view.mark == Mark::None && !view.stopping && node.failing.is_none() && node.kept_drain.is_none();
+    if view.busy || !open || node.role == Role::Surplus {
+        return None;
+    }
+    // Nodes that stay up anyway come first, and one that is a spare already before one that is not.
+    let stays = node.role == Role::Static || node.vm.as_ref().is_some_and(|vm| vm.fact.reservation.is_some());
+    let rank = match view.power {
+        Power::On if node.live_vm().is_some_and(|vm| !(vm.single_use && vm.used)) => u8::from(!stays),
+        Power::PoweringUp | Power::Requested => 2,
+        Power::Off if node.vm.is_none() && !node.blocked => 3 + u8::from(!stays),
+        Power::On | Power::Off | Power::PoweringDown | Power::Unknown => return None,
+    };
+    Some(rank * 2 + u8::from(!node.spare))
+}
+
+impl Engine {
+    pub(super) fn touch_spares(&mut self, id: NodeId) {
+        let pool = self.nodes[id].pool;
+        if self.pools[pool].config.min_idle.is_some() {
+            self.touch_pool(pool);
+        }
+    }
+
+    /// Picks the spares. They are started if they are off, and not powered down for idleness.
+    ///
+    /// This looks at the whole pool whenever one of its nodes changes, but only in pools that keep spares.
+    pub(super) fn review_spares(&mut self, pool: PoolId) {
+        let state = &mut self.pools[pool];
+        let (wanted, changes_at) =
+            state.config.min_idle.as_ref().map_or((0, Time::NEVER), |spares| spares.at(self.now));
+        if std::mem::replace(&mut state.spares_change_at, changes_at) != changes_at
+            && changes_at != Time::NEVER
+        {
+            self.set_timer(changes_at, Timer::Pool(pool));
+        }
+        let nodes: Vec<NodeId> = self.fleet.nodes_of(pool).collect();
+        let mut ranked: Vec<(u8, NodeId)> =
+            nodes.iter().filter_map(|&id| Some((readiness(&self.nodes[id])?, id))).collect();
+        ranked.sort_unstable();
+        let mut chosen: Vec<NodeId> = ranked.into_iter().take(wanted as usize).map(|(_, id)| id).collect();
+        chosen.sort_unstable();
+        for id in nodes {
+            let spare = chosen.binary_search(&id).is_ok();
+            if std::mem::replace(&mut self.nodes[id].spare, spare) != spare {
+                self.touch(id);
+            }
+        }
+    }
+}
