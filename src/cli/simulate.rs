@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Context;
-use clap::{Args, ValueEnum};
+use clap::{ArgGroup, Args, ValueEnum};
 use indicatif::{ProgressBar, ProgressStyle};
 use rayon::prelude::*;
 use serde::Serialize;
@@ -23,12 +23,13 @@ use crate::sim::{Scheduler, Simulation, Summary, side_by_side};
 #[derive(Args)]
 #[command(after_help = "Examples:\n  ebbtide simulate --policy ebbtide.toml --trace jobs.psv.gz\n  \
                         ebbtide simulate simulations/static-or-autoscaled.toml")]
+#[command(group = ArgGroup::new("jobs").required(true).multiple(true))]
 pub struct Simulate {
     /// A scenario file, which names a policy, a cloud and jobs; the options replace what it says
-    #[arg(required_unless_present = "trace")]
+    #[arg(group = "jobs")]
     scenario: Option<PathBuf>,
     /// The job history: sacct output, jobcomp/filetxt or SWF, gzipped or not; - is standard input
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", group = "jobs")]
     trace: Option<PathBuf>,
     /// The cloud file [default: unlimited stock, and typical timings]
     #[arg(long, value_name = "FILE")]

@@ -24,6 +24,7 @@ pub(super) const ZONES: [&str; 3] = ["us-central1-a", "us-central1-b", "us-east1
 /// Sold in every way. Each pool has its own, so that one pool's stockouts tell the other nothing.
 const MACHINE_TYPES: [&str; 2] = ["g2-standard-4", "g2-standard-8"];
 const BOOT_TIMEOUT: &str = "3m";
+const UNREADABLE: &str = "unreadable reservations";
 
 pub(super) const FEATURES: [&str; 12] = [
     "several zones",
@@ -32,7 +33,7 @@ pub(super) const FEATURES: [&str; 12] = [
     "textbook scheduler",
     "missing reservation",
     "missing template",
-    "unreadable reservations",
+    UNREADABLE,
     "foreign VM",
     "lagging listings",
     "API errors",
@@ -108,8 +109,7 @@ impl Plan {
         let scheduler =
             if dice.chance(0.15) { dice.pick(&[Scheduler::Easy, Scheduler::Fcfs]) } else { Scheduler::Slurm };
         features.extend((scheduler != Scheduler::Slurm).then_some("textbook scheduler"));
-        let may_read_reservations = dice.chance(0.8);
-        features.extend((!may_read_reservations).then_some("unreadable reservations"));
+
         let setup = Setup {
             trace: Arc::new(draw_jobs(&mut dice, &parsed, storm, misconfigured.is_empty())),
             policy: Arc::new(parsed),
@@ -127,7 +127,7 @@ impl Plan {
             odds: [0.5, 0.5, 0.5, 0.3, 0.3, 0.3, 0.8, 0.8].map(|most| dice.rate(most)),
             mean_pause: dice.seconds(20..=200),
             enabled: dice.0.random(),
-            may_read_reservations,
+            may_read_reservations: !features.contains(&UNREADABLE),
             dice,
             misconfigured,
             missing_reservations,
@@ -286,7 +286,8 @@ impl Draft {
 
     fn write_reservation(&mut self, name: &str, machine_type: &str, zones: &[&str], missing: bool) -> String {
         let (dice, zone) = (&mut self.dice, zones[0]);
-        let (count, dense) = (dice.roll(0..=4), dice.chance(0.3));
+        let (count, readable, dense) = (dice.roll(0..=4), dice.chance(0.85), dice.chance(0.3));
+        self.features.extend((!readable).then_some(UNREADABLE));
         if missing {
             self.features.push("missing reservation");
             let (name, zone, machine_type) = (name.into(), zone.into(), machine_type.into());

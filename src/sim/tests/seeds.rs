@@ -9,6 +9,41 @@ fn passes(seeds: &[u64]) {
 }
 
 #[test]
+fn every_command_has_a_reason_and_a_node_gets_one_at_a_time() {
+    passes(&[33, 36, 5797, 10596]);
+}
+
+#[test]
+fn an_admins_drain_comes_back_even_if_a_job_took_the_node_first() {
+    passes(&[1676, 2712, 2733, 5783, 6555, 9617, 13367]);
+}
+
+#[test]
+fn a_stopped_vm_that_starts_again_harms_no_job() {
+    passes(&[910, 8396, 12456]);
+}
+
+#[test]
+fn a_stray_vm_hides_neither_the_real_one_nor_a_deadline() {
+    passes(&[992, 4262, 5000, 11615, 15559]);
+}
+
+#[test]
+fn an_unreadable_reservation_in_another_zone_is_no_typo() {
+    passes(&[450, 7098, 18252]);
+}
+
+#[test]
+fn a_node_that_comes_up_before_its_failure_is_sent_stays() {
+    passes(&[18961, 39773, 46902]);
+}
+
+#[test]
+fn no_vm_is_reset_on_the_strength_of_a_renewal_that_was_lost() {
+    passes(&[14170, 26860, 30198]);
+}
+
+#[test]
 fn a_seed_tells_the_same_story_each_time() {
     let story = faults::narrate(11);
     assert!(story.0.len() > 50);
