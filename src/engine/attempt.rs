@@ -8,6 +8,7 @@ use super::action::{Action, Create};
 use super::demand::{Demand, DemandId, Progress, Setback};
 use super::event::{OpenAttempt, Power, VmFact};
 use super::fleet::{NodeId, PoolId, ReservationId, Serial};
+use super::node::Phase;
 use super::pool::Source;
 use super::record::{Note, Outcome, Remark, StopReason, Try, What};
 use super::{Engine, Timer};
@@ -255,7 +256,10 @@ impl Engine {
         for &id in &attempt.open.nodes {
             let node = &mut self.nodes[id];
             (node.attempt, node.listing_floor) = (None, self.now);
-            let seen = node.live_vm().filter(|vm| vm.fact.zone == attempt.open.zone);
+            let seen = node
+                .vm
+                .as_ref()
+                .filter(|vm| vm.fact.zone == attempt.open.zone && !matches!(vm.phase, Phase::Deleting(_)));
             if let Some(vm) = seen.filter(|vm| existing.binary_search(&(id, vm.fact.id)).is_err()) {
                 if vm.registered {
                     self.notice_loss(id);

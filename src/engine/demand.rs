@@ -91,9 +91,7 @@ impl Requeues {
     fn count(&mut self, job: JobId, now: Time) -> Option<Time> {
         let times = self.0.entry(job).or_default();
         times.retain(|at| *at + REQUEUE_WINDOW > now);
-        if times.last() != Some(&now) {
-            times.push(now);
-        }
+        times.push(now);
         (times.len() >= MAX_REQUEUES_IN_WINDOW)
             .then(|| times[times.len() - MAX_REQUEUES_IN_WINDOW] + REQUEUE_WINDOW)
     }
@@ -235,8 +233,10 @@ impl Engine {
         demand
             .served
             .retain(|id| self.nodes[*id].view.power == Power::PoweringUp && self.nodes[*id].job_id() == job);
+        let mut counted = BTreeMap::new();
         for id in demand.nodes.drain(..).chain(demand.served.drain(..)) {
-            let not_before = self.nodes[id].job_id().and_then(|job| self.requeues.count(job, self.now));
+            let count = |job| *counted.entry(job).or_insert_with(|| self.requeues.count(job, self.now));
+            let not_before = self.nodes[id].job_id().and_then(count);
             self.fail(id, reason.clone(), not_before);
         }
     }

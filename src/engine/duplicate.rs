@@ -102,6 +102,8 @@ impl Engine {
             (node.last_vm, node.listing_floor) = (duplicate.fact.id, self.now);
             self.duplicates.remove(&(id, zone));
             self.record(id, What::Deleted);
+            // It may have been the last VM of a group or a placement policy.
+            self.schedule_sweep();
             self.touch(id);
         } else {
             let at = self.now + delete_pause(duplicate.failures);

@@ -9,6 +9,7 @@ use super::fleet::ZoneId;
 use super::pool::Source;
 use super::record::{Note, Outcome, Remark, Try, What};
 use super::reservation::Prospect;
+use crate::cloud::ReservationState;
 use crate::machines::Capacity;
 use crate::policy::{FLEX_RUN_RANGE, Pool, Rung};
 use crate::time::{Span, Time};
@@ -275,8 +276,12 @@ impl Engine {
             let coming = node.attempt.filter(|_| node.demand != Some(demand.id));
             node.live_vm().map(|vm| vm.fact.zone).or(coming.map(|serial| self.attempts[&serial].open.zone))
         };
-        let offered =
-            |zone: &ZoneId| pool.rungs.iter().flat_map(|rung| &rung.sources).any(|s| s.zone == *zone);
+        let offered = |zone: &ZoneId| {
+            let mut sources = pool.rungs.iter().flat_map(|rung| &rung.sources).filter(|s| s.zone == *zone);
+            sources.any(|s| {
+                s.reservation.is_none_or(|id| self.reservations[id].state != ReservationState::Missing)
+            })
+        };
         job.nodes.iter().filter_map(zone_of).find(offered)
     }
 

@@ -85,7 +85,7 @@ pub(super) struct Vm {
     pub fact: VmFact,
     pub phase: Phase,
     pub registered: bool,
-    /// It has been seen stopped since its node was last failed.
+    /// It has been seen stopped since its node was last failed or came up.
     pub seen_stopped: bool,
     /// It serves only the job that it was made for.
     pub single_use: bool,

@@ -53,8 +53,11 @@ impl Engine {
         let first = old.power == Power::Unknown;
         if view.power != old.power {
             node.asked = None;
-            // It got there before its failure did, so a job may be running now.
-            node.failing.take_if(|_| view.power == Power::On && !view.down);
+        }
+        // A slurmd has answered, so a job may be running, and what was known against the node is out of date.
+        if view.power == Power::On && !view.down && (old.power != Power::On || old.down) && !first {
+            node.failing = None;
+            node.vm.iter_mut().for_each(|vm| vm.seen_stopped = false);
         }
         if view.power != old.power || view.renewing {
             node.unproven_renewal = None;

@@ -162,7 +162,9 @@ impl Audit {
     fn see_command(&mut self, now: Time, command: &Command, id: NodeId, cluster: &Cluster) {
         self.count_request(now, id);
         let (node, notes) = (cluster.node(id), &mut self.nodes[id.0 as usize]);
-        let repeated = notes.last_command.replace(discriminant(command)) == Some(discriminant(command));
+        // A drain is restored alongside whatever else is being repeated.
+        let repeated = !matches!(command, Command::RestoreDrain(_))
+            && notes.last_command.replace(discriminant(command)) == Some(discriminant(command));
         let (explained, drain) = (repeated || notes.recorded_at == now, notes.drain);
         self.require(explained, 7, now, || format!("{command:?} for {id:?} has no recorded reason"));
         match command {
