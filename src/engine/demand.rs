@@ -91,9 +91,7 @@ impl Requeues {
     fn count(&mut self, job: JobId, now: Time) -> Option<Time> {
         let times = self.0.entry(job).or_default();
         times.retain(|at| *at + REQUEUE_WINDOW > now);
-        if times.last() != Some(&now) {
-            times.push(now);
-        }
+        times.push(now);
         (times.len() >= MAX_REQUEUES_IN_WINDOW)
             .then(|| times[times.len() - MAX_REQUEUES_IN_WINDOW] + REQUEUE_WINDOW)
     }
@@ -245,8 +243,10 @@ impl Engine {
         demand
             .served
             .retain(|id| self.nodes[*id].view.power == Power::PoweringUp && self.nodes[*id].job_id() == job);
+        let mut counted = BTreeMap::new();
         for id in demand.nodes.drain(..).chain(demand.served.drain(..)) {
-            let not_before = self.nodes[id].job_id().and_then(|job| self.requeues.count(job, self.now));
+            let count = |job| *counted.entry(job).or_insert_with(|| self.requeues.count(job, self.now));
+            let not_before = self.nodes[id].job_id().and_then(count);
             let failures =
                 job.and_then(|job| self.requeues.0.get(&job)).map_or(1, |times| times.len() as u32);
             let paused = pause.then(|| self.now + self.policy.retry_after(failures));
