@@ -178,12 +178,11 @@ impl Cluster {
             for Started { job, ticket, nodes } in started.drain(..) {
                 let limit = self.trace.jobs[job as usize].limit;
                 let need = Need { partition: partition as u16, nodes, whole: true, limit, ..Need::default() };
-                // The rules count nodes, so an expiring VM is avoided only while there is a choice.
-                let (now, end) = (self.now, self.now + limit);
-                if self.fenced.is_empty()
-                    || !self.choose(&need, &mut chosen, |_, node| node.is_clear(now, end))
-                {
-                    self.choose(&need, &mut chosen, |_, _| true);
+                // The rules count nodes, and do not know that some VMs expire too soon for this job.
+                let (now, end, unfenced) = (self.now, self.now + limit, self.fenced.is_empty());
+                if !self.choose(&need, &mut chosen, |_, node| unfenced || node.is_clear(now, end)) {
+                    self.queues.textbook[partition].requeue(ticket);
+                    continue;
                 }
                 self.queues.length -= 1;
                 self.allocate(Waiting { job, need, ticket: Some(ticket) }, &mut chosen);

@@ -42,6 +42,29 @@ fn s8_a_misspelt_reservation_is_an_error_and_buys_nothing() {
 }
 
 #[test]
+fn a_full_reservation_that_cannot_be_read_is_no_typo_to_a_job_in_another_zone() {
+    let policy = format!("zones = ['us-central1-a', 'us-central1-b']\n{THEN_ON_DEMAND}");
+    let cloud = reservation(0) + &stock("on-demand", 0);
+    let mut rig = Rig::new(&policy, &cloud, &[job("0s", 1, "1m"), job("5m", 2, "1m")]);
+    rig.0.client.may_read_reservations = false;
+    // A new service has none of the first readings.
+    rig.0.crash(Span::ZERO, false);
+    // The second job gets the first one's VM, which is in the zone without the reservation.
+    assert!(rig.run_to("10m").start_of(1) < 420);
+    assert_eq!(rig.notes(Note::Failed), [""; 0]);
+}
+
+#[test]
+fn a_job_is_not_held_to_a_zone_in_which_its_pool_has_nothing() {
+    let policy = "zones = ['us-central1-a', 'us-central1-b']\nnode_count_dynamic_max = 2\n\
+                  capacity = [{ kind = 'reservation', name = 'r' }]\n\
+                  [pool.b]\nmachine_type = 'n2-standard-2'\ninstance_template = 't'\nzones = ['us-central1-b']\n\
+                  node_count_static = 1\n[partition.both]\npools = ['a', 'b']";
+    let mut rig = Rig::new(policy, &reservation(2), &[job("0s", 3, "1m")]);
+    assert_eq!((rig.run_to("5m").start_of(0), rig.result(0).requeues), (81, 0));
+}
+
+#[test]
 fn a_job_takes_the_free_slots_and_buys_the_rest() {
     let mut rig = Rig::new(THEN_ON_DEMAND, &reservation(2), &[job("0s", 5, "10m")]);
     let [reserved, paid] = [Capacity::Reservation, Capacity::OnDemand];

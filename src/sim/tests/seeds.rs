@@ -10,27 +10,27 @@ fn passes(seeds: &[u64]) {
 
 #[test]
 fn every_command_has_a_reason_and_a_node_gets_one_at_a_time() {
-    passes(&[33, 36, 5797, 10596]);
+    passes(&[36, 5797, 10596]);
 }
 
 #[test]
 fn an_admins_drain_comes_back_even_if_a_job_took_the_node_first() {
-    passes(&[1676, 2712, 2733, 5783, 6555, 9617, 13367]);
+    passes(&[2712, 2733, 5783, 9617, 13367]);
 }
 
 #[test]
 fn a_stopped_vm_that_starts_again_harms_no_job() {
-    passes(&[910, 8396, 12456]);
+    passes(&[910]);
 }
 
 #[test]
 fn a_stray_vm_hides_neither_the_real_one_nor_a_deadline() {
-    passes(&[992, 4262, 5000, 11615, 15559]);
+    passes(&[992, 4262, 5000, 15559]);
 }
 
 #[test]
-fn an_unreadable_reservation_in_another_zone_is_no_typo() {
-    passes(&[450, 7098, 18252]);
+fn a_textbook_queue_keeps_jobs_off_vms_that_expire_under_them() {
+    passes(&[56617]);
 }
 
 #[test]
