@@ -14,12 +14,13 @@ fn readiness(node: &Node) -> Option<u8> {
     if view.busy || !open || node.role == Role::Surplus {
         return None;
     }
-    // Nodes that stay up anyway come first, and one that is a spare already before one that is not.
-    let stays = node.role == Role::Static || node.vm.as_ref().is_some_and(|vm| vm.fact.reservation.is_some());
+    // Nodes that cost nothing extra come first, and one that is a spare already before one that is not.
+    let reserved = node.vm.as_ref().is_some_and(|vm| vm.fact.reservation.is_some());
+    let dearness = if node.role == Role::Static { 0 } else { 2 - u8::from(reserved) };
     let rank = match view.power {
-        Power::On if node.live_vm().is_some_and(|vm| !(vm.single_use && vm.used)) => u8::from(!stays),
-        Power::PoweringUp | Power::Requested => 2,
-        Power::Off if node.vm.is_none() && !node.blocked => 3 + u8::from(!stays),
+        Power::On if node.live_vm().is_some_and(|vm| !(vm.single_use && vm.used)) => dearness,
+        Power::PoweringUp | Power::Requested => 3 + dearness,
+        Power::Off if node.vm.is_none() && !node.blocked => 6 + dearness,
         Power::On | Power::Off | Power::PoweringDown | Power::Unknown => return None,
     };
     Some(rank * 2 + u8::from(!node.spare))

@@ -241,6 +241,11 @@ impl Pool {
         self.rungs.iter().any(|rung| rung.kind == kind)
     }
 
+    /// Whether flex-start VMs may stand ready for any job, though only one with a time limit fits on them.
+    pub fn keeps_expiring_vms(&self) -> bool {
+        (self.static_count > 0 || self.min_idle.is_some()) && self.has(Capacity::FlexStart)
+    }
+
     /// The pool buys Spot VMs, and has something else to offer too.
     pub fn mixes_spot(&self) -> bool {
         self.has(Capacity::Spot) && self.rungs.iter().any(|rung| rung.kind != Capacity::Spot)

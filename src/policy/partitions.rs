@@ -3,7 +3,6 @@
 use super::diagnostics::closest;
 use super::table::{Table, Value};
 use super::{Conf, Partition, Pool};
-use crate::machines::Capacity;
 
 const MAX_PARTITIONS: usize = 1000;
 const PARTITION_KEYS: &str = "AllocNodes AllowAccounts AllowGroups AllowQos Alternate CpuBind DefaultTime DefCpuPerGPU \
@@ -98,11 +97,9 @@ fn check_membership(value: &Value<'_>, pool: &Pool, homes: &[&Partition]) {
     }
     let unlimited =
         |home: &&&Partition| ["DefaultTime", "MaxTime"].iter().all(|key| home.conf.get(key).is_none());
-    if let Some(home) =
-        homes.iter().find(unlimited).filter(|_| pool.static_count > 0 && pool.has(Capacity::FlexStart))
-    {
+    if let Some(home) = homes.iter().find(unlimited).filter(|_| pool.keeps_expiring_vms()) {
         value.warn(
-            "may have static flex-start nodes, which expire, so Slurm gives them no job that lacks a time limit",
+            "may have static or spare flex-start nodes, which expire, so Slurm gives them no job that lacks a time limit",
             format!("set conf = {{ DefaultTime = \"4:00:00\" }} in [partition.{}]", home.name),
         );
     }

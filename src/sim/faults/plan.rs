@@ -26,8 +26,10 @@ const MACHINE_TYPES: [&str; 2] = ["g2-standard-4", "g2-standard-8"];
 const BOOT_TIMEOUT: &str = "3m";
 const UNREADABLE: &str = "unreadable reservations";
 
-pub(super) const FEATURES: [&str; 12] = [
+pub(super) const FEATURES: [&str; 14] = [
     "several zones",
+    "spare nodes",
+    "staging",
     "exclusive partition",
     "pools sharing a partition",
     "textbook scheduler",
@@ -83,6 +85,8 @@ pub(super) struct Plan {
 }
 
 struct Draft {
+    /// A stream of its own, so that a seed kept as a test mostly stays what it was.
+    extras: Dice,
     dice: Dice,
     policy: String,
     cloud: String,
@@ -99,11 +103,12 @@ impl Plan {
             cloud: String::new(),
             features: Vec::new(),
             misconfigured: Vec::new(),
+            extras: Dice(ChaCha8Rng::seed_from_u64(!seed)),
             missing_reservations: Vec::new(),
         };
         draft.write_cloud();
         draft.write_policy();
-        let Draft { mut dice, policy, cloud, mut features, misconfigured, missing_reservations } = draft;
+        let Draft { mut dice, policy, cloud, mut features, misconfigured, missing_reservations, .. } = draft;
         let parsed = Policy::parse(Path::new("plan"), &policy).expect("a drawn policy is valid").policy;
         let storm = dice.seconds(600..=2400);
         let scheduler =
@@ -170,7 +175,7 @@ impl Draft {
             [(1, 40), (2, 70), (1, 60), (5, 600)].map(|(a, b)| spread(a, b));
         self.cloud += &format!(
             "[timing]\nprovision = {provision}\nboot = {boot}\ndelete = {delete}\nflex_wait = {flex_wait}\n\
-             operation = \"{}s\"\n[faults]\n",
+             staging = {{ median = \"30s\", p95 = \"2m\" }}\noperation = \"{}s\"\n[faults]\n",
             dice.roll(0..=2)
         );
         for (key, most, feature) in [
@@ -257,7 +262,8 @@ impl Draft {
             dice.roll(1..=6),
             dice.pick(&[0, 20, 120, 300]),
             dice.chance(0.1),
-            dice.chance(0.2),
+            // Without it, static nodes pass a Spot rung over, and so never meet its error.
+            dice.chance(0.2) || (broken && kinds[0] == Capacity::Spot),
             dice.pick(&["\"none\"", "\"none\"", "\"compact\"", "{ scope = \"pool\" }"]),
             dice.roll(1..=5),
         );
@@ -282,6 +288,14 @@ impl Draft {
             self.policy += &format!("  {{ kind = \"{kind}\"{keys} }},\n");
         }
         self.policy += "]\n";
+        if self.extras.chance(0.1) {
+            self.features.push("spare nodes");
+            self.policy += "min_idle = 1\n";
+        }
+        if self.extras.chance(0.1) {
+            self.features.push("staging");
+            self.policy += "stage = [{ name = 'd', source = '/d' }]\nagent.stage_timeout = '1m'\n";
+        }
     }
 
     fn write_reservation(&mut self, name: &str, machine_type: &str, zones: &[&str], missing: bool) -> String {
@@ -310,10 +324,8 @@ impl Draft {
 
 fn draw_jobs(dice: &mut Dice, policy: &Policy, storm: Span, may_forbid_requeue: bool) -> Trace {
     // A job with no limit never gets a flex-start VM that was not made for it.
-    let fixed_life = |pool: &Pool| {
-        pool.rungs.iter().any(|rung| rung.run_duration.is_some())
-            || (pool.static_count > 0 && pool.has(Capacity::FlexStart))
-    };
+    let fixed_life =
+        |pool: &Pool| pool.rungs.iter().any(|rung| rung.run_duration.is_some()) || pool.keeps_expiring_vms();
     let (mut names, mut jobs) = (Names::default(), Vec::new());
     for number in 0..dice.roll(2..=14) {
         let partition = &policy.partitions[dice.roll(1..=policy.partitions.len() as u32) as usize - 1];

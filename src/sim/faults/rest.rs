@@ -77,7 +77,11 @@ impl Simulation {
         let (pool, index) = engine.fleet().place_of(id);
         let pool = engine.pool(pool);
         let kept = vm.reservation.is_some() && pool.rungs.iter().any(|rung| rung.keep_idle);
-        self.cluster.node(id).slurmd() == Some(vm.id) && (index < pool.static_count || kept)
+        let spares = pool.min_idle.as_ref().map_or(0, |spares| spares.at(self.now).0);
+        let up = |other: &NodeId| self.cluster.node(*other).slurmd().is_some();
+        let spare =
+            engine.fleet().nodes_of(engine.fleet().place_of(id).0).filter(up).count() <= spares as usize;
+        self.cluster.node(id).slurmd() == Some(vm.id) && (index < pool.static_count || kept || spare)
     }
 
     fn is_at_rest(&self, id: NodeId) -> bool {
