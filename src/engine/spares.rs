@@ -18,7 +18,11 @@ fn readiness(node: &Node) -> Option<u8> {
     let reserved = node.vm.as_ref().is_some_and(|vm| vm.fact.reservation.is_some());
     let dearness = if node.role == Role::Static { 0 } else { 2 - u8::from(reserved) };
     let rank = match view.power {
-        Power::On if node.live_vm().is_some_and(|vm| !(vm.single_use && vm.used)) => dearness,
+        Power::On
+            if node.live_vm().is_some_and(|vm| node.role == Role::Static || !(vm.single_use && vm.used)) =>
+        {
+            dearness
+        }
         Power::PoweringUp | Power::Requested => 3 + dearness,
         Power::Off if node.vm.is_none() && !node.blocked => 6 + dearness,
         Power::On | Power::Off | Power::PoweringDown | Power::Unknown => return None,
