@@ -77,9 +77,9 @@ impl Engine {
         let node = &self.nodes[id];
         let view = node.view;
         let boot_timeout = self.pools[node.pool].config.boot_timeout;
-        // The VM may have started again, and brought its node back, or another VM may be the one in use.
+        // The VM may have started again, and brought its node back.
         let unsure = node.vm.as_ref().is_some_and(|vm| vm.phase == Phase::Stopped && !vm.seen_stopped);
-        if !view.down && (unsure || self.has_undecided_duplicate(id)) {
+        if unsure && !view.down {
             self.nodes[id].failing = None;
             return;
         }

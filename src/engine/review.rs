@@ -42,7 +42,8 @@ impl Engine {
         self.nodes[id].steady = false;
         self.retry_deletion(id);
         let view = self.nodes[id].view;
-        if view.rebooting {
+        // Until the next reading says which of two VMs is in use, nothing is known of the node.
+        if view.rebooting || self.has_undecided_duplicate(id) {
             return;
         }
         if view.power != Power::PoweringUp {

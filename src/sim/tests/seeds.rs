@@ -25,7 +25,7 @@ fn a_stopped_vm_that_starts_again_harms_no_job() {
 
 #[test]
 fn a_stray_vm_hides_neither_the_real_one_nor_a_deadline() {
-    passes(&[992, 4262, 5000, 15559]);
+    passes(&[992, 4262, 5000, 15559, 101296]);
 }
 
 #[test]
