@@ -77,7 +77,7 @@ async fn start(dir: &Path) -> anyhow::Result<()> {
         buckets.into_iter().map(|(name, directory)| emulator::BucketSeed { name, directory }).collect();
     let policy = Policy::load(&dir.join("ebbtide.toml"))?.policy;
     let config = emulator::Config {
-        cloud: CloudFile::load(&dir.join("cloud.toml"))?,
+        cloud: CloudFile::load(dir.join("cloud.toml"))?,
         templates: template_seeds(&policy),
         record,
     };
