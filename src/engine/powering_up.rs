@@ -155,7 +155,7 @@ impl Engine {
 
     fn watch_boot(&mut self, id: NodeId, since: Time) {
         let outdated = since < self.nodes[id].oldest_boot + BOOT_TIME_SLACK;
-        let unfit = if outdated { None } else { self.reason_to_replace(id, since) };
+        let unfit = self.reason_to_replace(id, since);
         if outdated || unfit.is_some() {
             // It may register at any moment. After one more renewal it cannot, so no job can be harmed.
             if self.due(id, since + KERNEL_STARTED_AFTER) && self.renew(id) {
@@ -192,6 +192,10 @@ impl Engine {
         let node = &self.nodes[id];
         let fact =
             node.vm.as_ref().filter(|_| node.attempt.is_none() && node.replacements < MAX_REPLACEMENTS)?.fact;
+        // A reset may still be on its way, and the boot that it causes would be new enough to register.
+        if fact.started_at != Some(since) {
+            return None;
+        }
         let end = fact.expires_at.filter(|_| fact.capacity == Capacity::FlexStart && node.view.busy);
         if end
             .zip(node.terms)

@@ -7,7 +7,7 @@ use super::{Engine, Timer};
 use crate::time::Time;
 
 /// How near a node is to taking a job at once. `None` if it could not take one.
-fn readiness(node: &Node) -> Option<u8> {
+fn readiness(node: &Node, may_start: bool) -> Option<u8> {
     let view = node.view;
     let open =
         view.mark == Mark::None && !view.stopping && node.failing.is_none() && node.kept_drain.is_none();
@@ -24,7 +24,7 @@ fn readiness(node: &Node) -> Option<u8> {
             dearness
         }
         Power::PoweringUp | Power::Requested => 3 + dearness,
-        Power::Off if node.vm.is_none() && !node.blocked => 6 + dearness,
+        Power::Off if node.vm.is_none() && may_start => 6 + dearness,
         Power::On | Power::Off | Power::PoweringDown | Power::Unknown => return None,
     };
     Some(rank * 2 + u8::from(!node.spare))
@@ -50,9 +50,11 @@ impl Engine {
         {
             self.set_timer(changes_at, Timer::Pool(pool));
         }
+        // What little a closed pool can still get is for jobs.
+        let may_start = !self.pools[pool].is_closed();
         let nodes: Vec<NodeId> = self.fleet.nodes_of(pool).collect();
         let mut ranked: Vec<(u8, NodeId)> =
-            nodes.iter().filter_map(|&id| Some((readiness(&self.nodes[id])?, id))).collect();
+            nodes.iter().filter_map(|&id| Some((readiness(&self.nodes[id], may_start)?, id))).collect();
         ranked.sort_unstable();
         let mut chosen: Vec<NodeId> = ranked.into_iter().take(wanted as usize).map(|(_, id)| id).collect();
         chosen.sort_unstable();

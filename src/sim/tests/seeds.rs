@@ -49,3 +49,13 @@ fn a_seed_tells_the_same_story_each_time() {
     assert!(story.0.len() > 50);
     assert_eq!(story, faults::narrate(11));
 }
+
+#[test]
+fn spares_are_not_started_in_a_loop_in_a_closed_pool() {
+    passes(&[9595, 34904]);
+}
+
+#[test]
+fn a_vm_is_not_replaced_while_its_reset_may_be_on_its_way() {
+    passes(&[15717, 80233]);
+}
