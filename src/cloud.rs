@@ -15,6 +15,17 @@ pub enum VmStatus {
     Stopped,
 }
 
+/// Host maintenance that has been announced for a VM.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Maintenance {
+    /// The earliest that it may begin.
+    pub starts: Time,
+    pub ends: Time,
+    /// It may be started early.
+    pub can_reschedule: bool,
+    pub ongoing: bool,
+}
+
 /// Why a create gave fewer VMs than it asked for. Each class gets its own response.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FailureClass {

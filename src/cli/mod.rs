@@ -3,15 +3,15 @@
 //! Exit codes: 0 done, 1 failed, 2 bad usage or input. With `--json`, standard output holds only the JSON.
 
 mod agent;
-mod check;
 mod events;
-mod faults;
+mod fleet;
 mod measure;
+mod money;
 mod operate;
 mod output;
+mod planning;
 mod run;
-mod simulate;
-mod slurm_conf;
+mod setup;
 mod stage;
 mod stage_status;
 mod status;
@@ -43,19 +43,23 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     Serve(run::Serve),
-    Check(check::Check),
-    SlurmConf(slurm_conf::SlurmConf),
+    #[command(flatten)]
+    Setup(setup::Command),
     Status(status::Status),
     Why(why::Why),
     Events(events::Events),
+    #[command(flatten)]
+    Fleet(fleet::Command),
+    #[command(flatten)]
+    Money(money::Command),
     Latency(measure::Latency),
     Calibrate(measure::Calibrate),
     Reload(operate::Reload),
     Breaker(operate::Breaker),
     Agent(agent::Agent),
     Stage(stage::Stage),
-    Simulate(simulate::Simulate),
-    Faults(faults::Faults),
+    #[command(flatten)]
+    Planning(planning::Command),
     Sandbox(run::Sandbox),
     Emulate(run::Emulate),
     #[command(hide = true)]
@@ -67,8 +71,9 @@ pub fn main() -> ExitCode {
     let policy = policy.as_deref();
     let result = match command {
         Command::Serve(command) => command.run(policy),
-        Command::Check(command) => command.run(policy),
-        Command::SlurmConf(command) => command.run(policy),
+        Command::Setup(command) => command.run(policy),
+        Command::Fleet(command) => command.run(policy),
+        Command::Money(command) => command.run(policy),
         Command::Status(command) => command.run(policy),
         Command::Why(command) => command.run(policy),
         Command::Events(command) => command.run(policy),
@@ -78,8 +83,7 @@ pub fn main() -> ExitCode {
         Command::Breaker(command) => command.run(policy),
         Command::Agent(command) => command.run(),
         Command::Stage(command) => command.run(policy),
-        Command::Simulate(command) => command.run(policy),
-        Command::Faults(command) => command.run(),
+        Command::Planning(command) => command.run(policy),
         Command::Sandbox(command) => command.run(policy),
         Command::Emulate(command) => command.run(policy),
         Command::SandboxSupervisor(command) => command.run(),

@@ -37,12 +37,28 @@ pub(super) fn read(mut root: Table<'_>, redirect: Option<&Redirect>, digest: Str
     let cloud = read_cloud(root.section("cloud"), redirect);
     let pool_tables = root.section("pool");
     let zone = root.get("timezone").and_then(|value| super::spares::read_timezone(&value));
-    let pools = pools::read(&pool_tables, &cloud.project, &zone.unwrap_or(jiff::tz::TimeZone::UTC));
+    let timezone = zone.unwrap_or(jiff::tz::TimeZone::UTC);
+    let pools = pools::read(&pool_tables, &cloud.project, &timezone);
     let partitions = partitions::read(&root.section("partition"), &pool_tables, &pools);
     let slurm = read_slurm(root.section("slurm"), &pools, redirect);
+    let (budget, history) = (super::budget::read(&mut root), super::history::read(&mut root));
+    let (serving, notify) = (super::serving::read(&mut root), super::notify::read(&mut root));
     root.finish();
     let state_dir = redirect.map_or(state_dir, |redirect| redirect.state_dir.clone());
-    Policy { cluster: cluster.unwrap_or_default(), state_dir, cloud, slurm, pools, partitions, digest }
+    Policy {
+        cluster: cluster.unwrap_or_default(),
+        state_dir,
+        cloud,
+        slurm,
+        pools,
+        partitions,
+        timezone,
+        budget,
+        history,
+        serving,
+        notify,
+        digest,
+    }
 }
 
 fn read_poll_interval(table: &mut Table<'_>, redirect: Option<&Redirect>) -> Span {

@@ -17,7 +17,7 @@ pub(super) fn read(pool: &mut Pool, table: &mut Table<'_>, project: &str) {
     let mut price = |key| price_table.get(key).and_then(|value| value.number(0.0..=MAX_PRICE));
     let stated = Capacity::ALL.map(|kind| (kind, price(prices::key(kind))));
     let list = prices::list(&pool.machine_type);
-    pool.commitment_price = price("commitment").or(list.and_then(|list| list.commit_1y));
+    pool.commitment.price = price("commitment").or(list.and_then(|list| list.commit_1y));
     price_table.finish();
 
     let mut rungs: Vec<Rung> = match table.get("capacity") {

@@ -1,16 +1,21 @@
 //! The policy file, as validated types. A [`Policy`] holds no contradiction, and no default is left open.
 
+pub mod budget;
 mod cluster;
 mod diagnostics;
+pub mod history;
 mod ladder;
 mod load;
 pub mod locate;
+pub mod notify;
 mod partitions;
 mod pools;
 pub mod prices;
+pub mod serving;
 mod spares;
 pub mod stage;
 mod table;
+pub mod upkeep;
 
 use std::fmt;
 use std::path::PathBuf;
@@ -35,6 +40,11 @@ pub struct Policy {
     pub slurm: SlurmSettings,
     pub pools: Vec<Pool>,
     pub partitions: Vec<Partition>,
+    pub timezone: jiff::tz::TimeZone,
+    pub budget: budget::Budget,
+    pub history: history::History,
+    pub serving: serving::Serving,
+    pub notify: notify::Notify,
     /// A digest of the file's text, which `status` shows as the policy's version.
     pub digest: String,
 }
@@ -108,8 +118,9 @@ pub struct Pool {
     pub node_conf: Conf,
     pub datasets: Vec<stage::Dataset>,
     pub agent: stage::AgentSettings,
-    /// USD per hour for a VM covered by a commitment.
-    pub commitment_price: Option<f64>,
+    pub upkeep: upkeep::Upkeep,
+    pub budget: budget::Budget,
+    pub commitment: prices::Commitment,
 }
 
 /// One step of the capacity ladder.

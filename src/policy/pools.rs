@@ -89,7 +89,9 @@ fn read_pool(name: &str, mut table: Table<'_>, project: &str, zone: &TimeZone) -
             .unwrap_or_default(),
         datasets: Vec::new(),
         agent: stage::AgentSettings::default(),
-        commitment_price: None,
+        upkeep: super::upkeep::read(&mut table),
+        budget: super::budget::read(&mut table),
+        commitment: Default::default(),
         machine_type,
     };
     breaker.finish();

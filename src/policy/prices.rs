@@ -18,6 +18,13 @@ pub struct ListPrice {
     pub date: &'static str,
 }
 
+/// What a pool's commitment costs.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Commitment {
+    /// USD per hour for a VM that it covers.
+    pub price: Option<f64>,
+}
+
 const fn row(
     machine_type: &'static str,
     prices: [Option<f64>; 5],

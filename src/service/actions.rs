@@ -25,6 +25,7 @@ impl Service {
                 _ => {}
             }
         }
+        self.notifier.consider(&self.policy, &self.batch.entries);
         // A full disk must not stop the cluster: Slurm and the cloud still hold the truth.
         let stored = self.journal.write(&take(&mut self.batch)).and_then(|()| self.remember());
         if let Err(error) = stored {
@@ -105,6 +106,7 @@ impl Service {
 
     fn record(&mut self, record: &Record) {
         self.follow_boots(record);
+        self.account_for(record);
         let fleet = self.engine.fleet();
         let attempt = if let What::Attempt(step) = &record.what { Some(step) } else { None };
         let entry = Entry {

@@ -29,6 +29,7 @@ impl Service {
             .contains(&Some(call.uid));
         match call.request {
             Request::Staging => Err("reports are read before this is answered".into()),
+            Request::Money(request) => self.answer_money(request, trusted),
             Request::Status => json(&self.status()),
             Request::Events(query) => json(&self.journal.events(&query).map_err(|error| error.to_string())?),
             Request::Why { job, nodes, partition } => json(&self.why(job, &nodes, partition.as_deref())?),

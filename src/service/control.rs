@@ -40,6 +40,7 @@ pub enum Request {
         nodes: String,
         partition: Option<String>,
     },
+    Money(super::money::Request),
     Reload,
     ResetBreaker {
         pool: String,

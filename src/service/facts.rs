@@ -77,6 +77,7 @@ impl Service {
                 self.step(Event::Deleted { node: target.node, zone: target.zone, failure })
             }
             Message::Reservation(as_of, id, state) => self.step(Event::Reservation { as_of, id, state }),
+            Message::Money(message) => self.take_money(message),
             Message::Swept(clean) => self.step(Event::Swept { clean }),
             Message::Console(pool, console) => {
                 self.log("console", format!("the last lines of {}:\n{}", console.node, console.text));
@@ -254,6 +255,7 @@ impl Service {
                 self.track(fact.node, boot);
             }
         }
+        self.open_ledger();
         self.recall_boot_times();
         self.recall_deletions();
         self.read_spool();

@@ -8,6 +8,8 @@ mod boots;
 mod cloud;
 pub mod control;
 mod facts;
+pub mod money;
+mod notify;
 mod prologs;
 mod slurm_worker;
 mod startup;
@@ -49,6 +51,7 @@ enum Message {
     Deleted(VmTarget, Option<Failure>),
     Reservation(Time, ReservationId, ReservationState),
     Swept(bool),
+    Money(money::Message),
     Console(PoolId, Console),
     Report(NodeId, Result<crate::agent::report::Report, String>),
 }
@@ -72,6 +75,8 @@ struct Service {
     notes: views::Notes,
     prologs: prologs::Prologs,
     boots: boots::Boots,
+    money: money::Money,
+    notifier: notify::Notifier,
     /// Slurm's name for a node, where it has a domain that the VM's name lacks.
     slurm_names: HashMap<NodeId, String>,
     /// Each VM's physical block, where the cloud tells.

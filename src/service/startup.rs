@@ -52,6 +52,8 @@ pub async fn serve(policy_path: PathBuf, loaded: Loaded) -> anyhow::Result<()> {
         notes: Default::default(),
         prologs: Default::default(),
         boots: Default::default(),
+        money: Default::default(),
+        notifier: Default::default(),
         slurm_names: Default::default(),
         blocks: Default::default(),
         withdrawals: Default::default(),

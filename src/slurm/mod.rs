@@ -19,3 +19,5 @@ pub use settings::{Settings, Version};
 
 /// Starts the reason of every drain or down of ours, which is how we know them again.
 pub const REASON_PREFIX: &str = "ebbtide: ";
+/// Starts the reason with which the agent drains a node that fails its health check.
+pub const HEALTH_PREFIX: &str = "ebbtide-health: ";

@@ -1,11 +1,19 @@
 //! End-to-end tests: the real programs, a real Slurm and real HTTP, each test in a sandbox of its own.
 
+mod backup;
 mod capacity;
 mod configuration;
 mod crashes;
 mod faults;
 mod flex;
 mod harness;
+mod health;
 mod jobs;
+mod maintenance;
+mod money;
 mod nodes;
+mod planning;
+mod rollout;
+mod running;
 mod sandbox;
+mod setup;

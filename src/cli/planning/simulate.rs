@@ -11,7 +11,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use rayon::prelude::*;
 use serde::Serialize;
 
-use super::{BadInput, output};
+use crate::cli::{BadInput, output};
 use crate::policy::locate;
 use crate::sim::scenario::{self, Overrides, Variant};
 use crate::sim::trace::{DateOrder, Options};

@@ -9,7 +9,7 @@ use anyhow::{Context, bail};
 use clap::Args;
 use serde::Serialize;
 
-use super::{block_on, output};
+use crate::cli::{block_on, output};
 use crate::policy::Policy;
 use crate::policy::locate::{self, Redirect};
 use crate::sandbox::GPU_DEVICES;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use clap::Args;
 use serde_json::json;
 
-use super::{block_on, output};
+use crate::cli::{block_on, output};
 use crate::gce;
 use crate::policy::locate::{self, Redirect};
 use crate::policy::{Diagnostic, Loaded, Policy, PolicyError};

@@ -5,8 +5,8 @@ use std::process::ExitCode;
 
 use clap::Args;
 
-use super::output;
 use super::simulate::progress_bar;
+use crate::cli::output;
 use crate::sim::faults;
 
 /// So many seeds reach every fault, node state and kind of capacity; fewer need not.

@@ -1,0 +1,1 @@
+//! Host maintenance, holds and pauses.

@@ -1,0 +1,1 @@
+//! Moving a pool to a new template.

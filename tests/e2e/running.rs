@@ -1,0 +1,1 @@
+//! Metrics, the status page, shadow mode, teardown and node lists.
