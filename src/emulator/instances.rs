@@ -21,6 +21,15 @@ impl Call<'_> {
         self.mutate(|world, now, id| change(world, now, zone, name, id))
     }
 
+    pub fn report_faulty(&mut self, zone: Zone, name: &str) -> Reply {
+        const SCHEDULE: &str = "resource.disruptionSchedule";
+        let body = self.body(&shapes::REPORT_FAULTY)?;
+        match body["disruptionSchedule"].as_str().ok_or_else(|| Problem::required(SCHEDULE))? {
+            "IMMEDIATE" => self.change_instance(zone, name, World::report_faulty),
+            other => Err(Problem::invalid(SCHEDULE, other, "Only IMMEDIATE is allowed.")),
+        }
+    }
+
     pub fn bulk_insert(&mut self, zone: Zone) -> Reply {
         if let Some(first) = self.repeated()? {
             return Ok(first);

@@ -37,6 +37,8 @@ fn operation_type(operation: &Operation) -> &'static str {
         (Verb::Delete, _) => "delete",
         (Verb::Reset, _) => "reset",
         (Verb::PerformMaintenance, _) => "performMaintenance",
+        (Verb::Start, _) => "start",
+        (Verb::ReportFaulty, _) => "reportHostAsFaulty",
         (Verb::Preempted, _) => "compute.instances.preempted",
     }
 }

@@ -86,6 +86,8 @@ fn zonal(call: &mut Call, zone: Zone, method: &str, path: &[&str]) -> Option<Rep
         ("POST", ["instances", name, "performMaintenance"]) => {
             call.change_instance(zone, name, World::perform_maintenance)
         }
+        ("POST", ["instances", name, "start"]) => call.change_instance(zone, name, World::start_vm),
+        ("POST", ["instances", name, "reportHostAsFaulty"]) => call.report_faulty(zone, name),
         ("GET", ["instances", name, "serialPort"]) => call.serial_port(zone, name),
         ("GET", ["instances", name, "getGuestAttributes"]) => call.guest_attributes(zone, name),
         ("GET", ["machineTypes", name]) => call.get_machine_type(zone, name),

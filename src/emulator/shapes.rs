@@ -147,6 +147,14 @@ pub const RESIZE_REQUEST: Shape = Object(&[NAMED, &[
     ("instances", List(&Object(&[&[("name", Text), ("preservedState", Opaque)]]))),
 ]]);
 
+#[rustfmt::skip]
+pub const REPORT_FAULTY: Shape = Object(&[&[
+    ("disruptionSchedule", Choice(&["DISRUPTION_SCHEDULE_UNSPECIFIED", "FUTURE", "IMMEDIATE"])),
+    ("faultReasons", List(&Object(&[&[("description", Text), ("behavior", Choice(&[
+        "BEHAVIOR_UNSPECIFIED", "CHIP_ERROR", "PERFORMANCE", "SILENT_DATA_CORRUPTION", "UNRECOVERABLE_GPU_ERROR",
+    ]))]]))),
+]]);
+
 pub const DELETE_INSTANCES: Shape =
     Object(&[&[("instances", TEXTS), ("skipInstancesOnValidationError", Flag)]]);
 

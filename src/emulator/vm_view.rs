@@ -118,7 +118,10 @@ impl Call<'_> {
             .find(|each| (each.zone, Some(each.name)) == (vm.zone, vm.reservation));
         status
             .put("scheduling", || vm.expires.map(|at| json!({"terminationTimestamp": timestamp(at)})))
-            .put("upcomingMaintenance", || vm.maintenance.map(maintenance_view))
+            .put("upcomingMaintenance", || {
+                vm.maintenance
+                    .map(|window| maintenance_view(window, self.world.faults().older_maintenance_shape))
+            })
             .put("reservationConsumptionInfo", || {
                 consumed.map(|each| json!({"consumedReservation": self.reservation_path(each)}))
             })
@@ -187,9 +190,15 @@ pub fn sub_block_id(block: u64, sub_block: u32) -> String {
     format!("5b10c{block:019x}{sub_block:08x}")
 }
 
-fn maintenance_view(window: Maintenance) -> Value {
+fn maintenance_view(window: Maintenance, older_shape: bool) -> Value {
+    let kind = if window.can_reschedule { "SCHEDULED" } else { "UNSCHEDULED" };
+    if older_shape {
+        let starts = timestamp(window.starts);
+        let window_of_start = json!({"earliest": starts, "latest": starts});
+        return json!({"type": kind, "canReschedule": window.can_reschedule, "startTimeWindow": window_of_start});
+    }
     json!({
-        "type": if window.can_reschedule { "SCHEDULED" } else { "UNSCHEDULED" },
+        "type": kind,
         "maintenanceStatus": if window.ongoing { "ONGOING" } else { "PENDING" },
         "canReschedule": window.can_reschedule && !window.ongoing,
         "windowStartTime": timestamp(window.starts),

@@ -1,4 +1,4 @@
-//! Deleting and resetting VMs. A delete succeeds only when the VM is gone.
+//! Deleting, resetting and starting VMs. A delete succeeds only when the VM is gone.
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -90,6 +90,11 @@ impl Client {
 
     pub async fn reset(&self, zone: &str, name: &str) -> Result<(), Failure> {
         Ok(self.persist(|| Call::post(self.instance_path(zone, name) + "/reset", Uuid::new_v4())).await?)
+    }
+
+    /// Starts a stopped VM, which needs capacity again. Returns when it runs, which it may already.
+    pub async fn start(&self, zone: &str, name: &str) -> Result<(), Failure> {
+        Ok(self.persist(|| Call::post(self.instance_path(zone, name) + "/start", Uuid::new_v4())).await?)
     }
 
     /// Asks again while the resource is busy or the operation fails in passing. Each round needs a

@@ -1,11 +1,12 @@
 //! Reading VMs. One is ours only if it carries our cluster's label and the compute role.
 
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::api::{Call, Long, timestamp};
 use super::errors::ApiError;
 use super::names::{self, CLUSTER_LABEL, POOL_LABEL, ROLE_LABEL};
-use super::{Attempt, Client, Found, Listing, Vm};
+use super::{Attempt, Client, Found, Listing, Vm, maintenance};
 use crate::cloud::{Failure, VmStatus};
 use crate::machines::{Capacity, region_of};
 use crate::time::Time;
@@ -15,7 +16,7 @@ const CONSOLE_BYTES: usize = 64 << 10;
 
 const FIELDS: &str = "name,id,status,machineType,creationTimestamp,lastStartTimestamp,labels,\
     networkInterfaces/networkIP,scheduling/provisioningModel,reservationAffinity/values,\
-    resourceStatus(physicalHost,physicalHostTopology,scheduling,reservationConsumptionInfo)";
+    resourceStatus(physicalHost,physicalHostTopology,scheduling,reservationConsumptionInfo,upcomingMaintenance)";
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -45,6 +46,7 @@ struct Labels {
     ebbtide_rung: String,
     ebbtide_placement: String,
     ebbtide_attempt: String,
+    ebbtide_template: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -76,6 +78,8 @@ struct ResourceStatus {
     physical_host_topology: Topology,
     scheduling: Scheduling,
     reservation_consumption_info: Consumption,
+    /// Untyped, so that a notice of a new shape cannot spoil the listing.
+    upcoming_maintenance: Option<Box<Value>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -128,6 +132,16 @@ impl Instance {
             _ if reservation.is_some() => Capacity::Reservation,
             _ => Capacity::OnDemand,
         };
+        let maintenance = self.resource_status.upcoming_maintenance.as_ref().and_then(|notice| {
+            let window = maintenance::read(notice, Time::now());
+            if window.is_none() && notice.as_object().is_some_and(|fields| !fields.is_empty()) {
+                static WARNED: std::sync::Once = std::sync::Once::new();
+                WARNED.call_once(
+                    || tracing::warn!(vm = self.name, %notice, "cannot read a notice of maintenance"),
+                );
+            }
+            window
+        });
         Some(Vm {
             zone: zone.to_owned(),
             id: self.id.0,
@@ -148,6 +162,8 @@ impl Instance {
             started_at: self.last_start_timestamp,
             expires_at: self.resource_status.scheduling.termination_timestamp,
             block: self.resource_status.block(),
+            maintenance,
+            template: self.labels.ebbtide_template,
             name: self.name,
         })
     }

@@ -137,6 +137,8 @@ impl Client {
                     started_at: None,
                     expires_at: None,
                     block: None,
+                    maintenance: None,
+                    template: None,
                 });
             }
         }

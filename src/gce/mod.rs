@@ -14,6 +14,7 @@ mod groups;
 mod instances;
 mod inventory;
 mod limits;
+mod maintenance;
 mod names;
 mod operations;
 mod placement;
@@ -31,7 +32,7 @@ use anyhow::Context;
 use futures_util::future::{join, join_all};
 use serde::{Deserialize, Serialize};
 
-use crate::cloud::{Failure, VmStatus};
+use crate::cloud::{Failure, Maintenance, VmStatus};
 use crate::machines::Capacity;
 use crate::policy::{Policy, Pool, ReservationRef};
 use crate::time::{Span, Time};
@@ -104,6 +105,9 @@ pub struct Vm {
     pub expires_at: Option<Time>,
     /// Its physical cluster, block and sub-block, separated by slashes.
     pub block: Option<String>,
+    pub maintenance: Option<Maintenance>,
+    /// The bare name of the policy's template that it was made from. Unknown if other tooling made it.
+    pub template: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

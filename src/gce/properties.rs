@@ -5,7 +5,7 @@
 use serde_json::{Map, Value, json};
 
 use super::Create;
-use super::names::{CLUSTER_LABEL, POOL_LABEL, ROLE_LABEL};
+use super::names::{self, CLUSTER_LABEL, POOL_LABEL, ROLE_LABEL};
 use super::templates::Template;
 use crate::machines::{self, Capacity};
 use crate::policy::{FLEX_RUN_RANGE, Rung};
@@ -83,6 +83,7 @@ fn labels(cluster: &str, request: &Create, inherited: &Value, terms: &Terms) -> 
     set(POOL_LABEL, &request.pool.name);
     set("ebbtide_capacity", request.rung().kind.name());
     set("ebbtide_rung", &request.rung.to_string());
+    set("ebbtide_template", names::last(&request.rung().template));
     if let Policies::Ours(serial, _) = terms.policies {
         set("ebbtide_placement", &serial.to_string());
     }

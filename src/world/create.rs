@@ -210,11 +210,11 @@ impl<P: Clone + Default> World<P> {
         self.emit(now, Happened::Created(self.vms[id].reference()));
     }
 
-    /// Gives a PENDING VM its capacity and address, and says when it will run.
+    /// Gives a PENDING or stopped VM its capacity and address, and says when it will run.
     pub(super) fn provision(&mut self, now: Time, id: VmId, operation: Option<OperationId>) -> Time {
         let Vm { zone, spec, .. } = self.vms[id];
         let claim = self.claim(now, zone, &spec);
-        let address = self.vms.take_address();
+        let address = self.vms[id].address.unwrap_or_else(|| self.vms.take_address());
         // Google shows where a VM is only for placed, reserved and tightly coupled machines.
         let coupled = !self.live_migrates(spec.machine_type);
         let vm = &mut self.vms[id];

@@ -212,6 +212,8 @@ pub struct Faults {
     pub busy_deletes: Fraction,
     /// Cancellations of a resize request that are overtaken by its grant.
     pub grant_races_cancel: Fraction,
+    /// Notices of maintenance give only `startTimeWindow`, as they once did. Emulator only.
+    pub older_maintenance_shape: bool,
 }
 
 impl Default for Faults {
@@ -231,6 +233,7 @@ impl Default for Faults {
             cause_missing: never,
             busy_deletes: never,
             grant_races_cancel: never,
+            older_maintenance_shape: false,
         }
     }
 }

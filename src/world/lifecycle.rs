@@ -73,6 +73,39 @@ impl<P: Clone + Default> World<P> {
         })
     }
 
+    /// Starts a stopped VM, if there is capacity for it. For one that runs, it does nothing.
+    pub fn start_vm(
+        &mut self,
+        now: Time,
+        zone: Zone,
+        name: Name,
+        request_id: RequestId,
+    ) -> Result<OperationId, Refusal> {
+        self.mutate(now, Scope::Zone(zone), request_id, |world| {
+            let vm = world.existing(zone, name)?;
+            let (id, spec, operation) = (vm.id, vm.spec, vm.operation(now, Verb::Start));
+            let error = match vm.status {
+                Status::Running => None,
+                Status::Terminated => {
+                    let room = world.room(now, zone, &spec)?;
+                    if room.count > 0 {
+                        let vm = &mut world.vms[id];
+                        (vm.noticed, vm.capacity, vm.reservation) = (false, spec.paid_capacity(), None);
+                        let operation = world.operations.add(operation);
+                        world.provision(now, id, Some(operation));
+                        return Ok(operation);
+                    }
+                    Some(room.then)
+                }
+                Status::Pending | Status::Provisioning | Status::Stopping | Status::Repairing => {
+                    return Err(Refusal::NotReady(Kind::Vm, name));
+                }
+            };
+            let ends = world.shortly(now);
+            Ok(world.operate(Operation { error, ..operation }, ends))
+        })
+    }
+
     pub(super) fn existing(&self, zone: Zone, name: Name) -> Result<&Vm<P>, Refusal> {
         self.get(zone, name).ok_or(Refusal::NotFound(Kind::Vm, name))
     }

@@ -1,8 +1,12 @@
 //! Host maintenance. A VM that cannot migrate is off for the whole window and keeps its capacity.
 
+use super::random::Purpose;
 use super::refusal::require;
 use super::timers::Timer;
-use super::{Cause, Happened, Name, OperationId, Refusal, RequestId, Scope, Status, Verb, VmId, World, Zone};
+use super::{
+    Cause, Happened, Kind, Name, OperationId, Provisioning, Refusal, RequestId, Scope, Status, Verb, VmId,
+    World, Zone,
+};
 use crate::time::Time;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +39,34 @@ impl<P: Clone + Default> World<P> {
             world.set_maintenance(now, id, Some(Maintenance { starts: now, ends, ..window }));
             let done = world.shortly(now);
             Ok(world.operate(operation, done))
+        })
+    }
+
+    /// Moves a reservation-bound VM to another host, where it boots again. That shows as maintenance.
+    pub fn report_faulty(
+        &mut self,
+        now: Time,
+        zone: Zone,
+        name: Name,
+        request_id: RequestId,
+    ) -> Result<OperationId, Refusal> {
+        self.mutate(now, Scope::Zone(zone), request_id, |world| {
+            let vm = world.existing(zone, name)?;
+            let bound = vm.spec.provisioning == Provisioning::ReservationBound;
+            require(bound, "instance", "Only the host of a reservation-bound instance can be reported.")?;
+            if vm.status != Status::Running {
+                return Err(Refusal::NotReady(Kind::Vm, name));
+            }
+            let (id, operation) = (vm.id, vm.operation(now, Verb::ReportFaulty));
+            let ends = now
+                + world.random.delay(Purpose::Delete, world.timing.delete)
+                + world.random.delay(Purpose::Provision, world.timing.provision);
+            let host = world.next_id();
+            world.vms[id].topology.iter_mut().for_each(|topology| topology.host = host);
+            let window = Maintenance { starts: now, ends, can_reschedule: false, ongoing: true };
+            world.set_maintenance(now, id, Some(window));
+            world.halt(now, id, Status::Repairing, Cause::Maintenance);
+            Ok(world.operate(operation, ends))
         })
     }
 

@@ -30,7 +30,9 @@ pub enum Verb {
     Insert,
     Delete,
     Reset,
+    Start,
     PerformMaintenance,
+    ReportFaulty,
     Cancel,
     DeleteMembers,
     /// Not a call: the record that a preemption leaves.

@@ -77,7 +77,7 @@ impl<P: Clone + Default> World<P> {
         }
     }
 
-    /// Once false for a timer, this stays false.
+    /// Once false for a timer, this stays false, unless a stopped VM is started.
     fn applies(&self, at: Time, timer: Timer) -> bool {
         let status = |id| self.vm(id).map(|vm| vm.status);
         match timer {

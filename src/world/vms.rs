@@ -26,7 +26,7 @@ pub enum Status {
     Stopping,
     /// Stopped for host maintenance.
     Repairing,
-    /// Stopped for good. It holds its name and address until it is deleted.
+    /// Stopped. It holds its name and address until it is deleted.
     Terminated,
 }
 

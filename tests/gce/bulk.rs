@@ -25,7 +25,7 @@ async fn vms_keep_the_template_and_gain_our_labels() {
     let raw = rig.get("Z/instances/hpc-a-0").await;
     let labels = json!({
         "team": "cfd", "site": "x", "slurm_cluster_name": "hpc", "slurm_instance_role": "compute",
-        "slurm_nodeset": "a", "ebbtide_capacity": "on-demand", "ebbtide_rung": "0",
+        "slurm_nodeset": "a", "ebbtide_capacity": "on-demand", "ebbtide_rung": "0", "ebbtide_template": "t",
     });
     assert_eq!((&raw["labels"], &raw["metadata"]["items"]), (&labels, &items));
     assert_eq!(rig.client.list().await.unwrap().vms, vms);

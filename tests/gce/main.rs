@@ -4,5 +4,6 @@ mod bulk;
 mod faults;
 mod flex;
 mod harness;
+mod maintenance;
 mod reading;
 mod reservations;
