@@ -12,6 +12,7 @@ mod demand;
 mod duplicate;
 mod event;
 mod fleet;
+mod idle;
 mod inventory;
 mod ladder;
 mod memory;
@@ -41,6 +42,7 @@ use rustc_hash::FxHashMap;
 pub use action::{Action, Command, Create, Fence, VmTarget};
 pub use event::{Detail, Event, Job, Mark, NodeView, OpenAttempt, Power, Reading, Terms, VmFact};
 pub use fleet::{Fleet, JobId, NodeId, NoteId, PoolId, ReservationId, Serial, ZoneId};
+pub use idle::Lessons;
 pub use memory::{Memory, OpenBreaker};
 pub use record::{Note, Outcome, Record, Remark, StopReason, Try, What};
 pub use snapshot::{NodeState, NodeStatus, PoolStatus, ReservationStatus};
@@ -82,6 +84,8 @@ pub struct Engine {
 
     /// Some pool has a `min_idle`. Without one, a job's start or end need not look at its pool.
     any_spares: bool,
+    /// The same, for a learned idle timeout.
+    any_learner: bool,
     has_inventory: bool,
     /// Good listings so far.
     listings: u32,
@@ -122,6 +126,7 @@ impl Engine {
             last_serial: 0,
             last_demand: 0,
             any_spares: false,
+            any_learner: false,
             has_inventory: false,
             listings: 0,
             read_at: Time::LONG_AGO,

@@ -102,6 +102,9 @@ impl Engine {
         if matches!(view.mark, Mark::Mismatch(_)) && view.power == Power::On && old.mark != view.mark {
             self.block_for_mismatch(id);
         }
+        if self.any_learner && view.busy != old.busy {
+            self.learn_load(id);
+        }
         let state = &self.pools[pool];
         if state.config.min_idle.is_some()
             || (state.is_closed() && (view.power != old.power || view.mark != old.mark))
@@ -190,6 +193,9 @@ impl Engine {
     fn notice_load(&mut self, id: NodeId) {
         if self.any_spares {
             self.touch_spares(id);
+        }
+        if self.any_learner {
+            self.learn_load(id);
         }
         let node = &self.nodes[id];
         if !node.view.busy && (node.role != Role::Static || !self.demands.is_empty()) {

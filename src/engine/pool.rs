@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::Engine;
 use super::block::{Block, BreakerState};
 use super::fleet::{NodeId, PoolId, ReservationId, ZoneId, index_by};
+use super::idle::Learner;
 use super::node::{Node, Role};
 use super::reservation::Slots;
 use crate::machines::Capacity;
@@ -28,6 +29,7 @@ pub(super) struct PoolState {
     /// When the last idle VM that costs money is due to go.
     pub paid_idle_until: Time,
     pub boot_times: super::stragglers::BootTimes,
+    pub learner: Option<Box<Learner>>,
     pub spares_change_at: Time,
     pub dirty: bool,
 }
@@ -110,6 +112,7 @@ impl Engine {
             self.touch(id);
         }
         self.any_spares = policy.pools.iter().any(|pool| pool.min_idle.is_some());
+        self.any_learner = policy.pools.iter().any(|pool| pool.auto_idle.is_some());
         self.policy = policy;
     }
 
@@ -129,6 +132,7 @@ impl Engine {
             }
             rungs.push(RungPlan { machine_type: self.fleet.add_machine_type(&rung.machine_type), sources });
         }
+        let learned = self.pools.get_mut(usize::from(id.0)).and_then(|old| old.learner.take());
         let first_zone = rungs[0].sources[0].zone;
         let mut state = PoolState {
             config: Arc::new(config.clone()),
@@ -142,6 +146,7 @@ impl Engine {
             breaker: BreakerState::default(),
             paid_idle_until: Time::LONG_AGO,
             boot_times: Default::default(),
+            learner: Learner::for_pool(config, learned),
             spares_change_at: Time::NEVER,
             dirty: false,
         };

@@ -69,6 +69,7 @@ impl Engine {
         let (pool, created_at) = (node.pool, vm.fact.created_at);
         if node.resumed_at > Time::LONG_AGO || node.job.is_some() {
             self.pools[pool].boot_times.add(now - since);
+            self.learn_boot(id, since);
             self.record(id, What::Registered { boot: now - since });
         }
         self.count_good_boot(pool, created_at);
@@ -177,8 +178,8 @@ impl Engine {
 
     fn idle_verdict(&mut self, id: NodeId) -> Option<StopReason> {
         let node = &self.nodes[id];
+        let timeout = self.idle_timeout(node.pool);
         let pool = &mut self.pools[node.pool];
-        let timeout = pool.config.idle_timeout;
         let mut deadline = node.idle_since + timeout;
         match node.vm.as_ref().and_then(|vm| vm.fact.reservation) {
             _ if node.is_standing() => return None,

@@ -206,7 +206,7 @@ impl Engine {
                 say("stay up, as its reservation is paid for anyway", None)
             }
             (NodeState::Idle, _) => {
-                say("power down unless a job comes", Some(node.idle_since + pool.config.idle_timeout))
+                say("power down unless a job comes", Some(node.idle_since + self.idle_timeout(node.pool)))
             }
             (NodeState::Off | NodeState::Draining, _) if node.kept_drain.is_some() => {
                 say("stay drained until someone resumes it", None)

@@ -172,6 +172,7 @@ impl Engine {
         let Some(vm) = node.vm.take() else { return };
         (node.last_vm, node.listing_floor) = (vm.fact.id, self.now);
         self.touch_spares(id);
+        self.learn_gone(id);
         if let Some(reservation) = vm.fact.reservation {
             self.reservations[reservation].members.remove(&id);
             self.return_slots(reservation, 1);
@@ -181,6 +182,7 @@ impl Engine {
 
     pub(super) fn delete(&mut self, id: NodeId, reason: StopReason) {
         self.record(id, What::Delete(reason));
+        self.learn_deleting(id);
         let vm = self.vm_mut(id);
         vm.registered &= vm.phase != Phase::Stopped;
         vm.phase = Phase::Deleting(Deletion { retry_at: None, failures: 0 });

@@ -41,7 +41,7 @@ pub(super) fn read(mut root: Table<'_>, redirect: Option<&Redirect>, digest: Str
     let pools = pools::read(&pool_tables, &cloud.project, &timezone);
     let partitions = partitions::read(&root.section("partition"), &pool_tables, &pools);
     let slurm = read_slurm(root.section("slurm"), &pools, redirect);
-    let (budget, history) = (super::budget::read(&mut root), super::history::read(&mut root));
+    let (budget, history) = (super::budget::read(&mut root, &pools), super::history::read(&mut root));
     let (serving, notify) = (super::serving::read(&mut root), super::notify::read(&mut root));
     root.finish();
     let state_dir = redirect.map_or(state_dir, |redirect| redirect.state_dir.clone());

@@ -4,6 +4,7 @@ pub mod budget;
 mod cluster;
 mod diagnostics;
 pub mod history;
+mod idle;
 mod ladder;
 mod load;
 pub mod locate;
@@ -21,6 +22,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 pub use diagnostics::{Diagnostic, PolicyError};
+pub use idle::{AutoIdle, MAX_RESTART_COST};
 pub use load::Loaded;
 pub use spares::MinIdle;
 
@@ -41,7 +43,7 @@ pub struct Policy {
     pub pools: Vec<Pool>,
     pub partitions: Vec<Partition>,
     pub timezone: jiff::tz::TimeZone,
-    pub budget: budget::Budget,
+    pub budget: Option<budget::Budget>,
     pub history: history::History,
     pub serving: serving::Serving,
     pub notify: notify::Notify,
@@ -102,7 +104,9 @@ pub struct Pool {
     pub zones: Vec<String>,
     pub static_count: u32,
     pub dynamic_max: u32,
+    /// With `auto_idle`, it holds only until a boot has been timed.
     pub idle_timeout: Span,
+    pub auto_idle: Option<AutoIdle>,
     pub min_idle: Option<MinIdle>,
     /// Without staging; see [`Pool::boot_allowance`].
     pub boot_timeout: Span,
@@ -119,7 +123,7 @@ pub struct Pool {
     pub datasets: Vec<stage::Dataset>,
     pub agent: stage::AgentSettings,
     pub upkeep: upkeep::Upkeep,
-    pub budget: budget::Budget,
+    pub budget: Option<budget::Budget>,
     pub commitment: prices::Commitment,
 }
 

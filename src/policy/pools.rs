@@ -5,7 +5,7 @@ use jiff::tz::TimeZone;
 use super::cluster::{is_project, is_resource_name};
 use super::diagnostics::closest;
 use super::table::{Table, Value};
-use super::{Breaker, Placement, Pool, ladder, stage};
+use super::{Breaker, Placement, Pool, idle, ladder, stage};
 use crate::machines::{self, Machine};
 use crate::time::Span;
 
@@ -64,7 +64,8 @@ fn read_pool(name: &str, mut table: Table<'_>, project: &str, zone: &TimeZone) -
         zones: zones.as_ref().map(read_zones).unwrap_or_default(),
         static_count,
         dynamic_max,
-        idle_timeout: table.span("idle_timeout", Span::ZERO, Span::MAX).unwrap_or(Span::from_mins(5)),
+        idle_timeout: idle::DEFAULT_TIMEOUT,
+        auto_idle: None,
         boot_timeout: table
             .span("boot_timeout", Span::from_secs(1), Span::from_hours(17))
             .unwrap_or(Span::from_mins(15)),
@@ -90,7 +91,7 @@ fn read_pool(name: &str, mut table: Table<'_>, project: &str, zone: &TimeZone) -
         datasets: Vec::new(),
         agent: stage::AgentSettings::default(),
         upkeep: super::upkeep::read(&mut table),
-        budget: super::budget::read(&mut table),
+        budget: None,
         commitment: Default::default(),
         machine_type,
     };
@@ -102,6 +103,8 @@ fn read_pool(name: &str, mut table: Table<'_>, project: &str, zone: &TimeZone) -
         zones.error("names several zones, but an RDMA network lies in one", "keep only the network's zone");
     }
     ladder::read(&mut pool, &mut table, project);
+    idle::read(&mut pool, &mut table);
+    pool.budget = super::budget::read(&mut table, std::slice::from_ref(&pool));
     stage::read(&mut pool, &mut table);
     if machine.is_some() {
         check_node_conf(&pool, &mut table);

@@ -27,7 +27,7 @@ impl Service {
         }
         self.notifier.consider(&self.policy, &self.batch.entries);
         // A full disk must not stop the cluster: Slurm and the cloud still hold the truth.
-        let stored = self.journal.write(&take(&mut self.batch)).and_then(|()| self.remember());
+        let stored = self.journal.write(&take(&mut self.batch)).and(self.remember());
         if let Err(error) = stored {
             self.warn_once(format!(
                 "cannot write to {}, so history is being lost: {error:#}",
@@ -184,6 +184,7 @@ impl Service {
         let changed = self.engine.take_memory();
         let fleet = self.engine.fleet();
         let mut file = self.memory.clone();
+        file.spend = self.money.spend().cloned().or(file.spend);
         if let Some(memory) = changed {
             let drain = |&(node, note)| (fleet.node_name(node), self.notes.text(note).to_owned());
             file.kept_drains = memory.kept_drains.iter().map(drain).collect();

@@ -108,6 +108,8 @@ impl Service {
             machine_type: pool.machine_type.clone(),
             node_count_static: pool.static_count,
             node_count_dynamic_max: pool.dynamic_max,
+            idle_timeout_s: self.engine.idle_timeout(id).secs_f64(),
+            idle_timeout_auto: pool.auto_idle.is_some(),
             states: BTreeMap::new(),
             unknown_to_slurm: 0,
             blocked: known.blocked.map(|(reason, until, from_size)| Blocked {

@@ -93,6 +93,9 @@ pub struct PoolStatus {
     pub machine_type: String,
     pub node_count_static: u32,
     pub node_count_dynamic_max: u32,
+    /// The one in force, which `idle_timeout_auto` says was learned.
+    pub idle_timeout_s: f64,
+    pub idle_timeout_auto: bool,
     pub states: BTreeMap<NodeState, u32>,
     pub unknown_to_slurm: u32,
     pub blocked: Option<Blocked>,

@@ -19,6 +19,7 @@ const RECALLED_DELETIONS: u32 = 1000;
 
 impl Service {
     pub(super) fn receive(&mut self, message: Message) {
+        self.meter(&message);
         match message {
             Message::Spool => self.read_spool(),
             Message::Prolog(waiter) => {
@@ -255,7 +256,6 @@ impl Service {
                 self.track(fact.node, boot);
             }
         }
-        self.open_ledger();
         self.recall_boot_times();
         self.recall_deletions();
         self.read_spool();

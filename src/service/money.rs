@@ -5,9 +5,19 @@ use serde::{Deserialize, Serialize};
 use super::Service;
 use super::control::Reply;
 use crate::engine::Record;
+use crate::store::memory::Spend;
 
 #[derive(Default)]
-pub(super) struct Money {}
+pub(super) struct Money {
+    spend: Option<Spend>,
+}
+
+impl Money {
+    /// The month's cost, at most a minute old. `None` until the cloud has been read.
+    pub fn spend(&self) -> Option<&Spend> {
+        self.spend.as_ref()
+    }
+}
 
 pub(super) enum Message {}
 
@@ -16,8 +26,8 @@ pub(super) enum Message {}
 pub enum Request {}
 
 impl Service {
-    /// Called once, when the cloud has first been read.
-    pub(super) fn open_ledger(&mut self) {}
+    /// Sees each message before it is acted on.
+    pub(super) fn meter(&mut self, _message: &super::Message) {}
 
     pub(super) fn account_for(&mut self, _record: &Record) {}
 

@@ -1,6 +1,6 @@
 //! `memory.json`: the little that neither Slurm nor the cloud knows. It outlives the loss of the database.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -17,6 +17,21 @@ pub struct MemoryFile {
     pub kept_drains: BTreeMap<String, String>,
     /// Open breakers, by pool.
     pub breakers: BTreeMap<String, Breaker>,
+    #[serde(default)]
+    pub spend: Option<Spend>,
+}
+
+/// What the month had cost at `as_of`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Spend {
+    /// The month's start, or when counting began if that is later.
+    pub since: Time,
+    pub as_of: Time,
+    /// USD, by pool.
+    pub pools: BTreeMap<String, f64>,
+    /// Budgets whose warning has been given, and those whose limit has been reached. The cluster's is `*`.
+    pub warned: BTreeSet<String>,
+    pub reached: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -37,7 +52,7 @@ pub struct Console {
 
 impl Default for MemoryFile {
     fn default() -> MemoryFile {
-        MemoryFile { version: VERSION, kept_drains: BTreeMap::new(), breakers: BTreeMap::new() }
+        MemoryFile { version: VERSION, kept_drains: BTreeMap::new(), breakers: BTreeMap::new(), spend: None }
     }
 }
 
