@@ -2,14 +2,16 @@
 
 use std::ops::Index;
 
-use serde::Serialize;
 use serde::ser::{SerializeMap, Serializer};
+use serde::{Deserialize, Serialize};
 
-use super::Usage;
+use super::{Cover, Usage};
 use crate::machines::Capacity;
+use crate::policy::prices::Commitment;
 use crate::time::{Span, Time};
 
 const MINIMUM_CHARGE: Span = Span::from_mins(1);
+const PARTS: usize = 9;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Part {
@@ -22,10 +24,11 @@ pub enum Part {
     /// What a VM that ran for under a minute is charged on top.
     Minimum,
     UnusedReservation,
+    UnusedCommitment,
 }
 
 impl Part {
-    pub const ALL: [Part; 8] = [
+    pub const ALL: [Part; PARTS] = [
         Part::Busy,
         Part::Booting,
         Part::Staging,
@@ -34,12 +37,31 @@ impl Part {
         Part::ShuttingDown,
         Part::Minimum,
         Part::UnusedReservation,
+        Part::UnusedCommitment,
     ];
 
     /// Its key in JSON.
     pub fn key(self) -> &'static str {
-        ["busy", "booting", "staging", "idle", "lost", "shutting_down", "minimum", "unused_reservation"]
-            [self as usize]
+        [
+            "busy",
+            "booting",
+            "staging",
+            "idle",
+            "lost",
+            "shutting_down",
+            "minimum",
+            "unused_reservation",
+            "unused_commitment",
+        ][self as usize]
+    }
+
+    /// Its name for people.
+    pub fn label(self) -> String {
+        match self {
+            Part::Lost => "lost work".to_owned(),
+            Part::Minimum => "one-minute minimum".to_owned(),
+            _ => self.key().replace('_', " "),
+        }
     }
 }
 
@@ -47,12 +69,12 @@ impl Part {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Parts {
     pub total: f64,
-    amounts: [f64; 8],
+    amounts: [f64; PARTS],
 }
 
 impl Parts {
     /// From whole numbers of `1 / per_unit`, so that the total is exactly their sum.
-    fn new(counts: [i128; 8], per_unit: f64) -> Parts {
+    pub(super) fn new(counts: [i128; PARTS], per_unit: f64) -> Parts {
         let total = counts.iter().sum::<i128>() as f64 / per_unit;
         Parts { total, amounts: counts.map(|count| count as f64 / per_unit) }
     }
@@ -75,7 +97,7 @@ impl Serialize for Parts {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Tariff {
     pub capacity: Capacity,
     pub usd_per_hour: f64,
@@ -110,18 +132,50 @@ pub struct ReservationTerm {
 }
 
 /// Milliseconds by tariff and part. Money is worked out last, so no rounding error builds up.
-#[derive(Clone, Debug, Default)]
-pub struct Ledger(Vec<(Tariff, [i128; 8])>);
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Ledger(Vec<(Tariff, [i128; PARTS])>);
 
 impl Ledger {
-    fn charge(&mut self, tariff: Tariff, parts: &[(Part, Span)]) {
+    fn row(&mut self, tariff: Tariff) -> &mut [i128; PARTS] {
         let index = self.0.iter().position(|(known, _)| *known == tariff).unwrap_or_else(|| {
-            self.0.push((tariff, [0; 8]));
+            self.0.push((tariff, [0; PARTS]));
             self.0.len() - 1
         });
+        &mut self.0[index].1
+    }
+
+    pub(super) fn charge(&mut self, tariff: Tariff, parts: &[(Part, Span)]) {
+        let row = self.row(tariff);
         for &(part, span) in parts {
-            self.0[index].1[part as usize] += i128::from(span.millis());
+            row[part as usize] += i128::from(span.millis());
         }
+    }
+
+    pub fn absorb(&mut self, other: &Ledger) {
+        for (tariff, millis) in &other.0 {
+            self.row(*tariff).iter_mut().zip(millis).for_each(|(sum, more)| *sum += more);
+        }
+    }
+
+    /// One pool's ledger, or any slice of it, with a commitment's discount spread evenly over what it covers.
+    pub fn discounted(&self, commitment: &Commitment, cover: Cover) -> Ledger {
+        let mut ledger = Ledger::default();
+        for &(full, millis) in &self.0 {
+            let covered = commitment.covers(full.capacity, full.usd_per_hour);
+            let cheaper = Tariff { usd_per_hour: cover.rate(full.usd_per_hour), ..full };
+            for part in Part::ALL {
+                // No VM runs during a top-up.
+                let tariff = if covered && part != Part::Minimum { cheaper } else { full };
+                ledger.row(tariff)[part as usize] += millis[part as usize];
+            }
+        }
+        ledger
+    }
+
+    /// Bills the hours of a commitment in which it had nothing to cover.
+    pub fn add_commitment(&mut self, cover: Cover) {
+        let tariff = Tariff { capacity: Capacity::OnDemand, usd_per_hour: cover.usd_per_hour };
+        self.row(tariff)[Part::UnusedCommitment as usize] += cover.unused_ms;
     }
 
     pub fn add_vm(&mut self, vm: VmLife) {
@@ -210,7 +264,7 @@ mod tests {
         let jobs = [(150, 300, false), (100, 200, false), (250, 400, true)];
         let parts =
             cost(VmLife { staging: Span::from_secs(15), ..vm(Capacity::OnDemand, [60, 500, 530], &jobs) });
-        assert_eq!(parts.amounts, [200.0, 45.0, 15.0, 140.0, 100.0, 30.0, 0.0, 0.0]);
+        assert_eq!(parts.amounts, [200.0, 45.0, 15.0, 140.0, 100.0, 30.0, 0.0, 0.0, 0.0]);
         assert_eq!(parts.total, 530.0);
     }
 

@@ -2,12 +2,18 @@
 
 mod boot;
 pub mod calibrate;
+mod cell;
+mod commitment;
+pub mod cost;
+pub mod html;
 pub mod latency;
 mod ledger;
 mod spread;
 mod usage;
 
 pub use boot::{AgentTimes, Boot, PHASES};
+pub use cell::csv_text;
+pub use commitment::{Cover, Load, Steps};
 pub use ledger::{Ledger, Part, Parts, ReservationTerm, Tariff, VmLife};
 pub use spread::Spread;
 pub use usage::{JobSpan, Usage};

@@ -3,18 +3,22 @@
 //! Static VMs, reservations and pools with spares are billed from the first arrival to the last job's end. Any other VM is
 //! billed until it is gone.
 
+use std::ops::Range;
+
 use rustc_hash::FxHashMap;
 
+use super::books::Books;
 use super::cluster::Cluster;
 use crate::engine::NodeId;
 use crate::machines::Capacity;
 use crate::policy::Policy;
-use crate::report::{Ledger, ReservationTerm, Tariff, Usage, VmLife};
+use crate::report::{ReservationTerm, Steps, Tariff, Usage, VmLife};
 use crate::time::{Span, Time};
 use crate::world::{Bill, CloudFile, Event, Name, ReservationEntry, VmId, VmRef, World, Zone};
 
 struct Account {
     node: NodeId,
+    pool: usize,
     tariff: Tariff,
     reservation: Option<(Zone, Name)>,
     /// It would stay up for ever.
@@ -27,7 +31,8 @@ struct Account {
 
 #[derive(Default)]
 pub(super) struct Meter {
-    pub ledger: Ledger,
+    /// By pool.
+    pub books: Vec<Books>,
     pub boots: u64,
     accounts: FxHashMap<VmId, Account>,
     reserved: FxHashMap<(Zone, Name), Span>,
@@ -35,7 +40,18 @@ pub(super) struct Meter {
 }
 
 impl Meter {
-    pub fn open(&mut self, at: Time, vm: VmRef, node: NodeId, usd_per_hour: f64, is_static: bool) {
+    pub fn new(policy: &Policy) -> Meter {
+        Meter { books: vec![Books::default(); policy.pools.len()], ..Meter::default() }
+    }
+
+    pub fn open(
+        &mut self,
+        at: Time,
+        vm: VmRef,
+        (pool, node): (usize, NodeId),
+        usd_per_hour: f64,
+        is_static: bool,
+    ) {
         let (standing, tariff) =
             (is_static || vm.reservation.is_some(), Tariff { capacity: vm.capacity, usd_per_hour });
         if !(standing && self.period_over) {
@@ -44,6 +60,7 @@ impl Meter {
                 vm.id,
                 Account {
                     node,
+                    pool,
                     tariff,
                     reservation,
                     standing,
@@ -53,6 +70,7 @@ impl Meter {
                     usage,
                 },
             );
+            self.books[pool].running(tariff).change(at, 1);
             self.boots += 1;
         }
     }
@@ -82,7 +100,7 @@ impl Meter {
     }
 
     fn book(&mut self, account: Account, bill: Bill, preempted: bool, partial: bool) {
-        let Account { tariff, reservation, staging_since, ready_at, usage, .. } = account;
+        let Account { pool, tariff, reservation, staging_since, ready_at, usage, .. } = account;
         let Bill { running_since, stopping_since, end } = bill;
         if let Some(key) = reservation {
             *self.reserved.entry(key).or_default() += end - running_since;
@@ -100,7 +118,8 @@ impl Meter {
             partial,
             usage,
         };
-        self.ledger.add_vm(life);
+        self.books[pool].ledger.add_vm(life);
+        self.books[pool].running(tariff).change(end, -1);
     }
 
     /// Ends the bills of standing VMs, or of `all`.
@@ -123,28 +142,34 @@ impl Meter {
         policy: &Policy,
         cloud: &CloudFile,
         world: &mut World<P>,
-        length: Span,
+        period: Range<Time>,
     ) {
         let rungs = policy
             .pools
             .iter()
-            .flat_map(|pool| &pool.rungs)
-            .filter(|rung| rung.kind == Capacity::Reservation);
+            .enumerate()
+            .flat_map(|(index, pool)| pool.rungs.iter().map(move |rung| (index, rung)))
+            .filter(|(_, rung)| rung.kind == Capacity::Reservation);
         for entry in cloud.reservation.iter().filter(|entry| entry.project.is_none()) {
-            let mut users = rungs.clone().filter(|rung| rung.zones.contains(&entry.zone));
-            let user =
-                users.find(|rung| rung.reservation.as_ref().is_some_and(|named| named.name == entry.name));
-            if let Some(usd_per_hour) = user.and_then(|rung| rung.price) {
+            let mut users = rungs.clone().filter(|(_, rung)| rung.zones.contains(&entry.zone));
+            let user = users
+                .find(|(_, rung)| rung.reservation.as_ref().is_some_and(|named| named.name == entry.name));
+            if let Some((pool, usd_per_hour)) = user.and_then(|(pool, rung)| Some((pool, rung.price?))) {
                 let used = self.reserved.remove(&(world.zone(&entry.zone), world.name(&entry.name)));
-                let (slot_time, used) = (slot_time(entry, cloud, length), used.unwrap_or_default());
-                self.ledger.add_reservation(ReservationTerm { usd_per_hour, slot_time, used });
+                let (mut slots, used) = (slots(entry, cloud, &period), used.unwrap_or_default());
+                let each =
+                    slots.stretches().map(|(during, count)| (during.end - during.start) * count as i64);
+                let slot_time = each.fold(Span::ZERO, |sum, span| sum + span);
+                self.books[pool].ledger.add_reservation(ReservationTerm { usd_per_hour, slot_time, used });
+                self.books[pool].slots.push((usd_per_hour, slots));
             }
         }
     }
 }
 
-/// The reservation's size summed over the first `length` of the world, through its resizes.
-fn slot_time(entry: &ReservationEntry, cloud: &CloudFile, length: Span) -> Span {
+/// The reservation's size over a period that begins with the world, through its resizes.
+fn slots(entry: &ReservationEntry, cloud: &CloudFile, period: &Range<Time>) -> Steps {
+    let length = period.end - period.start;
     let (begins, ends) = (entry.begins.unwrap_or_default(), entry.ends.unwrap_or(length).min(length));
     let resizes = cloud.event.iter().filter_map(|timed| match &timed.event {
         Event::Reservation { name, count } if *name == entry.name => Some((timed.at, *count)),
@@ -153,8 +178,9 @@ fn slot_time(entry: &ReservationEntry, cloud: &CloudFile, length: Span) -> Span 
     let mut sizes: Vec<_> =
         [(Span::ZERO, entry.count)].into_iter().chain(resizes).chain([(Span::MAX, 0)]).collect();
     sizes.sort_by_key(|(at, _)| *at);
-    let stretch = |pair: &[(Span, u32)]| {
-        (pair[1].0.min(ends) - pair[0].0.max(begins)).max(Span::ZERO) * pair[0].1.into()
-    };
-    sizes.windows(2).map(stretch).fold(Span::ZERO, |sum, span| sum + span)
+    let mut steps = Steps::default();
+    for pair in sizes.windows(2) {
+        steps.add(period.start + pair[0].0.max(begins)..period.start + pair[1].0.min(ends), pair[0].1);
+    }
+    steps
 }

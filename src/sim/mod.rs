@@ -2,6 +2,7 @@
 //! production engine making every decision. The same inputs and seed give the same bytes.
 
 mod agenda;
+mod books;
 mod client;
 mod cluster;
 pub mod faults;

@@ -1,16 +1,19 @@
 //! What a simulation found, and its forms: a summary for people and for JSON, and a row for each job.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::io;
+use std::ops::Range;
 
 use serde::Serialize;
 
+use super::books::Books;
 use super::cluster::{Fate, JobResult, Scheduler};
 use super::job::Skip;
 use super::simulation::Setup;
 use crate::machines::Capacity;
 use crate::policy::{Policy, prices};
-use crate::report::{Ledger, Part, Parts, Spread};
+use crate::report::{Ledger, Part, Parts, Spread, csv_text};
 use crate::time::{Span, Time};
 
 /// Shorter jobs count as this long in the bounded slowdown.
@@ -22,6 +25,10 @@ pub struct Outcome {
     /// By place in the trace.
     pub results: Vec<JobResult>,
     pub ledger: Ledger,
+    /// By pool.
+    pub(super) books: Vec<Books>,
+    /// From the first arrival to the last end: what reservations and commitments are billed for.
+    pub period: Range<Time>,
     /// VMs started after the first arrival.
     pub boots: u64,
 }
@@ -64,8 +71,8 @@ pub struct Price {
 #[derive(Serialize)]
 struct Row<'a> {
     job: String,
-    user: &'a str,
-    account: &'a str,
+    user: Cow<'a, str>,
+    account: Cow<'a, str>,
     submit: Time,
     start: Option<Time>,
     end: Option<Time>,
@@ -127,9 +134,9 @@ impl Outcome {
         for (job, result) in trace.jobs.iter().zip(&self.results) {
             let start = result.launched.then_some(result.start);
             writer.serialize(Row {
-                job: job.id.display(&trace.names).to_string(),
-                user: trace.names.get(job.user),
-                account: trace.names.get(job.account),
+                job: csv_text(&job.id.display(&trace.names).to_string()).into_owned(),
+                user: csv_text(trace.names.get(job.user)),
+                account: csv_text(trace.names.get(job.account)),
                 submit: job.submit,
                 start,
                 end: (result.fate == Fate::Completed).then_some(result.start + job.run),
@@ -191,11 +198,7 @@ impl Summary {
         line("Utilisation", format!("{:.1}%", self.utilisation * 100.0), true);
         line("Cost, USD", format!("{:.2}", self.cost_usd.total), true);
         for part in Part::ALL {
-            let label = match part {
-                Part::Lost => "  lost work".to_owned(),
-                Part::Minimum => "  one-minute minimum".to_owned(),
-                _ => format!("  {}", part.key().replace('_', " ")),
-            };
+            let label = format!("  {}", part.label());
             line(&label, format!("{:.2}", self.cost_usd[part]), self.node_s[part] > 0.0);
         }
         line(

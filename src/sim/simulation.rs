@@ -4,6 +4,7 @@
 
 use std::sync::Arc;
 
+use super::books;
 use super::client::Client;
 use super::cluster::{Cluster, Hook, Scheduler, Settings};
 use super::faults::Audit;
@@ -96,7 +97,7 @@ impl Simulation {
             noise: Noise::new(setup.cloud.seed),
             audit: None,
             log: None,
-            meter: Meter::default(),
+            meter: Meter::new(policy),
             staging: Default::default(),
             changes: Vec::new(),
             hooks: Vec::new(),
@@ -144,7 +145,8 @@ impl Simulation {
     pub(super) fn finish(mut self) -> Result<Outcome, SimError> {
         self.meter.cut_off(self.now, false, &mut self.cluster, &self.client.world);
         let Setup { policy, cloud, .. } = &self.setup;
-        self.meter.add_reservations(policy, cloud, &mut self.client.world, self.now - self.start);
+        self.meter.add_reservations(policy, cloud, &mut self.client.world, self.start..self.now);
+        let period = self.start..self.now;
         let longest_idle = policy.pools.iter().map(|pool| pool.idle_timeout).max().unwrap_or_default();
         let end = if self.cluster.is_done() { self.now + longest_idle + PATIENCE } else { self.now };
         while !self.meter.is_idle() && self.next_wake() <= end {
@@ -154,7 +156,9 @@ impl Simulation {
         Ok(Outcome {
             first_arrival: self.start,
             results: self.cluster.into_results(),
-            ledger: self.meter.ledger,
+            ledger: books::settle(&self.setup.policy.pools, &self.meter.books, &period),
+            books: self.meter.books,
+            period,
             boots: self.meter.boots,
             setup: self.setup,
         })
@@ -224,12 +228,12 @@ impl Simulation {
         match what {
             Happened::Running(vm) => {
                 if let Some((node, usd_per_hour, _)) = self.guest(vm) {
-                    let (pool, index) = self.service.engine.fleet().place_of(node);
-                    let pool = self.service.engine.pool(pool);
+                    let (id, index) = self.service.engine.fleet().place_of(node);
+                    let pool = self.service.engine.pool(id);
                     self.meter.open(
                         at,
                         vm,
-                        node,
+                        (id.0 as usize, node),
                         usd_per_hour,
                         index < pool.static_count || pool.min_idle.is_some(),
                     );
