@@ -1,6 +1,8 @@
 //! End-to-end tests: the real programs, a real Slurm and real HTTP, each test in a sandbox of its own.
 
 mod backup;
+#[path = "../common/browser.rs"]
+mod browser;
 mod capacity;
 mod configuration;
 mod crashes;
