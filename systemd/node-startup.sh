@@ -95,6 +95,10 @@ Requires=ebbtide-agent-boot.service munge.service
 ExecStart=
 ExecStart=$(command -v slurmd) -D --conf-server $controller
 UNIT
+    # Until slurmd has started, scontrol has no configuration with which to drain a sick node.
+    mkdir -p "$root/etc/systemd/system/ebbtide-agent-boot.service.d"
+    printf '[Service]\nEnvironment=SLURM_CONF_SERVER=%s\n' "$controller" \
+        >"$root/etc/systemd/system/ebbtide-agent-boot.service.d/controller.conf"
 }
 
 command -v ebbtide >/dev/null || install_agent

@@ -1,4 +1,4 @@
-//! The gate before `slurmd`: it succeeds only when the disks and every dataset are ready and verified.
+//! The gate before `slurmd`: it succeeds only when the disks and datasets are verified, and the node is healthy.
 
 use std::sync::{Arc, mpsc};
 
@@ -35,10 +35,10 @@ impl Node {
             return Ok(());
         };
         let limit = config.settings.stage_timeout;
-        let (node, metadata, (sender, receiver)) = (self.clone(), metadata.clone(), mpsc::channel());
+        let (node, server, (sender, receiver)) = (self.clone(), metadata.clone(), mpsc::channel());
         // A read from a dead NFS server never returns, so the limit is kept from outside.
-        std::thread::spawn(move || sender.send(node.prepare(&config, &metadata)));
-        receiver.recv_timeout(limit.to_std()).unwrap_or_else(|error| {
+        std::thread::spawn(move || sender.send(node.prepare(&config, &server)));
+        let prepared = receiver.recv_timeout(limit.to_std()).unwrap_or_else(|error| {
             Err(match error {
                 mpsc::RecvTimeoutError::Timeout => Cause::Timeout
                     .because(format!("staging took over {limit}; check the source, or raise stage_timeout")),
@@ -46,7 +46,8 @@ impl Node {
                     Cause::Other.because("staging crashed; see the node's log")
                 }
             })
-        })
+        });
+        prepared.and_then(|()| self.await_health(&self.booted_config()?, metadata))
     }
 
     fn prepare(&self, config: &Config, metadata: &Metadata) -> Result<()> {

@@ -27,6 +27,7 @@ pub enum Cause {
     Unreachable,
     Timeout,
     LocalSsd,
+    Health,
     Config,
     /// Also what a newer agent's cause reads as.
     #[serde(other)]
@@ -37,6 +38,10 @@ impl Cause {
     pub fn because(self, message: impl Display) -> Fault {
         Fault { cause: self, message: message.to_string() }
     }
+}
+
+pub(super) fn warn_of<T>(result: Result<T>) -> Option<T> {
+    result.inspect_err(|fault| tracing::warn!("{fault}")).ok()
 }
 
 pub(super) trait At<T> {

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use super::fault::{At, Result};
@@ -58,6 +58,11 @@ pub fn relink(link: &Path, target: &Path) -> Result<()> {
     remove(&fresh)?;
     symlink(target, &fresh).at(&fresh)?;
     fs::rename(&fresh, link).at(link)
+}
+
+/// Whether our own user owns it.
+pub fn is_ours(path: &Path) -> bool {
+    fs::symlink_metadata(path).is_ok_and(|found| found.uid() == rustix::process::geteuid().as_raw())
 }
 
 /// Differs after every restart of the machine.

@@ -1,6 +1,6 @@
 //! A job's own view of the node: datasets as they were when it started, and a private directory.
 //!
-//! These run in Slurm's prolog and epilog, so they use no network, and do nothing on a node without an agent.
+//! These run in Slurm's prolog and epilog, so a sound node uses no network. Without an agent they do nothing.
 
 use std::fs;
 use std::os::unix::fs::{lchown, symlink};
@@ -53,12 +53,19 @@ impl Node {
 
     pub fn epilog(&self, job: u32) -> Result<()> {
         let Some(config) = self.journal.read().config else { return Ok(()) };
+        // A dead disk fails both, and only the check has the node replaced.
+        let cleared = self.clear_up(&config, job);
+        self.check_after_job(&config, job)?;
+        if self.journal.read().report.unhealthy.is_some() { Ok(()) } else { cleared }
+    }
+
+    fn clear_up(&self, config: &Config, job: u32) -> Result<()> {
         for dataset in &config.datasets {
-            let store = self.store(&config, &dataset.name)?;
+            let store = self.store(config, &dataset.name)?;
             store.unpin(&job.to_string())?;
             store.collect()?;
         }
-        remove_job_dir(&self.job_dir(&config, job))
+        remove_job_dir(&self.job_dir(config, job))
     }
 
     /// No job outlives a restart, and those that it killed had no epilog.

@@ -1,16 +1,19 @@
-//! What runs on a node: Local SSD, staging, phase times and notices. `docs/nodes.md` is its manual.
+//! What runs on a node: Local SSD, staging, health checks, phase times and notices. `docs/nodes.md` is its manual.
 //!
 //! It opens no port and knows nothing of the engine. The controller needs only [`config`] and [`report`].
 
 mod boot;
 pub mod config;
+mod drain;
 mod fault;
 mod files;
+mod health;
 mod http;
 mod jobs;
 mod journal;
 mod metadata;
 mod node;
+mod process;
 pub mod report;
 mod ssd;
 pub mod stage;

@@ -34,6 +34,8 @@ pub struct Surroundings {
     pub slurm_bin_dir: Option<PathBuf>,
     /// The host's uptime when an emulated VM was powered on.
     pub powered_on_s: f64,
+    /// There is no GPU or RDMA device to check.
+    pub emulated: bool,
 }
 
 pub struct Node {
@@ -74,6 +76,11 @@ impl Node {
             report.marks.extend(room.then(|| Mark { name: name.into(), at_s: self.journal.uptime_s() }));
             room
         })
+    }
+
+    pub(super) fn booted_config(&self) -> Result<Config> {
+        let unprepared = || Cause::Config.because("this node is not set up; run `ebbtide agent boot` first");
+        self.journal.read().config.ok_or_else(unprepared)
     }
 
     pub(super) fn metadata(&self) -> Result<Metadata> {

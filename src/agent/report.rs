@@ -12,9 +12,10 @@ use crate::time::Span;
 pub const ATTRIBUTE: &str = "ebbtide/status";
 pub const MAX_MARKS: usize = 64;
 /// The agent's own marks, in order. `staging` includes the stagger.
-pub const OWN_MARKS: [&str; 3] = [DISKS, STAGING, READY];
+pub const OWN_MARKS: [&str; 4] = [DISKS, STAGING, HEALTH, READY];
 pub(super) const DISKS: &str = "disks";
 pub(super) const STAGING: &str = "staging";
+pub(super) const HEALTH: &str = "health";
 pub(super) const READY: &str = "ready";
 const VERSION: u32 = 1;
 const MAX_BYTES: usize = 128 << 10;
@@ -30,6 +31,8 @@ pub struct Report {
     pub datasets: Vec<DatasetReport>,
     /// Why the boot failed.
     pub failure: Option<Fault>,
+    /// The health check that failed last time.
+    pub unhealthy: Option<Fault>,
     #[serde(default)]
     pub preempted: bool,
 }
@@ -73,7 +76,7 @@ pub struct Phases {
     pub boot: Option<Span>,
     /// From the first mark to the agent's start.
     pub scripts: Option<Span>,
-    /// Disks, stagger and datasets.
+    /// Disks, stagger, datasets and health checks.
     pub staging: Option<Span>,
     /// Each marked phase, the site's too, in order.
     pub marked: Vec<(String, Span)>,
@@ -86,7 +89,15 @@ pub struct Unreadable(&'static str);
 impl Default for Report {
     fn default() -> Report {
         let (marks, datasets) = Default::default();
-        Report { version: VERSION, uptime_s: 0.0, marks, datasets, failure: None, preempted: false }
+        Report {
+            version: VERSION,
+            uptime_s: 0.0,
+            marks,
+            datasets,
+            failure: None,
+            unhealthy: None,
+            preempted: false,
+        }
     }
 }
 
@@ -123,7 +134,7 @@ impl Report {
             dataset.bytes_done = dataset.bytes_done.min(dataset.bytes_total);
             &mut dataset.failure
         });
-        for failure in failures.chain(&mut self.failure) {
+        for failure in failures.chain(&mut self.failure).chain(&mut self.unhealthy) {
             failure.message = failure.message.chars().take(MAX_MESSAGE_CHARS).map(printable).collect();
         }
     }

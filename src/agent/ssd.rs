@@ -131,7 +131,7 @@ fn wait_for_disks(by_id: &Path, expected: u32) -> Result<Vec<PathBuf>> {
 }
 
 /// In the order of their numbers, each device once.
-fn find(by_id: &Path) -> Result<Vec<PathBuf>> {
+pub fn find(by_id: &Path) -> Result<Vec<PathBuf>> {
     let number = |link: &Path| {
         let name = link.file_name()?.to_str()?;
         // A partition's name ends in `-part1`, which is no number.

@@ -1,4 +1,4 @@
-//! The agent of a running node: refreshes, lost datasets and the Spot preemption notice.
+//! The agent of a running node: refreshes, lost datasets, health and the Spot preemption notice.
 //!
 //! Each has its own thread, so the notice never waits for a transfer. Only our own drain is ever lifted.
 
@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::config::{Config, REFRESH_KEY};
-use super::fault::{Cause, Result};
+use super::drain::DATASET_MISSING;
+use super::fault::{Cause, Result, warn_of};
 use super::journal::Haste;
 use super::metadata::Metadata;
 use super::node::Node;
@@ -19,9 +20,7 @@ use crate::policy::stage::Dataset;
 
 const TICK: Duration = Duration::from_secs(1);
 const RESTAGE_PAUSE: Duration = Duration::from_secs(60);
-const SLURM_TIMEOUT: Duration = Duration::from_secs(20);
 const SIGNAL_TRIES: u32 = 3;
-const DRAIN_REASON: &str = "ebbtide-agent: a dataset is missing";
 
 /// What one thread does, given the node, its metadata server and its name.
 type Duty = Box<dyn FnOnce(&Node, &Metadata, &str) + Send>;
@@ -41,6 +40,7 @@ impl Node {
         };
         spawn(Box::new(|node, metadata, name| node.await_preemption(metadata, name)));
         spawn(Box::new(move |node, metadata, name| node.keep_fresh(metadata, name, &orders)));
+        spawn(Box::new(|node, _, name| node.keep_healthy(&node.await_boot(), name)));
         let on_hangup = order.clone();
         spawn(Box::new(move |_, metadata, _| {
             while metadata.http.wait(hangups.recv()).is_some() {
@@ -57,9 +57,7 @@ impl Node {
 
     /// Refreshes the datasets named, or all, at once. Running jobs keep the versions that they have.
     pub fn refresh(&self, names: &[String], dry_run: bool) -> Result<Vec<(String, Result<Outcome>)>> {
-        let state = self.journal.read();
-        let unprepared = || Cause::Config.because("this node is not set up; run `ebbtide agent boot` first");
-        let (config, metadata) = (state.config.ok_or_else(unprepared)?, self.metadata()?);
+        let (config, metadata) = (self.booted_config()?, self.metadata()?);
         if let Some(name) = names.iter().find(|&name| config.datasets.iter().all(|each| each.name != *name)) {
             return Err(
                 Cause::Config.because(format!("no dataset is named {name:?}; see `ebbtide agent status`"))
@@ -92,14 +90,18 @@ impl Node {
         self.stage((config, metadata), dataset, &mut options)
     }
 
-    fn keep_fresh(&self, metadata: &Metadata, name: &str, orders: &Receiver<()>) {
-        let config = loop {
+    fn await_boot(&self) -> Config {
+        loop {
             let state = self.journal.read();
             match state.config.filter(|_| state.report.is_ready()) {
                 Some(config) => break config,
                 None => std::thread::sleep(TICK),
             }
-        };
+        }
+    }
+
+    fn keep_fresh(&self, metadata: &Metadata, name: &str, orders: &Receiver<()>) {
+        let config = self.await_boot();
         let is_lost =
             |dataset: &Dataset| self.store(&config, &dataset.name).is_ok_and(|store| !store.is_visible());
         let mut last_tried = vec![(Instant::now(), true); config.datasets.len()];
@@ -108,7 +110,8 @@ impl Node {
         loop {
             let ordered = orders.recv_timeout(TICK).is_ok();
             if !drained && config.datasets.iter().any(is_lost) {
-                drained = warn_of(self.drain(metadata, name)).is_some();
+                let noted = self.journal.update(|state| state.drained = true);
+                drained = warn_of(noted.and_then(|()| self.drain(name, DATASET_MISSING))).is_some();
             }
             for (dataset, (at, succeeded)) in config.datasets.iter().zip(&mut last_tried) {
                 let due = dataset.refresh.is_some_and(|interval| at.elapsed() >= interval.to_std());
@@ -121,28 +124,11 @@ impl Node {
                 }
             }
             if drained && !config.datasets.iter().any(is_lost) {
-                drained = warn_of(self.resume(metadata, name)).is_none();
+                let lifted = self.undrain(name, DATASET_MISSING);
+                drained = warn_of(lifted.and_then(|()| self.journal.update(|state| state.drained = false)))
+                    .is_none();
             }
         }
-    }
-
-    fn drain(&self, metadata: &Metadata, name: &str) -> Result<()> {
-        self.journal.update(|state| state.drained = true)?;
-        if !self.slurm(metadata, "scontrol", &["show", "node", name])?.contains("Reason=") {
-            let (node, reason) = (format!("nodename={name}"), format!("reason={DRAIN_REASON}"));
-            self.slurm(metadata, "scontrol", &["update", &node, "state=drain", &reason])?;
-        }
-        Ok(())
-    }
-
-    fn resume(&self, metadata: &Metadata, name: &str) -> Result<()> {
-        if self
-            .slurm(metadata, "scontrol", &["show", "node", name])?
-            .contains(&format!("Reason={DRAIN_REASON}"))
-        {
-            self.slurm(metadata, "scontrol", &["update", &format!("nodename={name}"), "state=undrain"])?;
-        }
-        self.journal.update(|state| state.drained = false)
     }
 
     fn await_preemption(&self, metadata: &Metadata, name: &str) {
@@ -154,34 +140,13 @@ impl Node {
         }
         if let Some(signal) = state.config.and_then(|config| config.settings.preempt_signal) {
             let (signal, nodes) = (format!("--signal={signal}"), format!("--nodelist={name}"));
-            let send =
-                || warn_of(self.slurm(metadata, "scancel", &[&signal, "--full", "--state=RUNNING", &nodes]));
+            let send = || warn_of(self.slurm("scancel", &[&signal, "--full", "--state=RUNNING", &nodes]));
             let sent = (0..SIGNAL_TRIES).any(|_| send().is_some());
             tracing::info!(sent, "preemption notice: scancel {signal}");
         }
         warn_of(self.journal.update(|state| state.report.preempted = true));
         self.publish(metadata, Haste::Urgent);
     }
-
-    fn slurm(&self, metadata: &Metadata, program: &str, arguments: &[&str]) -> Result<String> {
-        let path = self.surroundings.slurm_bin_dir.clone().unwrap_or_default().join(program);
-        let mut command = tokio::process::Command::new(&path);
-        command.args(arguments).stdin(std::process::Stdio::null()).kill_on_drop(true);
-        let why =
-            match metadata.http.wait(async { tokio::time::timeout(SLURM_TIMEOUT, command.output()).await }) {
-                Ok(Ok(output)) if output.status.success() => {
-                    return Ok(String::from_utf8_lossy(&output.stdout).into());
-                }
-                Ok(Ok(output)) => String::from_utf8_lossy(&output.stderr).trim().to_owned(),
-                Ok(Err(error)) => format!("{error}; set EBBTIDE_SLURM_BIN_DIR"),
-                Err(_) => "no answer".to_owned(),
-            };
-        Err(Cause::Other.because(format!("{} failed: {why}", path.display())))
-    }
-}
-
-fn warn_of<T>(result: Result<T>) -> Option<T> {
-    result.inspect_err(|fault| tracing::warn!("{fault}")).ok()
 }
 
 /// Orders a refresh whenever the metadata item for that gets a new value.

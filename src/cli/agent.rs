@@ -12,7 +12,7 @@ use super::stage::{blame, describe, storage_emulator};
 use crate::agent::report::{DatasetReport, Report};
 use crate::agent::{DEFAULT_METADATA_HOST, Node, Surroundings};
 
-/// On a node: prepare Local SSD, stage datasets, time the boot and pass on notices
+/// On a node: prepare Local SSD, stage datasets, check health, time the boot and pass on notices
 ///
 /// It is configured by the VM's metadata, not by a policy file. docs/nodes.md shows how to install it.
 #[derive(Args)]
@@ -61,14 +61,17 @@ struct Place {
     #[arg(long, global = true, env = "EBBTIDE_POWERED_ON", value_name = "SECONDS", default_value = "0")]
     #[arg(value_parser = parse_uptime)]
     powered_on: f64,
+    /// Leave GPUs and RDMA out of the health checks, as an emulated VM has neither
+    #[arg(long, global = true, env = "EBBTIDE_EMULATED")]
+    emulated: bool,
 }
 
 #[derive(Subcommand)]
 enum Action {
-    /// Prepare the disks, then stage and verify every dataset; slurmd waits for this
+    /// Prepare the disks, stage every dataset and check health; slurmd waits for this
     #[command(after_help = "Example:\n  ebbtide agent boot")]
     Boot,
-    /// Keep running: refresh datasets, and signal jobs on a preemption notice
+    /// Keep running: refresh datasets, check health while idle, and signal jobs on a preemption notice
     #[command(after_help = "Example:\n  ebbtide agent watch")]
     Watch,
     /// Begin a phase of the boot, which lasts until the next mark
@@ -93,6 +96,13 @@ enum Action {
         #[arg(long)]
         json: bool,
     },
+    /// Run the pool's health checks once; exits 1 if one fails, and drains nothing
+    #[command(after_help = "Example:\n  ebbtide agent health")]
+    Health {
+        /// Print the readings as JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// For Slurm's Prolog: pin the datasets, and make the job's private directory
     #[command(after_help = "Example:\n  ebbtide agent prolog --job 12 --uid 1000")]
     Prolog {
@@ -105,7 +115,7 @@ enum Action {
     /// For Slurm's TaskProlog: print the job's variables
     #[command(after_help = "Example:\n  ebbtide agent task-prolog --job 12")]
     TaskProlog(Job),
-    /// For Slurm's Epilog: remove the job's directory, and versions that only it used
+    /// For Slurm's Epilog: remove what only the job used, and check health
     #[command(after_help = "Example:\n  ebbtide agent epilog --job 12")]
     Epilog(Job),
 }
@@ -123,8 +133,16 @@ fn parse_uptime(text: &str) -> Result<f64, &'static str> {
 
 impl Agent {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        let Place { metadata_host, run_dir, data_root, disks_by_id, node_name, slurm_bin_dir, powered_on } =
-            self.place;
+        let Place {
+            metadata_host,
+            run_dir,
+            data_root,
+            disks_by_id,
+            node_name,
+            slurm_bin_dir,
+            powered_on,
+            emulated,
+        } = self.place;
         tracing_subscriber::fmt()
             .with_writer(std::io::stderr)
             .with_target(false)
@@ -139,6 +157,7 @@ impl Agent {
             storage_endpoint: storage_emulator(),
             slurm_bin_dir,
             powered_on_s: powered_on,
+            emulated,
         })?;
         match self.action {
             Action::Boot => node.boot()?,
@@ -147,6 +166,7 @@ impl Agent {
             Action::Refresh { names, dry_run, json } => return refresh(&node, &names, dry_run, json),
             Action::Status { json: true } => return output::json(&node.report()),
             Action::Status { json: false } => return output::text(&status(&node.report())),
+            Action::Health { json } => return health(&node, json),
             Action::Prolog { job, uid } => node.prolog(job.id, uid)?,
             Action::TaskProlog(job) => {
                 for (name, path) in node.job_environment(job.id) {
@@ -178,8 +198,21 @@ fn refresh(node: &Node, names: &[String], dry_run: bool, json: bool) -> anyhow::
     Ok(if results.iter().all(|(_, result)| result.is_ok()) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
+fn health(node: &Node, json: bool) -> anyhow::Result<ExitCode> {
+    let checks = node.check_health().map_err(blame)?;
+    let healthy = checks.iter().all(|check| check.failure.is_none());
+    if json {
+        output::json(&json!({"healthy": healthy, "checks": checks}))?;
+    } else {
+        let rows = checks.into_iter().map(|check| vec![check.name, check.failure.unwrap_or("ok".into())]);
+        output::text(&output::table(&["CHECK", "RESULT"], rows))?;
+    }
+    Ok(if healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
 fn status(report: &Report) -> String {
     let state = match (&report.failure, report.current_phase()) {
+        _ if let Some(fault) = &report.unhealthy => format!("Not healthy: {fault}"),
         (Some(failure), _) => format!("Failed: {failure}"),
         (None, Some(phase)) => format!("Not ready; in phase {phase}."),
         (None, None) if report.preempted => "Preempted.".into(),

@@ -3,6 +3,7 @@
 pub mod budget;
 mod cluster;
 mod diagnostics;
+pub mod health;
 pub mod history;
 mod idle;
 mod ladder;
@@ -222,7 +223,7 @@ impl Pool {
 
     /// Whether its jobs need the agent's prolog and epilog.
     pub fn prepares_jobs(&self) -> bool {
-        !self.datasets.is_empty() || self.agent.tmpdisk_gib.is_some()
+        !self.datasets.is_empty() || self.agent.tmpdisk_gib.is_some() || self.agent.health.is_some()
     }
 
     /// What a VM of `machine` offers its guest under this pool's settings.

@@ -7,6 +7,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use super::Pool;
+use super::health::{self, Health};
 use super::table::{Table, Value};
 use crate::time::Span;
 
@@ -57,6 +58,8 @@ pub struct AgentSettings {
     /// Without `SIG`.
     pub preempt_signal: Option<String>,
     pub storage_endpoint: String,
+    /// From the pool's `health` table.
+    pub health: Option<Health>,
 }
 
 impl Default for AgentSettings {
@@ -70,6 +73,7 @@ impl Default for AgentSettings {
             tmpdisk_gib: None,
             preempt_signal: None,
             storage_endpoint: GOOGLE_STORAGE.into(),
+            health: None,
         }
     }
 }
@@ -77,7 +81,8 @@ impl Default for AgentSettings {
 impl Pool {
     /// How much longer than `boot_timeout` a node may take to register.
     pub fn staging_allowance(&self) -> Span {
-        if self.datasets.is_empty() { Span::ZERO } else { self.agent.stage_timeout }
+        let staging = if self.datasets.is_empty() { Span::ZERO } else { self.agent.stage_timeout };
+        staging + self.agent.health.as_ref().map_or(Span::ZERO, Health::boot_allowance)
     }
 
     /// The Local SSDs that come with every machine type that the pool may get.
@@ -142,13 +147,13 @@ pub fn is_signal(name: &str) -> bool {
     SIGNALS.contains(&name)
 }
 
-pub(super) fn read(pool: &mut Pool, table: &mut Table<'_>) {
-    let listed = table.get("stage").map(|value| value.list(MAX_DATASETS)).unwrap_or_default();
+pub(super) fn read(pool: &mut Pool, pool_table: &mut Table<'_>) {
+    let listed = pool_table.get("stage").map(|value| value.list(MAX_DATASETS)).unwrap_or_default();
     for value in &listed {
         let dataset = read_dataset(value, &pool.datasets);
         pool.datasets.extend(dataset);
     }
-    let mut table = table.section("agent");
+    let mut table = pool_table.section("agent");
     let defaults = AgentSettings::default();
     // Nothing for a small pool, then 50 ms a node.
     let stagger = Span::from_millis(50 * i64::from(pool.size().saturating_sub(32))).min(Span::from_mins(1));
@@ -173,8 +178,10 @@ pub(super) fn read(pool: &mut Pool, table: &mut Table<'_>) {
             .get("storage_endpoint")
             .and_then(|value| read_endpoint(&value))
             .unwrap_or(defaults.storage_endpoint),
+        health: None,
     };
     table.finish();
+    pool.agent.health = health::read(pool, pool_table);
 }
 
 fn read_dataset(value: &Value<'_>, earlier: &[Dataset]) -> Option<Dataset> {

@@ -3,6 +3,7 @@
 mod boot;
 mod disks;
 mod harness;
+mod health;
 mod outside;
 mod staging;
 mod startup;

@@ -27,7 +27,8 @@ async fn vms_keep_the_template_and_gain_our_labels() {
         "team": "cfd", "site": "x", "slurm_cluster_name": "hpc", "slurm_instance_role": "compute",
         "slurm_nodeset": "a", "ebbtide_capacity": "on-demand", "ebbtide_rung": "0", "ebbtide_template": "t",
     });
-    assert_eq!((&raw["labels"], &raw["metadata"]["items"]), (&labels, &items));
+    assert_eq!((&raw["labels"], &raw["metadata"]["items"][0]), (&labels, &items[0]));
+    assert_eq!(raw["metadata"]["items"][1]["key"], "ebbtide-agent");
     assert_eq!(rig.client.list().await.unwrap().vms, vms);
     assert_eq!(rig.client.get(ZONE, "hpc-a-0").await, Ok(Found::Ours(vm.clone())));
 

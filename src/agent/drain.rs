@@ -1,0 +1,54 @@
+//! The node's word to Slurm. A reason that the agent did not give is never overwritten or lifted.
+
+use std::io::ErrorKind;
+use std::process::Command;
+use std::time::Duration;
+
+use super::fault::{Cause, Result};
+use super::node::Node;
+use super::process;
+
+const SLURM_TIMEOUT: Duration = Duration::from_secs(20);
+const MAX_REASON_CHARS: usize = 200;
+/// Any other drain of the agent's may take its place.
+pub const DATASET_MISSING: &str = "ebbtide-agent: a dataset is missing";
+
+impl Node {
+    /// Leaves the node alone if it has another reason already.
+    pub(super) fn drain(&self, name: &str, reason: &str) -> Result<()> {
+        if self.reason(name)?.is_none_or(|given| given.starts_with(DATASET_MISSING)) {
+            // Quotes and `|` would spoil the output of Slurm's own commands.
+            let plain = |c: char| if c.is_ascii_graphic() && !"\"|".contains(c) { c } else { ' ' };
+            let reason: String = reason.chars().take(MAX_REASON_CHARS).map(plain).collect();
+            let (node, reason) = (format!("nodename={name}"), format!("reason={reason}"));
+            self.slurm("scontrol", &["update", &node, "state=drain", &reason])?;
+        }
+        Ok(())
+    }
+
+    /// Lifts the drain if its reason begins with `ours`.
+    pub(super) fn undrain(&self, name: &str, ours: &str) -> Result<()> {
+        if self.reason(name)?.is_some_and(|given| given.starts_with(ours)) {
+            self.slurm("scontrol", &["update", &format!("nodename={name}"), "state=undrain"])?;
+        }
+        Ok(())
+    }
+
+    fn reason(&self, name: &str) -> Result<Option<String>> {
+        let shown = self.slurm("scontrol", &["show", "node", name])?;
+        Ok(shown.lines().find_map(|line| line.trim_start().strip_prefix("Reason=")).map(str::to_owned))
+    }
+
+    pub(super) fn slurm(&self, program: &str, arguments: &[&str]) -> Result<String> {
+        let path = self.surroundings.slurm_bin_dir.clone().unwrap_or_default().join(program);
+        let mut command = Command::new(&path);
+        command.args(arguments);
+        let why = match process::run(command, SLURM_TIMEOUT) {
+            Ok(finished) if finished.status.success() => return Ok(finished.output),
+            Ok(finished) => finished.complaint(),
+            Err(error) if error.kind() == ErrorKind::TimedOut => error.to_string(),
+            Err(error) => format!("{error}; set EBBTIDE_SLURM_BIN_DIR"),
+        };
+        Err(Cause::Other.because(format!("{} failed: {why}", path.display())))
+    }
+}
