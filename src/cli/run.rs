@@ -37,7 +37,7 @@ impl Serve {
         } else {
             logger.json().flatten_event(true).init()
         }
-        block_on(service::serve(path, loaded))?;
+        service::serve(path, loaded)?;
         Ok(ExitCode::SUCCESS)
     }
 }
@@ -71,6 +71,9 @@ pub struct Sandbox {
     /// Boot VMs as from an image that has no agent
     #[arg(long)]
     no_agent: bool,
+    /// Run a backup controller too; `$EBBTIDE_SANDBOX/on backup COMMAND` runs a command there
+    #[arg(long)]
+    backup: bool,
     /// Keep the sandbox's logs and state in this empty directory
     #[arg(long)]
     dir: Option<PathBuf>,
@@ -94,7 +97,7 @@ impl Sandbox {
         let cloud = self.cloud.map(fs::read_to_string).transpose()?.unwrap_or_default();
         let Sandbox { dir, record, command, .. } = self;
         let buckets = self.bucket.into_iter().map(|bucket| (bucket.name, bucket.directory)).collect();
-        let extras = sandbox::Extras { record, agents: !self.no_agent, buckets };
+        let extras = sandbox::Extras { record, agents: !self.no_agent, backup: self.backup, buckets };
         let options =
             sandbox::Options { policy, cloud, slurm_conf: self.slurm_conf.join("\n"), dir, extras, command };
         block_on(sandbox::run(options)).map(ExitCode::from)

@@ -10,6 +10,7 @@ use super::{BadInput, output, state_dir};
 use crate::engine::NodeState;
 use crate::service::control::{self, NodeStatus, PoolStatus, Request};
 use crate::slurm::hostlist;
+use crate::time::Span;
 
 /// Show the pools, their nodes, and anything that is wrong
 #[derive(Args)]
@@ -26,6 +27,10 @@ pub struct Status {
 impl Status {
     pub fn run(self, flag: Option<&Path>) -> anyhow::Result<ExitCode> {
         let mut status: control::Status = control::ask(&state_dir(flag), &Request::Status)?;
+        if let Some(reason) = &status.standby_reason {
+            let text = format!("Cluster {}. The service here is on standby: {reason}.", status.cluster);
+            return if self.json { output::json(&status) } else { output::text(&text) };
+        }
         if let Some(wanted) = &self.pool {
             let names: Vec<&str> = status.pools.iter().map(|pool| pool.name.as_str()).collect();
             if !names.contains(&wanted.as_str()) {
@@ -51,6 +56,12 @@ impl Status {
 fn heading(status: &control::Status) -> String {
     let policy = &status.policy;
     let mut lines = vec![format!("Cluster {}, policy version {} applied.", status.cluster, policy.applied)];
+    if status.role == control::Role::Shadow {
+        lines.push(
+            "This is a shadow, which changes nothing; `ebbtide shadow` compares it with what happened."
+                .into(),
+        );
+    }
     match (&policy.wanted, &policy.error) {
         (_, Some(error)) => lines.push(format!("The file has changed, and is refused: {error}")),
         (Some(wanted), None) if *wanted != policy.applied => {
@@ -139,6 +150,10 @@ fn remarks(pool: &PoolStatus) -> String {
             "{name}: reservation {} in {}: {count}, {} ours.",
             reservation.name, reservation.zone, reservation.ours
         ));
+    }
+    if pool.idle_timeout_auto {
+        let timeout = Span::from_secs_f64(pool.idle_timeout_s).rough();
+        lines.push(format!("{name}: the learned idle timeout is {timeout}."));
     }
     if pool.unknown_to_slurm > 0 {
         let nodes = output::count(pool.unknown_to_slurm as usize, "node");

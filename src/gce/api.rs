@@ -222,6 +222,9 @@ impl Client {
     }
 
     async fn send_once<T: DeserializeOwned>(&self, call: &Call) -> Result<T, ApiError> {
+        if self.policy.serving.shadow && call.method != Method::GET {
+            return Err(ApiError::new(Kind::Denied, "shadow mode changes nothing in the cloud"));
+        }
         let cloud = &self.policy.cloud;
         let lane = self.shared.limits.lane(call.group, call.region(), cloud.rates);
         let _connection = lane.admit(call.urgent).await;

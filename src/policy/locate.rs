@@ -24,6 +24,11 @@ pub fn find(flag: Option<&Path>) -> PathBuf {
         .unwrap_or_else(|| DEFAULT_FILE.into())
 }
 
+/// Where a service in shadow mode keeps its state.
+pub fn shadow_dir(state_dir: &Path) -> PathBuf {
+    state_dir.join("shadow")
+}
+
 /// What a sandbox puts in place of the policy's endpoint and paths.
 ///
 /// It is a file of its own beside the policy, so that no edit of the policy can aim a sandbox at Google.

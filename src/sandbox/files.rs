@@ -89,23 +89,32 @@ pub(super) async fn write(dir: &Path, options: &Options, program: &Path) -> anyh
     fs::write(&policy_file, &options.policy)?;
     fs::write(dir.join(super::EXTRAS_FILE), serde_json::to_string(&options.extras)?)?;
     fs::write(dir.join("cloud.toml"), &options.cloud)?;
-    write_slurm(dir, &Policy::load(&policy_file)?.policy, &options.slurm_conf).await
+    let at = dir.display();
+    let controllers = match options.extras.backup {
+        true => super::backup::prepare(dir)?,
+        false => format!("SlurmctldHost=localhost(controller)\nSlurmctldPidFile={at}/slurmctld.pid"),
+    };
+    write_slurm(dir, &Policy::load(&policy_file)?.policy, &controllers, &options.slurm_conf).await
 }
 
-async fn write_slurm(dir: &Path, policy: &Policy, extra: &str) -> anyhow::Result<()> {
+pub(super) fn write_script(path: &Path, body: &str) -> std::io::Result<()> {
+    fs::write(path, format!("#!/bin/sh\n{body}\n"))?;
+    fs::set_permissions(path, fs::Permissions::from_mode(0o755))
+}
+
+async fn write_slurm(dir: &Path, policy: &Policy, controllers: &str, extra: &str) -> anyhow::Result<()> {
     let version = Client::new(policy).version().await?;
     let user = tokio::process::Command::new("id").arg("-un").output().await?.stdout;
     let (user, at) = (String::from_utf8_lossy(&user).trim().to_owned(), dir.display());
     let cluster = &policy.cluster;
     let conf = format!(
         "ClusterName={cluster}
-SlurmctldHost=localhost(controller)
+{controllers}
 SlurmUser={user}
 SlurmdUser={user}
 AuthType=auth/munge
 AuthInfo=socket={at}/munge.sock
 StateSaveLocation={at}/slurm-state
-SlurmctldPidFile={at}/slurmctld.pid
 SlurmctldLogFile={at}/slurmctld.log
 SlurmdSpoolDir={at}/vm/spool
 SlurmdPidFile={at}/vm/slurmd.pid
@@ -140,10 +149,7 @@ Include {at}/{INCLUDE_FILE}
         "Include {at}/slurm.conf\nCommunicationParameters=NoInAddrAny\nTaskProlog={at}/task-prolog\n"
     );
     fs::write(dir.join("node.conf"), node_conf)?;
-    let script = |name: &str, body: String| {
-        fs::write(dir.join(name), format!("#!/bin/sh\n{body}\n"))?;
-        fs::set_permissions(dir.join(name), fs::Permissions::from_mode(0o755))
-    };
+    let script = |name: &str, body: String| write_script(&dir.join(name), &body);
     let chained = site.get("TaskProlog").unwrap_or_default();
     script(
         "task-prolog",

@@ -3,6 +3,7 @@
 //! All of it lives in namespaces of its own. The network has only loopback, so nothing gets in or out, and
 //! the kernel kills whatever is left when the first process ends.
 
+mod backup;
 mod files;
 mod guests;
 mod supervisor;
@@ -48,6 +49,8 @@ const EXTRAS_FILE: &str = "extras.json";
 pub struct Extras {
     pub record: bool,
     pub agents: bool,
+    /// A second controller, with a service of its own.
+    pub backup: bool,
     /// Directories that the emulator serves as buckets, by name.
     pub buckets: Vec<(String, PathBuf)>,
 }

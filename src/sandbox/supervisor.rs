@@ -15,6 +15,7 @@ use tokio::process::Command;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep, timeout};
 
+use super::backup::{BOTH, Controller, ONLY};
 use super::{EMULATOR_ADDRESS, EXTRAS_FILE, Extras, exit_code, guests, template_seeds};
 use crate::emulator;
 use crate::policy::Policy;
@@ -72,7 +73,8 @@ pub async fn run(command: Vec<OsString>) -> anyhow::Result<u8> {
 }
 
 async fn start(dir: &Path) -> anyhow::Result<()> {
-    let Extras { record, agents, buckets } = serde_json::from_slice(&fs::read(dir.join(EXTRAS_FILE))?)?;
+    let Extras { record, agents, backup, buckets } =
+        serde_json::from_slice(&fs::read(dir.join(EXTRAS_FILE))?)?;
     let buckets: Vec<_> =
         buckets.into_iter().map(|(name, directory)| emulator::BucketSeed { name, directory }).collect();
     let policy = Policy::load(&dir.join("ebbtide.toml"))?.policy;
@@ -96,41 +98,52 @@ async fn start(dir: &Path) -> anyhow::Result<()> {
         file("pid-file", "munged.pid"),
         file("seed-file", "munge.seed"),
     ]);
-    tokio::spawn(keep_up(munged, dir.join("munged")));
+    tokio::spawn(keep_up(munged, dir.join("munged"), false));
     wait_for(dir, "munged", async || dir.join("munge.sock").exists()).await?;
 
-    // Its own log has the same lines, with times.
-    let mut slurmctld = logged("slurmctld", &dir.join("slurmctld.out"))?;
-    slurmctld.args(["-D", "-i"]);
-    tokio::spawn(keep_up(slurmctld, dir.join("slurmctld")));
-    let listens = async || tokio::net::TcpStream::connect("127.0.0.1:6817").await.is_ok();
-    wait_for(dir, "slurmctld", listens).await?;
-
-    let mut service = logged(env::current_exe()?, &dir.join("service.log"))?;
-    // Without a home it cannot find the user's own Google credentials.
-    service.arg("serve").env("HOME", dir);
-    tokio::spawn(keep_up(service, dir.join("service")));
-    let ready = async || {
-        let state_dir = policy.state_dir.clone();
-        let status =
-            tokio::task::spawn_blocking(move || control::ask::<Status>(&state_dir, &Request::Status)).await;
-        // The cloud file may begin with an outage.
-        matches!(status, Ok(Ok(status)) if status.ready || status.cloud_error.is_some())
+    let controllers = if backup { &BOTH[..] } else { &[ONLY] };
+    let started = async {
+        for controller in controllers {
+            start_controller(dir, controller).await?;
+        }
+        Ok(())
     };
     tokio::select! {
-        result = wait_for(dir, "service", ready) => result,
+        result = started => result,
         stopped = &mut emulator => stopped?.context("the emulator did not start"),
     }
 }
 
+async fn start_controller(dir: &Path, controller: &Controller) -> anyhow::Result<()> {
+    let [slurmctld_name, service_name] = ["slurmctld", "service"].map(|name| controller.file(name));
+    // Its own log has the same lines, with times.
+    let mut slurmctld = controller.command(dir, "slurmctld".as_ref(), &format!("{slurmctld_name}.out"))?;
+    slurmctld.args(["-D", "-i", "-L"]).arg(dir.join(format!("{slurmctld_name}.log")));
+    tokio::spawn(keep_up(slurmctld, dir.join(&slurmctld_name), controller.host.is_some()));
+    let listens = async || tokio::net::TcpStream::connect((controller.address, 6817)).await.is_ok();
+    wait_for(dir, &slurmctld_name, listens).await?;
+
+    let mut service = controller.command(dir, &env::current_exe()?, &format!("{service_name}.log"))?;
+    // Without a home it cannot find the user's own Google credentials.
+    service.arg("serve").env("HOME", dir);
+    tokio::spawn(keep_up(service, dir.join(&service_name), true));
+    let ready = async || {
+        let state_dir = dir.join(controller.file("state"));
+        let status =
+            tokio::task::spawn_blocking(move || control::ask::<Status>(&state_dir, &Request::Status)).await;
+        // The cloud file may begin with an outage.
+        matches!(status, Ok(Ok(status)) if status.ready || status.cloud_error.is_some() || controller.is_backup())
+    };
+    wait_for(dir, &service_name, ready).await
+}
+
 /// Restarts a daemon when it dies, as systemd would, unless the file `NAME.hold` exists.
-async fn keep_up(mut command: Command, stem: PathBuf) {
+async fn keep_up(mut command: Command, stem: PathBuf, write_pid: bool) {
     loop {
         if !stem.with_extension("hold").exists()
             && let Ok(mut child) = command.spawn()
         {
-            // The others write their own.
-            if let Some(pid) = child.id().filter(|_| stem.ends_with("service")) {
+            if let Some(pid) = child.id().filter(|_| write_pid) {
                 let _ = write_atomically(&stem.with_extension("pid"), &format!("{pid}\n"));
             }
             let _ = child.wait().await;

@@ -201,7 +201,7 @@ impl Service {
         }
         if file != self.memory {
             self.memory = file;
-            self.memory.save(&self.policy.state_dir)?;
+            self.memory.save(&self.shared_dir)?;
         }
         Ok(())
     }

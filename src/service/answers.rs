@@ -6,8 +6,8 @@ use serde::Serialize;
 
 use super::Service;
 use super::control::{
-    Attempt, Blocked, Call, NodeStatus, PolicyStatus, PoolStatus, Reply, Request, ReservationStatus, Status,
-    Why,
+    Attempt, Blocked, Call, NodeStatus, PolicyStatus, PoolStatus, Reply, Request, ReservationStatus, Role,
+    Status, Why,
 };
 use crate::cloud::ReservationState;
 use crate::engine::{Event, NodeId, NodeState, PoolId};
@@ -17,8 +17,22 @@ use crate::time::Time;
 
 const MAX_WHY_EVENTS: u32 = 500;
 
-fn json(value: &impl Serialize) -> Reply {
+pub(super) fn json(value: &impl Serialize) -> Reply {
     serde_json::to_string(value).map_err(|error| error.to_string())
+}
+
+impl PolicyStatus {
+    /// `refusal` is why the last reload failed.
+    pub(super) fn of(path: &std::path::Path, in_force: &Policy, refusal: Option<String>) -> PolicyStatus {
+        let applied = in_force.digest.clone();
+        match Policy::load(path) {
+            Ok(file) => {
+                let error = refusal.filter(|_| file.policy.digest != applied);
+                PolicyStatus { applied, wanted: Some(file.policy.digest), error }
+            }
+            Err(error) => PolicyStatus { applied, wanted: None, error: Some(error.to_string()) },
+        }
+    }
 }
 
 impl Service {
@@ -52,7 +66,7 @@ impl Service {
         }
     }
 
-    fn status(&self) -> Status {
+    pub(super) fn status(&self) -> Status {
         let fleet = self.engine.fleet();
         let (mut pools, mut nodes) = (Vec::new(), Vec::new());
         for (id, pool) in self.policy.pools.iter().filter_map(|pool| Some((fleet.pool(&pool.name)?, pool))) {
@@ -67,20 +81,11 @@ impl Service {
             }
             pools.push(status);
         }
-        let applied = self.policy.digest.clone();
-        let policy = match Policy::load(&self.policy_path) {
-            Ok(file) if file.policy.digest == applied => {
-                PolicyStatus { wanted: Some(applied.clone()), applied, error: None }
-            }
-            Ok(file) => PolicyStatus {
-                applied,
-                wanted: Some(file.policy.digest),
-                error: self.health.policy_error.clone(),
-            },
-            Err(error) => PolicyStatus { applied, wanted: None, error: Some(error.to_string()) },
-        };
+        let policy = PolicyStatus::of(&self.policy_path, &self.policy, self.health.policy_error.clone());
         Status {
             cluster: self.policy.cluster.clone(),
+            role: if self.policy.serving.shadow { Role::Shadow } else { Role::Active },
+            standby_reason: None,
             ready: self.engine.is_ready(),
             policy,
             slurm_error: self.health.slurm_error.clone(),
@@ -139,7 +144,7 @@ impl Service {
         }
     }
 
-    fn why(&self, job: Option<u32>, list: &str, partition: Option<&str>) -> Result<Why, String> {
+    pub(super) fn why(&self, job: Option<u32>, list: &str, partition: Option<&str>) -> Result<Why, String> {
         let mut nodes = Vec::new();
         crate::slurm::hostlist::for_each(list, |name| nodes.extend(self.engine.fleet().node(name)))
             .map_err(|e| e.to_string())?;

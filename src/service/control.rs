@@ -65,9 +65,22 @@ pub(super) struct Health {
     pub slurm_uid: Option<u32>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    #[default]
+    Active,
+    /// It knows no pools or nodes.
+    Standby,
+    Shadow,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Status {
     pub cluster: String,
+    pub role: Role,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub standby_reason: Option<String>,
     /// Both Slurm and the cloud have been read since the service started.
     pub ready: bool,
     pub policy: PolicyStatus,
@@ -77,7 +90,7 @@ pub struct Status {
     pub nodes: Vec<NodeStatus>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct PolicyStatus {
     /// The version in force.
     pub applied: String,
@@ -185,7 +198,10 @@ pub struct NotRunning {
 
 pub fn ask<T: DeserializeOwned>(state_dir: &Path, request: &Request) -> anyhow::Result<T> {
     let socket = control_socket(state_dir);
-    let connected = std::os::unix::net::UnixStream::connect(&socket);
+    let connect = |socket: &Path| std::os::unix::net::UnixStream::connect(socket);
+    // Before a cut-over, a shadow is the only service that there is.
+    let shadow = control_socket(&crate::policy::locate::shadow_dir(state_dir));
+    let connected = connect(&socket).or_else(|cause| connect(&shadow).map_err(|_| cause));
     let mut stream = connected.map_err(|cause| NotRunning { socket: socket.display().to_string(), cause })?;
     stream.set_read_timeout(Some(DEADLINE))?;
     stream.write_all(format!("{}\n", serde_json::to_string(request)?).as_bytes())?;

@@ -34,7 +34,7 @@ impl Service {
             Message::Report(node, report) => self.take_report(node, report),
             Message::Control(call, reply) => drop(reply.send(self.answer(call))),
             Message::Reload => drop(self.reload()),
-            Message::Stop => {}
+            Message::Stop | Message::Duty(_) => {}
             Message::Slurm(Ok(snapshot)) => self.take_snapshot(&snapshot),
             Message::Slurm(Err(error)) => {
                 self.prologs.release_all();

@@ -7,12 +7,14 @@ mod answers;
 mod boots;
 mod cloud;
 pub mod control;
+mod election;
 mod facts;
 pub mod money;
 mod notify;
 mod prologs;
 mod slurm_worker;
 mod startup;
+mod terms;
 mod views;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -40,6 +42,7 @@ enum Message {
     Control(control::Call, oneshot::Sender<control::Reply>),
     Reload,
     Stop,
+    Duty(election::Duty),
     Slurm(Result<slurm_worker::Snapshot, String>),
     SlurmSettings(crate::slurm::Settings),
     /// Nodes of these jobs were failed.
@@ -72,6 +75,8 @@ struct Service {
     batch: Batch,
     actions: Vec<Action>,
     memory: MemoryFile,
+    /// Holds the memory, and is seen by a backup controller if there is one.
+    shared_dir: PathBuf,
     notes: views::Notes,
     prologs: prologs::Prologs,
     boots: boots::Boots,
@@ -91,11 +96,26 @@ struct Service {
     warned: HashSet<String>,
 }
 
-impl Service {
-    async fn run(&mut self, mut inbox: mpsc::UnboundedReceiver<Message>) {
-        // The watchdog is fed from this loop, so that systemd notices if it hangs.
+/// It is fed from the main loop, so that systemd notices if that hangs.
+struct Watchdog(tokio::time::Interval);
+
+impl Watchdog {
+    fn ready() -> Watchdog {
+        let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
         let beat = sd_notify::watchdog_enabled().map(|timeout| timeout / 3);
-        let mut heartbeat = tokio::time::interval(beat.unwrap_or(Duration::from_secs(3600)));
+        Watchdog(tokio::time::interval(beat.unwrap_or(Duration::from_secs(3600))))
+    }
+
+    async fn feed(&mut self) {
+        self.0.tick().await;
+        let _ = sd_notify::notify(&[sd_notify::NotifyState::Watchdog]);
+    }
+}
+
+impl Service {
+    /// Returns the next duty, or `None` when told to stop.
+    async fn run(&mut self, inbox: &mut mpsc::UnboundedReceiver<Message>) -> Option<election::Duty> {
+        let mut watchdog = Watchdog::ready();
         let mut messages = Vec::new();
         loop {
             let pause = self
@@ -105,13 +125,18 @@ impl Service {
             tokio::select! {
                 _ = inbox.recv_many(&mut messages, 1024) => {}
                 () = tokio::time::sleep(pause) => self.step(Event::Tick),
-                _ = heartbeat.tick() => drop(sd_notify::notify(&[sd_notify::NotifyState::Watchdog])),
+                () = watchdog.feed() => {}
             }
+            let mut next = None;
             for message in messages.drain(..) {
-                if matches!(message, Message::Stop) {
-                    return self.act();
+                match message {
+                    Message::Stop => return None,
+                    Message::Duty(duty) => next = Some(duty),
+                    message => self.receive(message),
                 }
-                self.receive(message);
+            }
+            if next.is_some() {
+                return next;
             }
             self.act();
         }

@@ -11,19 +11,24 @@ use tokio::net::{UnixDatagram, UnixListener};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
 
+use super::election::{Election, Term};
+use super::terms::Host;
 use super::{Message, Sender, Service, cloud, control, prologs, slurm_worker};
 use crate::engine::{Engine, Event, Memory, OpenBreaker};
 use crate::gce;
 use crate::policy::{Loaded, Policy};
-use crate::store::control_socket;
 use crate::store::journal::Journal;
 use crate::store::memory::MemoryFile;
 use crate::store::spool::Spool;
+use crate::store::{control_socket, write_atomically};
 
 /// Runs until SIGTERM or SIGINT. Requests in flight are in the journal, and the next start follows them up.
-pub async fn serve(policy_path: PathBuf, loaded: Loaded) -> anyhow::Result<()> {
+pub fn serve(policy_path: PathBuf, loaded: Loaded) -> anyhow::Result<()> {
     let policy = Arc::new(loaded.policy);
     loaded.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    // The sockets and the election have a thread of their own, and outlast each term.
+    let front = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+    let inside_front = front.enter();
     let (sender, inbox) = mpsc::unbounded_channel();
     forward_signals(&sender)?;
     let dir = &policy.state_dir;
@@ -35,48 +40,53 @@ pub async fn serve(policy_path: PathBuf, loaded: Loaded) -> anyhow::Result<()> {
     files.current = files.maximum;
     let _ = setrlimit(Resource::Nofile, files);
 
-    let client = gce::Client::new(policy.clone())?;
-    let mut service = Service {
-        policy_path,
-        engine: Engine::new(policy.clone()),
-        sender: sender.clone(),
-        cloud_poll: watch::Sender::new(cloud::Poll::new(&client, &policy, Vec::new())),
-        cloud: client,
-        slurm: slurm_worker::Handle::start(&policy, sender.clone()),
-        journal: Journal::open(dir)?,
-        memory: MemoryFile::load(dir)?,
-        spool: spool.clone(),
-        policy: policy.clone(),
-        batch: Default::default(),
-        actions: Vec::new(),
-        notes: Default::default(),
-        prologs: Default::default(),
-        boots: Default::default(),
-        money: Default::default(),
-        notifier: Default::default(),
-        slurm_names: Default::default(),
-        blocks: Default::default(),
-        withdrawals: Default::default(),
-        annotated: Default::default(),
-        consoles: Default::default(),
-        health: Default::default(),
-        warned: Default::default(),
-    };
-    service.recall();
-    service.aim_cloud_poll();
-    tokio::spawn(cloud::poll(service.cloud_poll.subscribe(), sender.clone()));
     tokio::spawn(control::listen(bind(&control_socket(dir), UnixListener::bind)?, sender.clone()));
     tokio::spawn(prologs::listen(bind(&spool.prolog_socket(), UnixListener::bind)?, sender.clone()));
-    tokio::spawn(forward_wakes(bind(&spool.wake_socket(), UnixDatagram::bind)?, sender));
+    tokio::spawn(forward_wakes(bind(&spool.wake_socket(), UnixDatagram::bind)?, sender.clone()));
+    let election = Election::new(policy.clone());
+    let duty = election.duty.clone();
+    tokio::spawn(election.run(sender.clone()));
+    drop(inside_front);
 
-    service.log("service", format!("started, with version {} of the policy", policy.digest));
-    service.act();
-    let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
-    service.run(inbox).await;
+    let result = Host { policy_path, policy, sender, inbox, early: Default::default() }.run(duty);
     let _ = sd_notify::notify(&[sd_notify::NotifyState::Stopping]);
-    service.log("service", "stopped; VMs and jobs carry on".into());
-    service.act();
-    Ok(())
+    front.shutdown_background();
+    result
+}
+
+/// When a backup controller is added, the memory moves to where both can see it.
+fn load_memory(state_dir: &Path, shared_dir: &Path) -> anyhow::Result<MemoryFile> {
+    let cure = || format!("cannot use {}; give it to Slurm's user", shared_dir.display());
+    fs::create_dir_all(shared_dir).with_context(cure)?;
+    let (own, shared) = (state_dir.join("memory.json"), shared_dir.join("memory.json"));
+    if own.exists() && !shared.exists() {
+        write_atomically(&shared, &fs::read_to_string(&own)?).with_context(cure)?;
+        fs::remove_file(own)?;
+    }
+    Ok(MemoryFile::load(shared_dir)?)
+}
+
+/// The policy file as it is now, unless it changes what only a restart can.
+pub(super) fn reread(path: &Path, old: &Policy) -> Result<Loaded, String> {
+    let mut loaded = Policy::load(path).map_err(|error| error.to_string())?;
+    if old.serving.shadow {
+        loaded.policy = loaded.policy.into_shadow();
+    }
+    let new = &loaded.policy;
+    let fixed = [
+        ("cluster", old.cluster != new.cluster),
+        ("state_dir", old.state_dir != new.state_dir),
+        ("shared_dir", old.serving.shared_dir != new.serving.shared_dir),
+        ("http", old.serving.http != new.serving.http),
+        ("cloud.project", old.cloud.project != new.cloud.project),
+        ("cloud.endpoint", old.cloud.endpoint != new.cloud.endpoint),
+    ];
+    match fixed.iter().find(|(_, changed)| *changed) {
+        Some((key, _)) => Err(format!(
+            "`{key}` cannot change while the service runs; change it back, or restart the service"
+        )),
+        None => Ok(loaded),
+    }
 }
 
 /// Returns the lock that keeps a second service out.
@@ -122,6 +132,43 @@ async fn forward_wakes(socket: UnixDatagram, sender: Sender) {
 }
 
 impl Service {
+    pub(super) fn start(host: &Host, term: &Term) -> anyhow::Result<Service> {
+        let (policy, sender, dir) = (&host.policy, &host.sender, &host.policy.state_dir);
+        let client = gce::Client::new(policy.clone())?;
+        let mut service = Service {
+            policy_path: host.policy_path.clone(),
+            engine: Engine::new(policy.clone()),
+            sender: sender.clone(),
+            cloud_poll: watch::Sender::new(cloud::Poll::new(&client, policy, Vec::new())),
+            cloud: client,
+            slurm: slurm_worker::Handle::start(policy, sender.clone()),
+            journal: Journal::open(dir)?,
+            memory: load_memory(dir, &term.shared_dir)?,
+            shared_dir: term.shared_dir.clone(),
+            spool: Spool::new(dir),
+            policy: policy.clone(),
+            batch: Default::default(),
+            actions: Vec::new(),
+            notes: Default::default(),
+            prologs: Default::default(),
+            boots: Default::default(),
+            money: Default::default(),
+            notifier: Default::default(),
+            slurm_names: Default::default(),
+            blocks: Default::default(),
+            withdrawals: Default::default(),
+            annotated: Default::default(),
+            consoles: Default::default(),
+            health: Default::default(),
+            warned: Default::default(),
+        };
+        service.recall();
+        service.aim_cloud_poll();
+        tokio::spawn(cloud::poll(service.cloud_poll.subscribe(), sender.clone()));
+        service.log("service", format!("started, with version {} of the policy", policy.digest));
+        Ok(service)
+    }
+
     /// Gives the engine back what an earlier run remembered.
     fn recall(&mut self) {
         let mut memory = Memory::default();
@@ -143,7 +190,7 @@ impl Service {
 
     /// A policy that is refused changes nothing.
     pub(super) fn reload(&mut self) -> Result<(), String> {
-        let loaded = Policy::load(&self.policy_path).map_err(|error| error.to_string());
+        let loaded = reread(&self.policy_path, &self.policy);
         let loaded = loaded.and_then(|loaded| self.objection_to(&loaded.policy).map_or(Ok(loaded), Err));
         self.health.policy_error = loaded.as_ref().err().cloned();
         let loaded = loaded.inspect_err(|error| {
@@ -165,17 +212,6 @@ impl Service {
 
     fn objection_to(&self, new: &Policy) -> Option<String> {
         let old = &self.policy;
-        let fixed = [
-            ("cluster", old.cluster != new.cluster),
-            ("state_dir", old.state_dir != new.state_dir),
-            ("cloud.project", old.cloud.project != new.cloud.project),
-            ("cloud.endpoint", old.cloud.endpoint != new.cloud.endpoint),
-        ];
-        if let Some((key, _)) = fixed.iter().find(|(_, changed)| *changed) {
-            return Some(format!(
-                "`{key}` cannot change while the service runs; change it back, or restart the service"
-            ));
-        }
         let fleet = self.engine.fleet();
         let in_use = |name: &str| {
             let mut nodes = fleet.pool(name).into_iter().flat_map(|pool| fleet.nodes_of(pool));

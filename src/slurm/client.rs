@@ -23,22 +23,25 @@ pub enum Error {
     Failed { program: String, message: String },
     #[error("cannot understand what {program} printed: {line:?}")]
     Output { program: &'static str, line: String },
+    #[error("shadow mode changes nothing in Slurm")]
+    Shadow,
 }
 
 #[derive(Clone, Debug)]
 pub struct Client {
     bin_dir: Option<PathBuf>,
     conf: Option<PathBuf>,
+    read_only: bool,
 }
 
 impl Client {
     pub fn new(policy: &Policy) -> Client {
         let conf = policy.slurm.conf.clone().or(Client::from_environment().conf);
-        Client { bin_dir: policy.slurm.bin_dir.clone(), conf }
+        Client { bin_dir: policy.slurm.bin_dir.clone(), conf, read_only: policy.serving.shadow }
     }
 
     pub fn from_environment() -> Client {
-        Client { bin_dir: None, conf: env::var_os("SLURM_CONF").map(PathBuf::from) }
+        Client { bin_dir: None, conf: env::var_os("SLURM_CONF").map(PathBuf::from), read_only: false }
     }
 
     pub(super) fn with_conf(&self, conf: &std::path::Path) -> Client {
@@ -51,6 +54,9 @@ impl Client {
 
     /// Standard output, if the command succeeds.
     pub(super) async fn run<S: AsRef<OsStr>>(&self, program: &str, args: &[S]) -> Result<String, Error> {
+        if self.read_only && !only_reads(program, args) {
+            return Err(Error::Shadow);
+        }
         let mut command = Command::new(self.bin_dir.clone().unwrap_or_default().join(program));
         // Variables such as SINFO_PARTITION would hide nodes, and a hidden node looks like a removed one.
         command
@@ -70,6 +76,12 @@ impl Client {
         let said = if output.stderr.is_empty() { &output.stdout } else { &output.stderr };
         Err(Error::Failed { program, message: one_line(&String::from_utf8_lossy(said), 300) })
     }
+}
+
+/// What is not listed here counts as a change.
+fn only_reads<S: AsRef<OsStr>>(program: &str, args: &[S]) -> bool {
+    let verb = args.iter().map(|arg| arg.as_ref().to_string_lossy()).find(|arg| !arg.starts_with('-'));
+    matches!((program, verb.as_deref()), ("sinfo" | "squeue", _) | ("scontrol", Some("show" | "ping")))
 }
 
 /// Text from elsewhere, made fit for a reason, a comment or a log line.

@@ -28,6 +28,8 @@ pub fn placeholder(pool: usize, index: u32) -> Ipv4Addr {
 #[derive(Debug, Default)]
 pub struct Site {
     settings: BTreeMap<String, String>,
+    /// The value of each `SlurmctldHost` line.
+    pub controllers: Vec<String>,
     pub includes_ours: bool,
 }
 
@@ -51,6 +53,8 @@ impl Site {
                 }
                 [setting] => {
                     let (key, value) = setting.split_once('=').unwrap_or_default();
+                    self.controllers
+                        .extend(key.eq_ignore_ascii_case("SlurmctldHost").then(|| value.to_owned()));
                     self.settings.insert(key.to_ascii_lowercase(), value.to_owned());
                 }
                 _ => {}

@@ -1,6 +1,7 @@
 //! What is kept in the state directory. Each format carries a version. Nothing here decides anything.
 
 pub mod journal;
+pub mod lease;
 pub mod memory;
 pub mod spool;
 

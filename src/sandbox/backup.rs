@@ -1,0 +1,63 @@
+//! The sandbox's controllers. With a backup, each has its own host name, address and state directory.
+
+use std::path::Path;
+use std::{fs, io};
+
+use tokio::process::Command;
+
+use super::files::write_script;
+use super::supervisor::logged;
+
+/// `on primary|backup COMMAND…`. Both machines have their state at the same path, as real ones would.
+const ON: &str = r#"exec unshare --uts --mount sh -ec '
+hostname "$0"
+[ "$0" = primary ] || mount --bind "$EBBTIDE_SANDBOX/$0-state" "$EBBTIDE_SANDBOX/state"
+exec "$@"' "$@""#;
+
+pub(super) struct Controller {
+    /// `None` for the sandbox's own.
+    pub host: Option<&'static str>,
+    pub address: &'static str,
+}
+
+pub(super) const ONLY: Controller = Controller { host: None, address: "127.0.0.1" };
+pub(super) const BOTH: [Controller; 2] = [
+    Controller { host: Some("primary"), address: "127.0.0.11" },
+    Controller { host: Some("backup"), address: "127.0.0.12" },
+];
+
+impl Controller {
+    pub fn is_backup(&self) -> bool {
+        self.host == Some("backup")
+    }
+
+    /// Its own name for one of the sandbox's files.
+    pub fn file(&self, name: &str) -> String {
+        if self.is_backup() { format!("backup-{name}") } else { name.to_owned() }
+    }
+
+    pub fn command(&self, dir: &Path, program: &Path, log: &str) -> io::Result<Command> {
+        let Some(host) = self.host else { return logged(program, &dir.join(log)) };
+        let mut command = logged(dir.join("on"), &dir.join(log))?;
+        command.arg(host).arg(program);
+        Ok(command)
+    }
+}
+
+/// Makes the backup's files, and returns the lines for slurm.conf.
+pub(super) fn prepare(dir: &Path) -> io::Result<String> {
+    fs::create_dir(dir.join("backup-state"))?;
+    write_script(&dir.join("on"), ON)?;
+    let (mut lines, mut hosts) = (String::new(), fs::read_to_string(dir.join("hosts"))?);
+    for Controller { host, address } in BOTH {
+        let host = host.unwrap_or_default();
+        lines += &format!("SlurmctldHost={host}({address})\n");
+        hosts += &format!("{address} {host}\n");
+    }
+    fs::write(dir.join("hosts"), hosts)?;
+    // A slurmctld kills the process that its pid file names, so each needs its own.
+    Ok(format!(
+        "{lines}SlurmctldTimeout=4\nCommunicationParameters=NoCtldInAddrAny\nSlurmctldPidFile={}/state/slurmctld.pid",
+        dir.display()
+    ))
+}
