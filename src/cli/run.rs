@@ -24,12 +24,19 @@ const SANDBOX_POLICY: &str = include_str!("../../policies/sandbox.toml");
 /// The log goes to standard error: text on a terminal, and otherwise one JSON object a line.
 #[derive(Args)]
 #[command(after_help = "Example:\n  ebbtide serve --policy /etc/ebbtide/ebbtide.toml")]
-pub struct Serve {}
+pub struct Serve {
+    /// Change nothing, and note what would have been done beside what happens; `ebbtide shadow` compares them
+    #[arg(long)]
+    shadow: bool,
+}
 
 impl Serve {
     pub fn run(self, flag: Option<&Path>) -> anyhow::Result<ExitCode> {
         let path = std::path::absolute(locate::find(flag))?;
-        let loaded = Policy::load(&path)?;
+        let mut loaded = Policy::load(&path)?;
+        if self.shadow {
+            loaded.policy = loaded.policy.into_shadow();
+        }
         let logger =
             tracing_subscriber::fmt().with_writer(io::stderr).with_target(false).log_internal_errors(false);
         if io::stderr().is_terminal() {

@@ -8,6 +8,7 @@ pub mod cost;
 pub mod html;
 pub mod latency;
 mod ledger;
+pub mod shadow;
 mod spread;
 mod usage;
 

@@ -43,6 +43,7 @@ impl Service {
     }
 
     fn perform(&mut self, action: Action) {
+        let Some(action) = self.withhold(action) else { return };
         match action {
             Action::Record(_) => {}
             Action::Slurm(command, nodes) => {
@@ -111,7 +112,7 @@ impl Service {
         let attempt = if let What::Attempt(step) = &record.what { Some(step) } else { None };
         let entry = Entry {
             at: Time::now(),
-            kind: record.what.kind().to_owned(),
+            kind: self.kind_of(&record.what),
             pool: Some(fleet.pool_name(record.pool).to_owned()),
             nodes: record.nodes.iter().map(|node| fleet.node_name(*node)).collect(),
             jobs: record.jobs.iter().map(|job| job.0).collect(),
@@ -155,7 +156,7 @@ impl Service {
             }
             _ => return,
         };
-        if !jobs.is_empty() {
+        if !jobs.is_empty() && !self.policy.serving.shadow {
             self.slurm.send(Work::Annotate(jobs, entry.reason.clone()));
         }
     }

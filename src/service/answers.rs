@@ -43,6 +43,9 @@ impl Service {
             .contains(&Some(call.uid));
         match call.request {
             Request::Staging => Err("reports are read before this is answered".into()),
+            ref request if self.policy.serving.shadow && !request.suits_a_shadow() => {
+                Err("only a shadow is running, and it changes nothing; start the service itself".into())
+            }
             Request::Money(request) => self.answer_money(request, trusted),
             Request::Status => json(&self.status()),
             Request::Events(query) => json(&self.journal.events(&query).map_err(|error| error.to_string())?),

@@ -48,6 +48,12 @@ pub enum Request {
     },
 }
 
+impl Request {
+    pub(super) fn suits_a_shadow(&self) -> bool {
+        matches!(self, Request::Status | Request::Events(_) | Request::Why { .. } | Request::Reload)
+    }
+}
+
 pub(super) struct Call {
     pub request: Request,
     pub uid: u32,

@@ -43,7 +43,8 @@ impl Service {
             Message::SlurmSettings(settings) => self.take_settings(&settings),
             Message::Requeued(jobs) => self.prologs.release(&jobs),
             Message::Inventory(inventory) => self.take_inventory(inventory),
-            Message::Listing(as_of, Ok(listing)) => {
+            Message::Listing(as_of, Ok(mut listing)) => {
+                self.watch_cloud(&mut listing.vms, &listing.unreachable);
                 self.set_health("Compute Engine", None);
                 let vms = self.facts(&listing.vms);
                 let unreachable: Vec<_> =
@@ -192,6 +193,7 @@ impl Service {
         if !self.health.has_inventory {
             return;
         }
+        self.watch_slurm(snapshot.as_of, &nodes);
         self.step(Event::Slurm(Reading {
             as_of: snapshot.as_of,
             nodes: &nodes,
@@ -229,7 +231,8 @@ impl Service {
         self.health.slurm_uid = uid;
     }
 
-    fn take_inventory(&mut self, inventory: gce::Inventory) {
+    fn take_inventory(&mut self, mut inventory: gce::Inventory) {
+        self.watch_cloud(&mut inventory.vms, &[]);
         let mut intents = self.journal.intents().unwrap_or_default();
         for found in inventory.queued {
             if intents.iter().all(|intent| intent.serial != found.serial) {

@@ -12,6 +12,7 @@ mod facts;
 pub mod money;
 mod notify;
 mod prologs;
+mod shadow;
 mod slurm_worker;
 mod startup;
 mod terms;
@@ -79,6 +80,7 @@ struct Service {
     shared_dir: PathBuf,
     notes: views::Notes,
     prologs: prologs::Prologs,
+    shadow: shadow::Shadow,
     boots: boots::Boots,
     money: money::Money,
     notifier: notify::Notifier,

@@ -151,6 +151,7 @@ impl Service {
             actions: Vec::new(),
             notes: Default::default(),
             prologs: Default::default(),
+            shadow: Default::default(),
             boots: Default::default(),
             money: Default::default(),
             notifier: Default::default(),

@@ -28,7 +28,8 @@ pub fn dom(page: impl AsRef<Path>) -> String {
         "--dump-dom",
     ]);
     command.args(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
-    let output = command.arg(format!("--user-data-dir={}", profile.path().display())).arg(&url).output().unwrap();
+    let output =
+        command.arg(format!("--user-data-dir={}", profile.path().display())).arg(&url).output().unwrap();
     let dom = String::from_utf8_lossy(&output.stdout).into_owned();
     assert!(
         output.status.success() && dom.contains("</main>"),

@@ -1,13 +1,22 @@
 //! Commands about the fleet as a whole.
 
+mod nodes;
+mod shadow;
+
 use std::path::Path;
 use std::process::ExitCode;
 
 #[derive(clap::Subcommand)]
-pub(super) enum Command {}
+pub(super) enum Command {
+    Nodes(nodes::Nodes),
+    Shadow(shadow::Shadow),
+}
 
 impl Command {
-    pub fn run(self, _policy: Option<&Path>) -> anyhow::Result<ExitCode> {
-        match self {}
+    pub fn run(self, policy: Option<&Path>) -> anyhow::Result<ExitCode> {
+        match self {
+            Command::Nodes(command) => command.run(policy),
+            Command::Shadow(command) => command.run(policy),
+        }
     }
 }

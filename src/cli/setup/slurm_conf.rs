@@ -121,6 +121,7 @@ impl SlurmConf {
             (outcome.restart_needed, outcome.reconfigured) =
                 (restart.is_some(), restart.is_none() && !self.dry_run);
             outcome.notes.extend(restart);
+            outcome.notes.extend(backup_note(plan.site));
             if outcome.reconfigured {
                 target
                     .slurm
@@ -190,6 +191,17 @@ fn generate(plan: &Plan<'_>, target: &Target<'_>) -> Outcome {
     }
     files.extend(plan.topology.then(|| (TOPOLOGY_FILE, topology_file(plan, &target.census))));
     Outcome { files, notes, ..Outcome::default() }
+}
+
+fn backup_note(site: &Site) -> Option<String> {
+    let controllers = crate::slurm::Controllers::of(site);
+    let names: Vec<&str> = (0..controllers.count()).map(|position| controllers.name(position)).collect();
+    (names.len() > 1).then(|| {
+        format!(
+            "The policy and these files must be the same on {}. Where slurmctld needs a restart, restart each one.",
+            names.join(" and on ")
+        )
+    })
 }
 
 /// What the admin must do, if reconfiguring Slurm is not enough.

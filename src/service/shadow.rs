@@ -1,0 +1,168 @@
+//! Shadow mode: the engine decides as ever, nothing is carried out, and what another manager does is noted.
+//!
+//! A create or a delete is answered when the other manager has done the same, which keeps the engine
+//! in step with the real cluster. The clients refuse every change besides, whatever is done here.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::election::{Duty, Term};
+use super::{Message, Service};
+use crate::cloud::{Failure, FailureClass, VmStatus};
+use crate::engine::{Action, Event, NodeId, NodeView, Note, Outcome, Power, Serial, VmTarget, What};
+use crate::gce;
+use crate::report::shadow::Deed;
+use crate::store::journal::Entry;
+use crate::time::Time;
+
+#[derive(Default)]
+pub(super) struct Shadow {
+    /// The engine's requests that the other manager has yet to match.
+    creates: BTreeMap<Serial, Vec<NodeId>>,
+    deletes: Vec<VmTarget>,
+    /// By id, with its node and when it was first listed. `None` until the first listing.
+    vms: Option<HashMap<u64, (NodeId, gce::Vm, Time)>>,
+    views: HashMap<NodeId, NodeView>,
+    read_at: Option<Time>,
+}
+
+fn deed_of(what: &What) -> Option<Deed> {
+    Some(match what {
+        What::Attempt(step) if step.outcome == Outcome::Pending && step.serial.is_some() => Deed::Create,
+        What::Delete(_) => Deed::Delete,
+        What::PowerDown(_) => Deed::PowerDown,
+        What::Note(Note::Started, _) => Deed::PowerUp,
+        What::Note(Note::Failed, _) => Deed::Fail,
+        What::Note(Note::Drained | Note::DrainRestored, _) => Deed::Drain,
+        What::Note(Note::Resumed, _) => Deed::Resume,
+        What::Note(Note::Reset, _) => Deed::Reset,
+        _ => return None,
+    })
+}
+
+fn deeds_between(old: NodeView, new: NodeView) -> impl Iterator<Item = (Deed, &'static str)> {
+    let up = |view: NodeView| matches!(view.power, Power::PoweringUp | Power::On);
+    let closed = |view: NodeView| view.down || view.drain;
+    let deeds = [
+        (!old.down && new.down, Deed::Fail, "Slurm shows it down"),
+        (!old.drain && new.drain, Deed::Drain, "Slurm shows it drained"),
+        (closed(old) && !closed(new), Deed::Resume, "Slurm shows it back in service"),
+        (!up(old) && up(new), Deed::PowerUp, "Slurm started it"),
+        (up(old) && !up(new), Deed::PowerDown, "Slurm suspended it"),
+    ];
+    deeds.into_iter().filter_map(|(happened, deed, text)| happened.then_some((deed, text)))
+}
+
+impl Service {
+    /// A record's kind, which in shadow mode says that it was not done.
+    pub(super) fn kind_of(&self, what: &What) -> String {
+        deed_of(what)
+            .filter(|_| self.policy.serving.shadow)
+            .map_or_else(|| what.kind().to_owned(), Deed::would)
+    }
+
+    /// Gives the action back if it is to be carried out.
+    pub(super) fn withhold(&mut self, action: Action) -> Option<Action> {
+        match action {
+            _ if !self.policy.serving.shadow => return Some(action),
+            Action::ReadSlurm { .. } | Action::Inspect(_) | Action::ReadConsole(_) => return Some(action),
+            Action::Create(crate::engine::Create { attempt, .. }) | Action::Follow(attempt) => {
+                self.shadow.creates.insert(attempt.serial, attempt.nodes);
+            }
+            Action::Withdraw(serial) => self.answer_create(serial),
+            Action::Delete(targets) => self.shadow.deletes.extend(targets),
+            Action::Sweep { .. } => drop(self.sender.send(Message::Swept(true))),
+            _ => {}
+        }
+        None
+    }
+
+    /// Comes before the engine gets the reading.
+    pub(super) fn watch_slurm(&mut self, as_of: Time, nodes: &[(NodeId, NodeView)]) {
+        if !self.policy.serving.shadow {
+            return;
+        }
+        self.shadow.read_at = Some(as_of);
+        let mut seen: BTreeMap<_, Vec<NodeId>> = BTreeMap::new();
+        for &(node, view) in nodes {
+            let Some(old) = self.shadow.views.insert(node, view) else { continue };
+            deeds_between(old, view)
+                .for_each(|(deed, text)| seen.entry((deed, text)).or_default().push(node));
+            // The engine takes a VM for doomed that is in use again, so it must start from the facts.
+            let revived = view.power == Power::On && old.power != Power::On;
+            if revived && self.shadow.deletes.iter().any(|target| target.node == node) {
+                let term = Term { shared_dir: self.shared_dir.clone(), controller: None, predecessor: None };
+                let _ = self.sender.send(Message::Duty(Duty::Act(term)));
+            }
+        }
+        for ((deed, text), nodes) in seen {
+            self.note_seen(deed, text.to_owned(), &nodes);
+            if deed == Deed::PowerDown {
+                // Slurm called the other manager's hook, and would have called ours.
+                self.step(Event::Suspend { at: as_of, nodes: &nodes });
+            }
+        }
+    }
+
+    /// Comes before the engine gets the listing, and keeps back VMs that would forestall its own decision.
+    pub(super) fn watch_cloud(&mut self, listed: &mut Vec<gce::Vm>, unreachable: &[String]) {
+        if !self.policy.serving.shadow {
+            return;
+        }
+        let first = self.shadow.vms.is_none();
+        let (mut old, mut vms) = (self.shadow.vms.take().unwrap_or_default(), HashMap::new());
+        let mut seen: BTreeMap<_, Vec<NodeId>> = BTreeMap::new();
+        listed.retain(|vm| {
+            let Some(node) = self.engine.node_named(&vm.name) else { return true };
+            let since = old.remove(&vm.id).map(|(_, _, since)| since).unwrap_or_else(|| {
+                let text = crate::report::shadow::source(vm.capacity, &vm.zone);
+                seen.entry((Deed::Create, text)).or_default().push(node);
+                if first { Time::LONG_AGO } else { Time::now() }
+            });
+            vms.insert(vm.id, (node, vm.clone(), since));
+            first || self.shadow.read_at.is_some_and(|at| at > since)
+        });
+        for (id, (node, vm, since)) in old {
+            if unreachable.contains(&vm.zone) {
+                vms.insert(id, (node, vm, since));
+            } else {
+                seen.entry((Deed::Delete, "the VM is gone".to_owned())).or_default().push(node);
+            }
+        }
+        for target in self.shadow.deletes.extract_if(.., |target| !vms.contains_key(&target.id)) {
+            let _ = self.sender.send(Message::Deleted(target, None));
+        }
+        let statuses: HashMap<NodeId, VmStatus> =
+            vms.values().map(|(node, vm, _)| (*node, vm.status)).collect();
+        self.shadow.vms = Some(vms);
+        for ((deed, text), nodes) in seen.into_iter().filter(|_| !first) {
+            self.note_seen(deed, text, &nodes);
+        }
+        let settled = |node: &NodeId| {
+            statuses.get(node) == Some(&VmStatus::Running)
+                || self.shadow.views.get(node).is_some_and(|view| view.power != Power::PoweringUp)
+        };
+        let ended = self.shadow.creates.iter().filter(|(_, nodes)| nodes.iter().all(settled));
+        for serial in ended.map(|(serial, _)| *serial).collect::<Vec<_>>() {
+            self.answer_create(serial);
+        }
+    }
+
+    fn answer_create(&mut self, serial: Serial) {
+        let Some(mut nodes) = self.shadow.creates.remove(&serial) else { return };
+        nodes.sort_unstable();
+        let known = self.shadow.vms.iter().flat_map(HashMap::values);
+        let vms: Vec<gce::Vm> = known
+            .filter(|(node, ..)| nodes.binary_search(node).is_ok())
+            .map(|(_, vm, _)| vm.clone())
+            .collect();
+        let failure = (vms.len() < nodes.len())
+            .then(|| Failure::new(FailureClass::Cancelled, "the other manager made no VM"));
+        let _ = self.sender.send(Message::Created(serial, gce::Outcome { vms, failure, taken: Vec::new() }));
+    }
+
+    fn note_seen(&mut self, deed: Deed, reason: String, nodes: &[NodeId]) {
+        let nodes = nodes.iter().map(|node| self.engine.fleet().node_name(*node)).collect();
+        let (at, kind) = (Time::now(), deed.seen());
+        self.enter(Entry { at, kind, pool: None, nodes, jobs: Vec::new(), reason, attempt: None });
+    }
+}
