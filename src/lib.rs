@@ -10,6 +10,8 @@ pub mod engine;
 pub mod gce;
 pub mod hooks;
 pub mod machines;
+mod net;
+mod notify;
 pub mod policy;
 pub mod report;
 mod retry;

@@ -23,9 +23,7 @@ pub struct Http {
 
 impl Http {
     pub fn new() -> Result<Http> {
-        // An error means that the process has a provider already.
-        #[expect(deprecated, reason = "ring lacks post-quantum key exchange, which the API does not require")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
+        crate::net::install_crypto();
         let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build();

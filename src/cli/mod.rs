@@ -7,6 +7,7 @@ mod events;
 mod fleet;
 mod measure;
 mod money;
+mod notify;
 mod operate;
 mod output;
 mod planning;
@@ -56,6 +57,7 @@ enum Command {
     Calibrate(measure::Calibrate),
     Reload(operate::Reload),
     Breaker(operate::Breaker),
+    Notify(notify::Notify),
     Agent(agent::Agent),
     Stage(stage::Stage),
     #[command(flatten)]
@@ -81,6 +83,7 @@ pub fn main() -> ExitCode {
         Command::Calibrate(command) => command.run(policy),
         Command::Reload(command) => command.run(policy),
         Command::Breaker(command) => command.run(policy),
+        Command::Notify(command) => command.run(policy),
         Command::Agent(command) => command.run(),
         Command::Stage(command) => command.run(policy),
         Command::Planning(command) => command.run(policy),

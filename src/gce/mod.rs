@@ -175,9 +175,7 @@ impl Client {
     }
 
     pub fn with_options(policy: Arc<Policy>, options: Options) -> anyhow::Result<Client> {
-        // An error means that the process has a provider already.
-        #[expect(deprecated, reason = "ring lacks post-quantum key exchange, which the API does not require")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
+        crate::net::install_crypto();
         let connections = api::Connections::new(&policy.cloud.endpoint)
             .context("cannot set up HTTPS; install the ca-certificates package")?;
         let shared = Shared {

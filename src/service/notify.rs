@@ -1,12 +1,38 @@
 //! Tells people of events, without ever holding up the engine.
 
+use crate::notify::{Notice, Worker};
 use crate::policy::Policy;
+use crate::policy::notify::{KINDS, Notify};
 use crate::store::journal::Entry;
 
 #[derive(Default)]
-pub(super) struct Notifier {}
+pub(super) struct Notifier {
+    /// Started when the policy first names a destination.
+    worker: Option<Worker>,
+    /// As the worker knows them.
+    settings: Notify,
+}
 
 impl Notifier {
     /// Called with every turn's new entries.
-    pub fn consider(&mut self, _policy: &Policy, _entries: &[Entry]) {}
+    pub fn consider(&mut self, policy: &Policy, entries: &[Entry]) {
+        let changed = self.settings != policy.notify;
+        if !changed && self.settings.destinations.is_empty() {
+            return;
+        }
+        let notice = |entry: &Entry| Notice {
+            at: entry.at,
+            pool: entry.pool.clone(),
+            nodes: entry.nodes.clone(),
+            jobs: entry.jobs.clone(),
+            ..Notice::new(&policy.cluster, &entry.kind, &entry.reason)
+        };
+        let is_told = |entry: &&Entry| KINDS.iter().any(|(kind, _)| *kind == entry.kind);
+        let notices: Vec<Notice> = entries.iter().filter(is_told).map(notice).collect();
+        if changed || !notices.is_empty() {
+            self.settings = policy.notify.clone();
+            let start = || Worker::start(policy.state_dir.join("notifications.json"));
+            self.worker.get_or_insert_with(start).send(self.settings.destinations.clone(), notices);
+        }
+    }
 }

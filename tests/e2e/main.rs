@@ -14,6 +14,7 @@ mod jobs;
 mod maintenance;
 mod money;
 mod nodes;
+mod notify;
 mod planning;
 mod rollout;
 mod running;
