@@ -125,8 +125,9 @@ impl Front {
             _ => self.act(|inner, now| inner.answer(now, request, body)),
         };
         if let Some(id) = operations::awaited(request).filter(|_| reply.is_ok()) {
-            let done =
-                |inner: &Inner| inner.cloud.world.operation(id).is_none_or(|each| each.ended.is_some());
+            let done = |Inner { cloud: Cloud { world, .. }, .. }: &Inner| {
+                world.faults().early_waits || world.operation(id).is_none_or(|each| each.ended.is_some())
+            };
             self.until(LONGEST_WAIT, done).await;
             reply = self.act(|inner, now| routes::answer(&mut inner.cloud, now, request, body));
         }

@@ -70,6 +70,9 @@ impl Call<'_> {
             let position = token.strip_prefix("after-").and_then(|number| number.parse::<u64>().ok());
             position.ok_or_else(|| Problem::invalid("pageToken", token, "The page token is invalid."))
         });
+        if after.is_none() && self.world.faults().empty_pages {
+            return Ok(Page { items: Vec::new(), next: Some("after-0".into()) });
+        }
         let after = after.transpose()?.unwrap_or(0);
         let mut rows: Vec<_> = rows.filter(|row| position(row.id) > after).collect();
         rows.sort_by_key(|row| position(row.id));

@@ -9,6 +9,10 @@ use super::vm_view::{block_id, sub_block_id};
 use super::wire::{Object, PROJECT_NUMBER, Wanted, timestamp};
 use crate::world::{Cell, Kind, Refusal, Reservation, Scope, Zone};
 
+fn mode(reservation: &Reservation) -> &'static str {
+    if reservation.calendar { "CALENDAR" } else { "DEFAULT" }
+}
+
 impl Call<'_> {
     fn in_project(&self) -> impl Iterator<Item = &Reservation> {
         let owned =
@@ -67,6 +71,7 @@ impl Call<'_> {
         self.shared_fields("reservation", reservation, wanted)
             .put("selfLink", || url(&self.reservation_path(reservation)))
             .put("status", || if ready { "READY" } else { "CREATING" })
+            .put("reservationMode", || self.beta.then_some(mode(reservation)))
             .put("deleteAtTime", || reservation.ends.map(timestamp))
             .put("resourcePolicies", || policy.map(|link| json!({"policy": link})))
             .put("specificReservation", || {
@@ -100,7 +105,7 @@ impl Call<'_> {
             .shared_fields("futureReservation", reservation, None)
             .put("selfLink", || url(self.path))
             .put("reservationName", || name)
-            .put("reservationMode", || if reservation.calendar { "CALENDAR" } else { "DEFAULT" })
+            .put("reservationMode", || mode(reservation))
             .put("timeWindow", || window.done())
             .put(
                 "specificSkuProperties",

@@ -16,8 +16,14 @@ pub fn answer(cloud: &mut Cloud, now: Time, request: &Parts, raw_body: &[u8]) ->
     let full = request.uri.path();
     let (beta, path) = match (full.strip_prefix("/compute/v1/"), full.strip_prefix("/compute/beta/")) {
         (Some(path), _) => (false, path),
-        // Beta is served for placement policies, and for the operations that they return.
-        (_, Some(path)) if path.contains("/resourcePolicies") || path.contains("/operations") => (true, path),
+        // Beta is served for placement policies, the operations that they return, and reservations.
+        (_, Some(path))
+            if ["/resourcePolicies", "/operations", "/reservations"]
+                .iter()
+                .any(|part| path.contains(part)) =>
+        {
+            (true, path)
+        }
         _ => return Err(unserved(request)),
     };
     let parts: Vec<_> = path.split('/').collect();

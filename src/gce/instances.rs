@@ -15,7 +15,7 @@ use crate::time::Time;
 const CONSOLE_BYTES: usize = 64 << 10;
 
 const FIELDS: &str = "name,id,status,machineType,creationTimestamp,lastStartTimestamp,labels,\
-    networkInterfaces/networkIP,scheduling/provisioningModel,reservationAffinity/values,\
+    networkInterfaces/networkIP,scheduling(provisioningModel,onHostMaintenance),reservationAffinity/values,\
     resourceStatus(physicalHost,physicalHostTopology,scheduling,reservationConsumptionInfo,upcomingMaintenance)";
 
 #[derive(Default, Deserialize)]
@@ -61,6 +61,7 @@ struct Interface {
 #[serde(default, rename_all = "camelCase")]
 struct Scheduling {
     provisioning_model: String,
+    on_host_maintenance: String,
     #[serde(deserialize_with = "timestamp")]
     termination_timestamp: Option<Time>,
 }
@@ -132,16 +133,19 @@ impl Instance {
             _ if reservation.is_some() => Capacity::Reservation,
             _ => Capacity::OnDemand,
         };
-        let maintenance = self.resource_status.upcoming_maintenance.as_ref().and_then(|notice| {
-            let window = maintenance::read(notice, Time::now());
-            if window.is_none() && notice.as_object().is_some_and(|fields| !fields.is_empty()) {
-                static WARNED: std::sync::Once = std::sync::Once::new();
-                WARNED.call_once(
-                    || tracing::warn!(vm = self.name, %notice, "cannot read a notice of maintenance"),
-                );
-            }
-            window
-        });
+        // A VM that migrates does not notice its maintenance.
+        let migrates = self.scheduling.on_host_maintenance == "MIGRATE";
+        let maintenance =
+            self.resource_status.upcoming_maintenance.as_ref().filter(|_| !migrates).and_then(|notice| {
+                let window = maintenance::read(notice, Time::now());
+                if window.is_none() && notice.as_object().is_some_and(|fields| !fields.is_empty()) {
+                    static WARNED: std::sync::Once = std::sync::Once::new();
+                    WARNED.call_once(
+                        || tracing::warn!(vm = self.name, %notice, "cannot read a notice of maintenance"),
+                    );
+                }
+                window
+            });
         Some(Vm {
             zone: zone.to_owned(),
             id: self.id.0,
@@ -150,6 +154,7 @@ impl Instance {
                 "PROVISIONING" | "STAGING" => VmStatus::Starting,
                 "PENDING_STOP" | "STOPPING" | "STOPPED" | "TERMINATED" | "SUSPENDING" | "SUSPENDED"
                 | "DEPROVISIONING" => VmStatus::Stopped,
+                "REPAIRING" if maintenance.is_some_and(|window| window.ongoing) => VmStatus::Stopped,
                 _ => VmStatus::Running,
             },
             address: self.network_interfaces.first().and_then(|first| first.network_ip.parse().ok()),

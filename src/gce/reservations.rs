@@ -220,7 +220,12 @@ impl Client {
         // The mode matters only to one that ends and is not dense, and only the beta API has it.
         let calendar = ends_at.is_some() && !dense && {
             let call = Call::get(path.clone()).beta(true).with("fields", "reservationMode").urgent();
-            self.fetch::<Reservation>(&call).await?.is_some_and(|beta| beta.reservation_mode == "CALENDAR")
+            match self.send::<Reservation>(&call).await {
+                Ok(beta) => beta.reservation_mode == "CALENDAR",
+                Err(error) if error.is_transient() => return Err(error),
+                // A project may be shut out of the beta API, and its reservation is usable all the same.
+                Err(_) => false,
+            }
         };
         let narrow = |count: Long| u32::try_from(count.0).unwrap_or(u32::MAX);
         let total = narrow(specific.assured_count.unwrap_or(specific.count));

@@ -88,7 +88,12 @@ impl<P: Clone + Default> World<P> {
             let id = world.add_vm(now, order, name);
             let operation = Operation::new(now, scope, Verb::Insert, Some((Kind::Vm, name)));
             let operation = world.operations.add(Operation { target_id: Some(id.0), ..operation });
-            world.vms[id].waiting_insert = Some(operation);
+            if world.faults.early_inserts {
+                let ends = world.shortly(now);
+                world.timers.set(ends, Timer::Finish(operation));
+            } else {
+                world.vms[id].waiting_insert = Some(operation);
+            }
             world.announce(now, id);
             world.enqueue(now, Waiter::Vm(id));
             world.timers.set(now + wait, Timer::WaitExpired(id));

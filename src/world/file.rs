@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Deserializer, de};
 
-use super::{Metric, TimedEvent, TimingFile};
+use super::{Metric, Recurring, TimedEvent, TimingFile};
 use crate::machines::Capacity;
 use crate::time::Span;
 
@@ -25,6 +25,7 @@ pub struct CloudFile {
     pub reservation: Vec<ReservationEntry>,
     pub template: Vec<TemplateEntry>,
     pub event: Vec<TimedEvent>,
+    pub maintenance: Option<Recurring>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -214,6 +215,12 @@ pub struct Faults {
     pub grant_races_cancel: Fraction,
     /// Notices of maintenance give only `startTimeWindow`, as they once did. Emulator only.
     pub older_maintenance_shape: bool,
+    /// Every listing begins with a page that holds only a token. Emulator only.
+    pub empty_pages: bool,
+    /// An operation's `wait` answers at once, finished or not. Emulator only.
+    pub early_waits: bool,
+    /// The insert of a flex-start VM ends when the VM is queued, not when it runs.
+    pub early_inserts: bool,
 }
 
 impl Default for Faults {
@@ -234,6 +241,9 @@ impl Default for Faults {
             busy_deletes: never,
             grant_races_cancel: never,
             older_maintenance_shape: false,
+            empty_pages: false,
+            early_waits: false,
+            early_inserts: false,
         }
     }
 }

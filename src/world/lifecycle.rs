@@ -216,8 +216,8 @@ impl<P: Clone + Default> World<P> {
         let vm = &mut self.vms[id];
         (vm.status, vm.stopped, vm.leaving) = (Status::Stopping, Some(now), Some((gone, cause)));
         vm.maintenance = None;
+        self.queue.leave(Waiter::Vm(id));
         if let Some(insert) = vm.waiting_insert.take() {
-            self.queue.leave(Waiter::Vm(id));
             self.fail(now, insert, Refusal::Cancelled);
         }
         gone

@@ -1,5 +1,7 @@
 //! Host maintenance. A VM that cannot migrate is off for the whole window and keeps its capacity.
 
+use serde::{Deserialize, Deserializer, de};
+
 use super::random::Purpose;
 use super::refusal::require;
 use super::timers::Timer;
@@ -7,7 +9,7 @@ use super::{
     Cause, Happened, Kind, Name, OperationId, Provisioning, Refusal, RequestId, Scope, Status, Verb, VmId,
     World, Zone,
 };
-use crate::time::Time;
+use crate::time::{Span, Time};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Maintenance {
@@ -17,7 +19,45 @@ pub struct Maintenance {
     pub ongoing: bool,
 }
 
+/// The cloud file's `[maintenance]`: a window for the whole fleet at each multiple of `every`.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(remote = "Self", deny_unknown_fields)]
+pub struct Recurring {
+    pub every: Span,
+    pub notice: Span,
+    pub lasts: Span,
+    #[serde(default = "super::file::yes")]
+    pub can_reschedule: bool,
+}
+
+impl<'de> Deserialize<'de> for Recurring {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let read = Recurring::deserialize(deserializer)?;
+        if read.every < Span::from_secs(1) || read.notice + read.lasts >= read.every {
+            return Err(de::Error::custom(
+                "`every` must be 1s or more, and longer than `notice` plus `lasts`",
+            ));
+        }
+        Ok(read)
+    }
+}
+
 impl<P: Clone + Default> World<P> {
+    /// A VM that has a window already keeps it.
+    pub(super) fn recur(&mut self, now: Time) {
+        let Some(Recurring { every, notice, lasts, can_reschedule }) = self.recurring else { return };
+        let window =
+            Maintenance { starts: now + notice, ends: now + notice + lasts, can_reschedule, ongoing: false };
+        let mut due = self.vms();
+        due.retain(|vm| {
+            vm.status == Status::Running && vm.spec.stops_for_maintenance && vm.maintenance.is_none()
+        });
+        for id in due.iter().map(|vm| vm.id).collect::<Vec<_>>() {
+            self.set_maintenance(now, id, Some(window));
+        }
+        self.timers.set(now + every, Timer::Recur);
+    }
+
     /// Starts the announced window now.
     pub fn perform_maintenance(
         &mut self,

@@ -40,7 +40,7 @@ pub use file::{
     StockEntry, TemplateEntry,
 };
 pub use groups::{Group, RequestState, ResizeRequest};
-pub use maintenance::Maintenance;
+pub use maintenance::{Maintenance, Recurring};
 pub use names::{MachineType, Name, Zone};
 pub use operations::{BulkStatus, Operation, OperationId, RequestId, Scope, Verb};
 pub use quota::{Metric, Quota};
@@ -75,6 +75,7 @@ pub struct World<P = ()> {
     /// By region and name.
     policies: BTreeMap<(Name, Name), Policy<P>>,
     broken_images: Vec<Name>,
+    recurring: Option<Recurring>,
     outage_ends: Time,
     last_id: u64,
 }
@@ -101,6 +102,7 @@ impl<P: Clone + Default> World<P> {
             templates: BTreeMap::new(),
             policies: BTreeMap::new(),
             broken_images: Vec::new(),
+            recurring: cloud.maintenance,
             outage_ends: start,
             last_id: 0,
         };
@@ -110,6 +112,9 @@ impl<P: Clone + Default> World<P> {
         cloud.template.iter().for_each(|entry| world.set_broken(&entry.name, entry.never_boots));
         for (index, timed) in cloud.event.iter().enumerate() {
             world.timers.set(start + timed.at, Timer::Event(index));
+        }
+        if let Some(recurring) = cloud.maintenance {
+            world.timers.set(start + (recurring.every - recurring.notice), Timer::Recur);
         }
         world
     }

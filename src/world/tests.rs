@@ -334,3 +334,17 @@ fn a_file_may_have_a_byte_order_mark_and_crlf_but_not_any_size() {
     std::fs::write(&file, "#".repeat(5 << 20)).unwrap();
     assert!(matches!(CloudFile::load(&file), Err(CloudFileError::TooLarge { .. })));
 }
+
+#[test]
+fn recurring_maintenance_stops_the_vms_that_ran_at_its_notice() {
+    let mut rig =
+        Rig::new("maintenance = { every = '1000s', notice = '300s', lasts = '100s' }", Timing::sandbox());
+    let order = rig.order(Capacity::OnDemand);
+    rig.bulk(&order, 0..1).unwrap();
+    rig.run_to(701);
+    rig.bulk(&order, 1..2).unwrap();
+    rig.run_to(2001);
+    let stopped_at: Vec<i64> = rig.bills().iter().map(|bill| bill.1).collect();
+    assert_eq!(stopped_at, [1000, 2000, 2000]);
+    assert!(CloudFile::parse("maintenance = { every = '1d', notice = '7d', lasts = '4h' }", "test").is_err());
+}

@@ -22,6 +22,8 @@ pub(super) enum Timer {
     Died(VmId),
     Gone(VmId),
     Maintenance(VmId),
+    /// The next notice of the recurring maintenance.
+    Recur,
     Ripe(Waiter),
     WaitExpired(VmId),
     Cancel(Waiter, OperationId),
@@ -92,6 +94,7 @@ impl<P: Clone + Default> World<P> {
             Timer::WaitExpired(id) => status(id) == Some(Status::Pending),
             Timer::Ripe(waiter) => self.queue.is_unripe(waiter),
             Timer::Event(_)
+            | Timer::Recur
             | Timer::Finish(_)
             | Timer::Provisioned(..)
             | Timer::Gone(_)
@@ -121,6 +124,7 @@ impl<P: Clone + Default> World<P> {
             Timer::Died(id) => self.die(now, id, Death::Stop),
             Timer::Gone(id) => self.remove(now, id),
             Timer::Maintenance(id) => self.step_maintenance(now, id),
+            Timer::Recur => self.recur(now),
             Timer::Ripe(waiter) => self.ripen(now, waiter),
             Timer::WaitExpired(id) => self.expire_wait(now, id),
             Timer::Cancel(waiter, operation) => self.finish_cancel(now, waiter, operation),

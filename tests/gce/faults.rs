@@ -173,3 +173,23 @@ async fn a_create_goes_ahead_of_deletes_that_wait_for_the_rate_limit() {
     rig.made(rig.request(2, 300..301)).await;
     assert!(rig.exchanges("DELETE", "instances").await.len() < 100);
 }
+
+#[tokio::test]
+async fn empty_pages_and_operations_that_end_or_answer_early_change_no_outcome() {
+    let pool = format!("{H4D}capacity = [{{ kind = 'on-demand' }}, {{ kind = 'flex-start' }}]");
+    let rig =
+        Rig::start(&pool, "faults = { empty_pages = true, early_waits = true, early_inserts = true }").await;
+    let mut vms = rig.made(rig.request_on(0, 1, 0..10)).await;
+    let (kept, withdrawn) =
+        (rig.begin(rig.request_on(1, 2, 10..11)), rig.begin(rig.request_on(1, 3, 11..12)));
+    rig.until_live("vms", 12).await;
+    assert_eq!(rig.client.inventory().await.unwrap().queued.len(), 2);
+    withdrawn.withdraw.send(true).unwrap();
+    assert_failed(&withdrawn.outcome().await, 0, ebbtide::cloud::FailureClass::Cancelled, "withdrawn");
+    rig.event(json!({"kind": "grant"})).await;
+    vms.extend(granted(kept.outcome().await));
+    assert_eq!(rig.client.list().await.unwrap().vms.len(), 11);
+    rig.delete_all(&vms).await;
+    assert_eq!(rig.live("vms").await, 0);
+    rig.validate().await;
+}

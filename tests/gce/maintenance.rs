@@ -38,13 +38,23 @@ async fn a_window_is_followed_as_it_moves_and_can_be_started_early_if_google_all
 
     let last = announce(&rig, "7d", true).await;
     rig.client.perform_maintenance(ZONE, NODE).await.unwrap();
-    let begun = listed(&rig).await.maintenance.unwrap();
+    let Vm { maintenance: Some(begun), status: VmStatus::Stopped, .. } = listed(&rig).await else {
+        panic!("it is not off for maintenance")
+    };
     assert!(begun.ongoing && begun.ends < last.starts, "{begun:?}");
     rig.validate().await;
 
     rig.event(json!({"kind": "faults", "older_maintenance_shape": true})).await;
     let older = listed(&rig).await.maintenance.unwrap();
     assert_eq!((older.starts, older.ends), (begun.starts, begun.starts + Span::from_hours(4)));
+}
+
+#[tokio::test]
+async fn a_vm_that_migrates_has_no_maintenance() {
+    let rig = Rig::start(CPU, "").await;
+    rig.made(rig.request(1, 0..1)).await;
+    rig.event(json!({"kind": "maintenance", "vm": NODE, "starts_in": "1h", "lasts": "1h"})).await;
+    assert_eq!(listed(&rig).await.maintenance, None);
 }
 
 #[tokio::test]

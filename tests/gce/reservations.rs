@@ -127,9 +127,12 @@ async fn a_reservation_that_is_deleted_at_its_end_is_inactive_and_not_missing() 
 }
 
 #[tokio::test]
-#[ignore = "the emulator does not serve reservations in the beta API, which alone has reservationMode"]
 async fn a_calendar_reservation_that_is_not_dense_binds_its_vms() {
     let rig = start("name = 'r'", "calendar = true\nends = '2h'").await;
+    rig.event(json!({"kind": "fail", "status": 403, "path": "/beta/"})).await;
+    assert!(matches!(state(&rig).await, Ready { free: 4, .. }));
+    // This reading has the mode.
+    state(&rig).await;
     rig.made(rig.request(1, 0..1)).await;
     assert_eq!(sent(&rig).await["scheduling"]["provisioningModel"], "RESERVATION_BOUND");
 }
