@@ -41,15 +41,7 @@ impl Why {
         if self.json {
             return output::json(&answer);
         }
-        let attempts = answer.why.attempts.iter().map(|attempt| (attempt.at, attempt.detail.clone()));
-        let events = answer
-            .why
-            .events
-            .iter()
-            .map(|event| (event.at, format!("{}: {}", event.kind.replace('_', " "), event.reason)));
-        let mut story: Vec<(Time, String)> = attempts.chain(events).collect();
-        story.sort_by_key(|(at, _)| *at);
-        story.dedup_by(|a, b| a.1 == b.1 && a.1.starts_with("renewed"));
+        let story = answer.why.story();
         let mut lines = vec![answer.summary];
         lines.extend(story.iter().map(|(at, text)| format!("  {}  {text}", output::moment(*at))));
         let when = answer.why.next_at.map(|at| format!(", at {}", output::future(at))).unwrap_or_default();

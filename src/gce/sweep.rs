@@ -91,46 +91,65 @@ impl Client {
         }
     }
 
+    /// All that a sweep could remove, as paths within the project.
+    pub async fn resources(&self) -> Result<Vec<String>, Failure> {
+        let groups = self.list_groups().await?.0.into_iter().map(|group| group.path);
+        let policies = self.our_policies().await?.0.into_iter().map(|(path, _)| path);
+        let project = self.project_path("");
+        let all = groups.chain(policies).chain(self.our_templates().await?);
+        Ok(all.map(|path| path.trim_start_matches(&project).to_owned()).collect())
+    }
+
+    /// Each one's path and serial, and whether every region answered.
+    async fn our_policies(&self) -> Result<(Vec<(String, u64)>, bool), ApiError> {
+        let filter = names::filter(&self.policy.cluster, names::PLACEMENT);
+        let places = self.policy.pools.iter().any(|pool| pool.placement.is_some());
+        let found =
+            match self.list_everywhere::<Described>("resourcePolicies", filter, "name,description").await {
+                Err(error) if error.kind == Kind::Denied && !places => return Ok((Vec::new(), true)),
+                result => result?,
+            };
+        let ours = found.resources.iter().filter_map(|(scope, Described { name, description })| {
+            let (_, serial) = names::owner(&self.policy, names::PLACEMENT, name, description)?;
+            Some((self.project_path(format_args!("{scope}/resourcePolicies/{name}")), serial))
+        });
+        Ok((ours.collect(), found.unreachable.is_empty()))
+    }
+
+    async fn our_templates(&self) -> Result<Vec<String>, ApiError> {
+        let filter = names::filter(&self.policy.cluster, names::TEMPLATE);
+        let call = Call::list(self.project_path("global/instanceTemplates")).with("filter", filter);
+        let mut templates = match self.list_all::<Described>(call, "name,description").await {
+            Err(error) if error.kind == Kind::Denied && !self.uses_flex_start() => Vec::new(),
+            result => result?,
+        };
+        templates
+            .retain(|one| names::owner(&self.policy, names::TEMPLATE, &one.name, &one.description).is_some());
+        Ok(templates.iter().map(|template| self.template_path(&template.name)).collect())
+    }
+
     async fn sweep_policies(
         &self,
         is_due: &(impl Fn(u64) -> bool + Sync),
         groups: &[&Group],
     ) -> Result<Fate, ApiError> {
-        let filter = names::filter(&self.policy.cluster, names::PLACEMENT);
-        let places = self.policy.pools.iter().any(|pool| pool.placement.is_some());
-        let found =
-            match self.list_everywhere::<Described>("resourcePolicies", filter, "name,description").await {
-                Err(error) if error.kind == Kind::Denied && !places => return Ok(Fate::Gone),
-                result => result?,
-            };
-        let mut paths = Vec::new();
-        for (scope, Described { name, description }) in &found.resources {
-            let owner = names::owner(&self.policy, names::PLACEMENT, name, description);
-            let used =
-                groups.iter().any(|group| names::last(&group.resource_policies.workload_policy) == name);
-            if owner.is_some_and(|(_, serial)| is_due(serial)) && !used {
-                // Google refuses to delete one that holds a VM.
-                paths.push(self.project_path(format_args!("{scope}/resourcePolicies/{name}")));
-            }
-        }
-        let fate = self.remove(paths).await?;
-        Ok(if found.unreachable.is_empty() { fate } else { Fate::Lingers })
+        let (mut policies, complete) = self.our_policies().await?;
+        let used = |path: &str| {
+            groups
+                .iter()
+                .any(|group| names::last(&group.resource_policies.workload_policy) == names::last(path))
+        };
+        policies.retain(|(path, serial)| is_due(*serial) && !used(path));
+        // Google refuses to delete one that holds a VM.
+        let fate = self.remove(policies.into_iter().map(|(path, _)| path).collect()).await?;
+        Ok(if complete { fate } else { Fate::Lingers })
     }
 
     async fn sweep_templates(&self, groups: &[&Group]) -> Result<Fate, ApiError> {
-        let filter = names::filter(&self.policy.cluster, names::TEMPLATE);
-        let call = Call::list(self.project_path("global/instanceTemplates")).with("filter", filter);
-        let templates = match self.list_all::<Described>(call, "name,description").await {
-            Err(error) if error.kind == Kind::Denied && !self.uses_flex_start() => return Ok(Fate::Gone),
-            result => result?,
-        };
-        let mut paths = Vec::new();
-        for Described { name, description } in &templates {
-            let used = groups.iter().any(|group| names::last(&group.instance_template) == name);
-            if names::owner(&self.policy, names::TEMPLATE, name, description).is_some() && !used {
-                paths.push(self.template_path(name));
-            }
-        }
+        let mut paths = self.our_templates().await?;
+        paths.retain(|path| {
+            groups.iter().all(|group| names::last(&group.instance_template) != names::last(path))
+        });
         if paths.is_empty() {
             return Ok(Fate::Gone);
         }

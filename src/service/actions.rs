@@ -125,6 +125,7 @@ impl Service {
             }),
         };
         self.annotate(&record.what, &entry);
+        self.counters.count(&record.what, &entry);
         if record.what.is_trouble() {
             tracing::warn!(
                 kind = entry.kind,

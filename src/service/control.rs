@@ -186,6 +186,21 @@ pub struct Why {
     pub next_at: Option<Time>,
 }
 
+impl Why {
+    /// The attempts and the events together, in order.
+    pub fn story(&self) -> Vec<(Time, String)> {
+        let attempts = self.attempts.iter().map(|attempt| (attempt.at, attempt.detail.clone()));
+        let events = self
+            .events
+            .iter()
+            .map(|event| (event.at, format!("{}: {}", event.kind.replace('_', " "), event.reason)));
+        let mut story: Vec<(Time, String)> = attempts.chain(events).collect();
+        story.sort_by_key(|(at, _)| *at);
+        story.dedup_by(|a, b| a.1 == b.1 && a.1.starts_with("renewed"));
+        story
+    }
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Attempt {
     pub at: Time,

@@ -35,6 +35,7 @@ impl Service {
             Message::Control(call, reply) => drop(reply.send(self.answer(call))),
             Message::Reload => drop(self.reload()),
             Message::Stop | Message::Duty(_) => {}
+            Message::Overview(reply) => drop(reply.send(self.overview())),
             Message::Slurm(Ok(snapshot)) => self.take_snapshot(&snapshot),
             Message::Slurm(Err(error)) => {
                 self.prologs.release_all();

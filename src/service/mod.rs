@@ -15,8 +15,10 @@ mod prologs;
 mod shadow;
 mod slurm_worker;
 mod startup;
+pub mod teardown;
 mod terms;
 mod views;
+mod web;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::PathBuf;
@@ -44,6 +46,7 @@ enum Message {
     Reload,
     Stop,
     Duty(election::Duty),
+    Overview(oneshot::Sender<Box<web::overview::Overview>>),
     Slurm(Result<slurm_worker::Snapshot, String>),
     SlurmSettings(crate::slurm::Settings),
     /// Nodes of these jobs were failed.
@@ -81,6 +84,7 @@ struct Service {
     notes: views::Notes,
     prologs: prologs::Prologs,
     shadow: shadow::Shadow,
+    counters: web::metrics::Counters,
     boots: boots::Boots,
     money: money::Money,
     notifier: notify::Notifier,

@@ -13,7 +13,7 @@ use tokio::sync::{mpsc, watch};
 
 use super::election::{Election, Term};
 use super::terms::Host;
-use super::{Message, Sender, Service, cloud, control, prologs, slurm_worker};
+use super::{Message, Sender, Service, cloud, control, prologs, slurm_worker, web};
 use crate::engine::{Engine, Event, Memory, OpenBreaker};
 use crate::gce;
 use crate::policy::{Loaded, Policy};
@@ -43,12 +43,14 @@ pub fn serve(policy_path: PathBuf, loaded: Loaded) -> anyhow::Result<()> {
     tokio::spawn(control::listen(bind(&control_socket(dir), UnixListener::bind)?, sender.clone()));
     tokio::spawn(prologs::listen(bind(&spool.prolog_socket(), UnixListener::bind)?, sender.clone()));
     tokio::spawn(forward_wakes(bind(&spool.wake_socket(), UnixDatagram::bind)?, sender.clone()));
+    let counters = web::metrics::Counters::default();
+    tokio::spawn(web::serve(policy.serving.http.clone(), counters.clone(), sender.clone()));
     let election = Election::new(policy.clone());
     let duty = election.duty.clone();
     tokio::spawn(election.run(sender.clone()));
     drop(inside_front);
 
-    let result = Host { policy_path, policy, sender, inbox, early: Default::default() }.run(duty);
+    let result = Host { policy_path, policy, sender, inbox, counters, early: Default::default() }.run(duty);
     let _ = sd_notify::notify(&[sd_notify::NotifyState::Stopping]);
     front.shutdown_background();
     result
@@ -152,6 +154,7 @@ impl Service {
             notes: Default::default(),
             prologs: Default::default(),
             shadow: Default::default(),
+            counters: host.counters.clone(),
             boots: Default::default(),
             money: Default::default(),
             notifier: Default::default(),

@@ -12,11 +12,12 @@ use super::control::{PolicyStatus, Reply, Request, Role, Status};
 use super::election::{Duty, Term};
 use super::prologs::Waiter;
 use super::startup::reread;
+use super::web::metrics::Counters;
+use super::web::overview::Overview;
 use super::{Message, Sender, Service, Watchdog, answers};
 use crate::policy::Policy;
 use crate::store::journal::Journal;
 use crate::store::lease::Lease;
-use crate::store::spool::Spool;
 use crate::time::Time;
 
 /// By then Slurm's own sweep starts a job whose nodes are up.
@@ -28,6 +29,7 @@ pub(super) struct Host {
     pub policy: Arc<Policy>,
     pub sender: Sender,
     pub inbox: UnboundedReceiver<Message>,
+    pub counters: Counters,
     /// Prologs that began between slurmctld's take-over and ours.
     pub early: VecDeque<(Instant, Waiter)>,
 }
@@ -56,8 +58,14 @@ impl Host {
     fn forget_results(&mut self) {
         let queued: Vec<Message> = std::iter::from_fn(|| self.inbox.try_recv().ok()).collect();
         for message in queued {
-            if matches!(message, Message::Stop | Message::Duty(_) | Message::Control(..) | Message::Prolog(_))
-            {
+            if matches!(
+                message,
+                Message::Stop
+                    | Message::Duty(_)
+                    | Message::Control(..)
+                    | Message::Overview(_)
+                    | Message::Prolog(_)
+            ) {
                 let _ = self.sender.send(message);
             }
         }
@@ -105,6 +113,9 @@ impl Host {
                 Message::Duty(duty) => return Some(duty),
                 Message::Prolog(waiter) => self.early.push_back((Instant::now(), waiter)),
                 Message::Control(call, reply) => drop(reply.send(self.answer(call.request, reason))),
+                Message::Overview(reply) => drop(
+                    reply.send(Box::new(Overview { status: self.status(reason), ..Overview::default() })),
+                ),
                 Message::Reload => drop(self.reload()),
                 _ => {}
             }
@@ -138,7 +149,7 @@ impl Host {
 impl Service {
     /// Drops what this machine kept from before the other's term. That service has dealt with it.
     fn succeed(&mut self, controller: &str, until: Time) {
-        let spool: &Spool = &self.spool;
+        let spool = &self.spool;
         let is_stale = |file: &PathBuf| spool.read(file).is_ok_and(|request| request.at <= until);
         let stale: Vec<PathBuf> = spool.pending().unwrap_or_default().into_iter().filter(is_stale).collect();
         stale.iter().for_each(|file| drop(fs::remove_file(file)));

@@ -105,14 +105,20 @@ impl Client {
         result
     }
 
+    /// The name and hostlist of each reservation whose name begins with `prefix`.
+    pub async fn reservations(&self, prefix: &str) -> Result<Vec<(String, String)>, Error> {
+        let text = self.run("scontrol", &["-a", "-o", "show", "reservations"]).await?;
+        let all =
+            text.lines().filter_map(|line| Some((field(line, "ReservationName")?, field(line, "Nodes")?)));
+        Ok(all
+            .filter(|(name, _)| name.starts_with(prefix))
+            .map(|(name, nodes)| (name.into(), nodes.into()))
+            .collect())
+    }
+
     /// Makes the reservations whose names begin with `prefix` exactly `wanted`. No others are touched.
     pub async fn keep_reservations(&self, prefix: &str, wanted: &[Reservation]) -> Result<(), Error> {
-        let text = self.run("scontrol", &["-a", "-o", "show", "reservations"]).await?;
-        let held: Vec<(&str, &str)> = text
-            .lines()
-            .filter_map(|line| Some((field(line, "ReservationName")?, field(line, "Nodes")?)))
-            .filter(|(name, _)| name.starts_with(prefix))
-            .collect();
+        let held = self.reservations(prefix).await?;
         let mut result = Ok(());
         for (name, _) in held.iter().filter(|(name, _)| wanted.iter().all(|other| other.name != *name)) {
             result = result

@@ -26,6 +26,8 @@ pub fn dom(page: impl AsRef<Path>) -> String {
         "--disable-sync",
         "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost",
         "--dump-dom",
+        // Timers run too, without the wait.
+        "--virtual-time-budget=6000",
     ]);
     command.args(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
     let output =

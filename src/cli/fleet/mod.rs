@@ -2,6 +2,7 @@
 
 mod nodes;
 mod shadow;
+mod teardown;
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -10,6 +11,7 @@ use std::process::ExitCode;
 pub(super) enum Command {
     Nodes(nodes::Nodes),
     Shadow(shadow::Shadow),
+    Teardown(teardown::Teardown),
 }
 
 impl Command {
@@ -17,6 +19,7 @@ impl Command {
         match self {
             Command::Nodes(command) => command.run(policy),
             Command::Shadow(command) => command.run(policy),
+            Command::Teardown(command) => command.run(policy),
         }
     }
 }

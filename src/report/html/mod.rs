@@ -19,13 +19,22 @@ pub use scatter::{Mark, Point, Scatter};
 ///
 /// The body may use the classes `note` (small print) and `warning`.
 pub fn page(title: &str, answer: &str, head: Markup, body: Markup) -> String {
+    frame("", title, answer, head, body)
+}
+
+/// The same for a page that is served, which may run a script from its own server and fetch itself again.
+pub fn live_page(title: &str, answer: &str, head: Markup, body: Markup) -> String {
+    frame("; script-src 'self'; connect-src 'self'", title, answer, head, body)
+}
+
+fn frame(also_allowed: &str, title: &str, answer: &str, head: Markup, body: Markup) -> String {
     let page = html! {
         (DOCTYPE)
         html lang="en" {
             head {
                 meta charset="utf-8";
                 meta name="viewport" content="width=device-width, initial-scale=1";
-                meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
+                meta http-equiv="Content-Security-Policy" content={ "default-src 'none'; style-src 'unsafe-inline'" (also_allowed) };
                 title { (title) }
                 style { (PreEscaped(include_str!("style.css"))) }
                 (head)

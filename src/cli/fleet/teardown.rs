@@ -1,0 +1,93 @@
+//! `ebbtide teardown`.
+
+use std::io::{self, BufRead, Read};
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::bail;
+use clap::Args;
+
+use crate::cli::{BadInput, block_on, load_policy, output};
+use crate::service::teardown::{self, Holdings};
+use crate::slurm::hostlist::compress;
+
+const MAX_ANSWER_BYTES: u64 = 256;
+
+/// Drain every pool, and delete everything that ebbtide owns
+///
+/// It shows the list, and asks first. Running jobs finish unless --force is given. The nodes stay drained,
+/// so that neither a job nor the service starts one again. If it is interrupted, run it again.
+#[derive(Args)]
+#[command(after_help = "Example:\n  ebbtide teardown --dry-run")]
+pub struct Teardown {
+    /// Show the list, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Do not ask
+    #[arg(long)]
+    yes: bool,
+    /// Requeue or kill jobs instead of waiting for them, and go on if Slurm is gone
+    #[arg(long)]
+    force: bool,
+    /// Print the list as JSON; this needs --yes or --dry-run
+    #[arg(long)]
+    json: bool,
+}
+
+impl Teardown {
+    pub fn run(self, flag: Option<&Path>) -> anyhow::Result<ExitCode> {
+        if self.json && !self.yes && !self.dry_run {
+            return Err(BadInput("--json shows no question to answer; add --yes or --dry-run".into()).into());
+        }
+        let policy = load_policy(flag)?.policy;
+        let (cluster, project) = (policy.cluster.clone(), policy.cloud.project.clone());
+        block_on(async {
+            let (teardown, holdings) = teardown::Teardown::survey(policy, self.force).await?;
+            if self.json {
+                output::json(&holdings)?;
+            } else {
+                output::text(&format!("Cluster {cluster}, in project {project}:\n{}", self.list(&holdings)))?;
+            }
+            if self.dry_run {
+                return Ok(ExitCode::SUCCESS);
+            }
+            if !self.yes {
+                confirm(&cluster)?;
+            }
+            teardown.run(|awaited| eprintln!("{awaited}")).await?;
+            eprintln!("Everything of ours is gone.");
+            if !holdings.nodes.is_empty() {
+                let nodes = compress(&holdings.nodes);
+                eprintln!("The nodes stay drained until: scontrol update nodename='{nodes}' state=resume");
+            }
+            Ok(ExitCode::SUCCESS)
+        })
+    }
+
+    fn list(&self, holdings: &Holdings) -> String {
+        let jobs = if self.force { "END THE JOBS on" } else { "wait for the jobs on" };
+        let mut lines = Vec::new();
+        for (verb, noun, names) in [
+            ("drain", "node", &holdings.nodes),
+            (jobs, "node", &holdings.busy_nodes),
+            ("delete", "VM", &holdings.vms),
+            ("delete", "Slurm reservation", &holdings.slurm_reservations),
+            ("leave alone, as no pool has them,", "VM", &holdings.left_alone),
+        ] {
+            let line = format!("  {verb} {}: {}", output::count(names.len(), noun), compress(names));
+            lines.extend((!names.is_empty()).then_some(line));
+        }
+        lines.extend(holdings.resources.iter().map(|path| format!("  delete {path}")));
+        if lines.is_empty() { "  nothing to do".to_owned() } else { lines.join("\n") }
+    }
+}
+
+fn confirm(cluster: &str) -> anyhow::Result<()> {
+    eprint!("To go on, type the cluster's name: ");
+    let mut answer = String::new();
+    io::stdin().lock().take(MAX_ANSWER_BYTES).read_line(&mut answer)?;
+    if answer.trim() != cluster {
+        bail!("that is not {cluster:?}, so nothing has changed; a script may pass --yes");
+    }
+    Ok(())
+}

@@ -1,0 +1,277 @@
+//! Drains the pools' nodes and removes all that we own, whether or not the service is running.
+//!
+//! The drains look like an admin's, so a service keeps them, and starts no static node again.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, anyhow, bail};
+use serde::Serialize;
+use tokio::task::JoinSet;
+
+use super::slurm_worker::reservation_prefix;
+use super::views::{Notes, view_of};
+use crate::cloud::{Failure, VmStatus};
+use crate::engine::{Engine, Mark, NodeId, NodeView, NoteId, Power};
+use crate::gce;
+use crate::policy::Policy;
+use crate::slurm::{self, hostlist};
+
+const REASON: &str = "ebbtide teardown";
+/// A suspension clears a drain, which must be back before the node is.
+const ROUND: Duration = Duration::from_millis(700);
+const INCOMPLETE: &str = "the teardown is not complete; mend this, and run it again";
+const FAILED_ROUNDS: u32 = 5;
+const STALL: Duration = Duration::from_secs(30 * 60);
+
+/// What there is to remove.
+#[derive(Debug, Serialize)]
+pub struct Holdings {
+    /// The pools' nodes that Slurm knows, and those of them that have a job.
+    pub nodes: Vec<String>,
+    pub busy_nodes: Vec<String>,
+    pub vms: Vec<String>,
+    /// Instance groups, placement policies and flex-start templates.
+    pub resources: Vec<String>,
+    pub slurm_reservations: Vec<String>,
+    /// VMs with the cluster's labels that are of no pool.
+    pub left_alone: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Step {
+    Drain(u32),
+    Fail,
+    Suspend,
+    StopBooting,
+}
+
+pub struct Teardown {
+    policy: Arc<Policy>,
+    force: bool,
+    /// `None` if it could not be read, which `force` allows.
+    slurm: Option<slurm::Client>,
+    cloud: gce::Client,
+    /// Only knows which names are ours.
+    names: Engine,
+    notes: Notes,
+    /// Someone's own reason for a drain outlives ours.
+    reasons: HashMap<NodeId, NoteId>,
+    nodes: BTreeMap<NodeId, (String, NodeView)>,
+    vms: Vec<(NodeId, gce::Vm)>,
+    listed_at: Instant,
+    deleting: JoinSet<(u64, Result<(), Failure>)>,
+    sent: HashSet<u64>,
+    refusals: HashMap<u64, u32>,
+}
+
+fn cloud_error(failure: Failure) -> anyhow::Error {
+    anyhow!("Compute Engine: {}", failure.message)
+}
+
+fn is_closed(view: NodeView) -> bool {
+    view.drain && matches!(view.mark, Mark::Admin(_) | Mark::Mismatch(_))
+}
+
+fn is_off(view: NodeView) -> bool {
+    matches!(view.power, Power::Off | Power::PoweringDown) && !view.busy
+}
+
+impl Teardown {
+    /// Changes nothing.
+    pub async fn survey(policy: Policy, force: bool) -> anyhow::Result<(Teardown, Holdings)> {
+        let policy = Arc::new(policy);
+        let mut this = Teardown {
+            force,
+            slurm: Some(slurm::Client::new(&policy)),
+            cloud: gce::Client::new(policy.clone())?,
+            names: Engine::new(policy.clone()),
+            policy,
+            notes: Notes::default(),
+            reasons: HashMap::new(),
+            nodes: BTreeMap::new(),
+            vms: Vec::new(),
+            listed_at: Instant::now(),
+            deleting: JoinSet::new(),
+            sent: HashSet::new(),
+            refusals: HashMap::new(),
+        };
+        if let Err(error) = this.read_slurm().await {
+            if !force {
+                bail!(
+                    "Slurm cannot say which nodes run jobs ({error}); start slurmctld, or use --force if it is gone"
+                );
+            }
+            this.slurm = None;
+        }
+        let left_alone = this.read_cloud().await?;
+        let pool_of = |node: &NodeId| this.names.fleet().place_of(*node).0;
+        let known: HashSet<_> = this.nodes.keys().map(pool_of).collect();
+        if let Some((_, vm)) = this.vms.iter().find(|(node, _)| !force && !known.contains(&pool_of(node))) {
+            bail!(
+                "Slurm knows no node of the pool of {}, which may serve another; check SLURM_CONF, or use --force",
+                vm.name
+            );
+        }
+        let slurm_reservations = match &this.slurm {
+            Some(slurm) => slurm.reservations(&reservation_prefix(&this.policy)).await?,
+            None => Vec::new(),
+        };
+        let holdings = Holdings {
+            nodes: this.nodes.values().map(|(name, _)| name.clone()).collect(),
+            busy_nodes: this.busy_nodes(),
+            vms: this.vms.iter().map(|(_, vm)| vm.name.clone()).collect(),
+            resources: this.cloud.resources().await.map_err(cloud_error)?,
+            slurm_reservations: slurm_reservations.into_iter().map(|(name, _)| name).collect(),
+            left_alone,
+        };
+        Ok((this, holdings))
+    }
+
+    /// `tell` hears of each change in what is being waited for.
+    pub async fn run(mut self, mut tell: impl FnMut(&str)) -> anyhow::Result<()> {
+        let (mut failures, mut state, mut since, mut was_done) = (0, String::new(), Instant::now(), false);
+        loop {
+            self.take_deletions().context(INCOMPLETE)?;
+            match self.round().await {
+                // Twice, as a service may have had one last command on its way.
+                Ok(None) if was_done => break,
+                Ok(awaited) => {
+                    (failures, was_done) = (0, awaited.is_none());
+                    if let Some(awaited) = awaited.filter(|awaited| *awaited != state) {
+                        tell(&awaited);
+                        (state, since) = (awaited, Instant::now());
+                    }
+                }
+                Err(_) if failures < FAILED_ROUNDS => (failures, was_done) = (failures + 1, false),
+                Err(error) => return Err(error.context(INCOMPLETE)),
+            }
+            if !self.force && !self.busy_nodes().is_empty() {
+                since = Instant::now();
+            } else if since.elapsed() > STALL {
+                bail!(
+                    "nothing has moved for {} minutes, so the teardown is not complete: {state}",
+                    STALL.as_secs() / 60
+                );
+            }
+            tokio::time::sleep(ROUND * (1 + failures)).await;
+        }
+        let Some(slurm) = &self.slurm else { return Ok(()) };
+        let removed = slurm.keep_reservations(&reservation_prefix(&self.policy), &[]).await;
+        removed.context("all is gone but our Slurm reservations; run this again")
+    }
+
+    /// Returns what is still awaited.
+    async fn round(&mut self) -> anyhow::Result<Option<String>> {
+        self.read_slurm().await?;
+        self.command_slurm().await?;
+        let released =
+            |node: &NodeId| self.nodes.get(node).is_none_or(|(_, view)| is_off(*view) && is_closed(*view));
+        let all_released = self.nodes.keys().all(released);
+        // The sweep withdraws groups' requests, without which their queued VMs cannot go.
+        let swept = all_released
+            && self.deleting.is_empty()
+            && self.cloud.sweep(u64::MAX, &[]).await.map_err(cloud_error)?;
+        for (_, vm) in self
+            .vms
+            .iter()
+            .filter(|(node, vm)| released(node) && (vm.status != VmStatus::Queued || all_released))
+        {
+            if self.sent.insert(vm.id) {
+                let (cloud, vm) = (self.cloud.clone(), vm.clone());
+                self.deleting
+                    .spawn(async move { (vm.id, cloud.delete(&vm.zone, &vm.name, vm.capacity).await) });
+            }
+        }
+        if swept || self.listed_at.elapsed() >= self.policy.cloud.poll_interval.to_std() {
+            self.read_cloud().await?;
+        }
+        let busy = self.busy_nodes();
+        Ok(match () {
+            () if !busy.is_empty() => Some(format!("Waiting for the jobs on {}.", hostlist::compress(busy))),
+            () if !all_released => Some("Waiting for Slurm to suspend the nodes.".into()),
+            () if !self.vms.is_empty() => Some(format!("VMs still to go: {}.", self.vms.len())),
+            () if !swept || !self.cloud.resources().await.map_err(cloud_error)?.is_empty() => {
+                Some("Waiting for groups, placement policies and templates to go.".into())
+            }
+            () => None,
+        })
+    }
+
+    /// One that failed is sent again, a few times.
+    fn take_deletions(&mut self) -> anyhow::Result<()> {
+        while let Some(result) = self.deleting.try_join_next() {
+            let (vm, Err(failure)) = result? else { continue };
+            self.sent.remove(&vm);
+            if *self.refusals.entry(vm).and_modify(|count| *count += 1).or_default() >= FAILED_ROUNDS {
+                return Err(cloud_error(failure));
+            }
+        }
+        Ok(())
+    }
+
+    fn busy_nodes(&self) -> Vec<String> {
+        self.nodes.values().filter(|(_, view)| view.busy).map(|(name, _)| name.clone()).collect()
+    }
+
+    async fn read_slurm(&mut self) -> anyhow::Result<()> {
+        let Some(slurm) = &self.slurm else { return Ok(()) };
+        let mut nodes = BTreeMap::new();
+        for row in slurm.nodes().await? {
+            let view = view_of(&row, &mut self.notes);
+            hostlist::for_each(&row.nodes, |name| {
+                let Some(node) = self.names.node_named(name) else { return };
+                nodes.insert(node, (name.to_owned(), view));
+                if let Mark::Admin(note) = view.mark {
+                    self.reasons.insert(node, note);
+                }
+            })?;
+        }
+        self.nodes = nodes;
+        Ok(())
+    }
+
+    /// Returns the VMs that are of no pool.
+    async fn read_cloud(&mut self) -> anyhow::Result<Vec<String>> {
+        let (listed, mut others) = (self.cloud.inventory().await.map_err(cloud_error)?.vms, Vec::new());
+        self.vms.clear();
+        for vm in listed {
+            match self.names.node_named(&vm.name) {
+                Some(node) => self.vms.push((node, vm)),
+                None => others.push(vm.name),
+            }
+        }
+        self.listed_at = Instant::now();
+        Ok(others)
+    }
+
+    async fn command_slurm(&mut self) -> anyhow::Result<()> {
+        let Some(slurm) = &self.slurm else { return Ok(()) };
+        let ours = self.notes.intern(REASON);
+        let mut steps: BTreeMap<Step, Vec<String>> = BTreeMap::new();
+        for (node, (name, view)) in &self.nodes {
+            let booting = matches!(view.power, Power::Requested | Power::PoweringUp);
+            let step = match () {
+                // A drain would requeue a job that waits for the node, or kill it.
+                () if view.busy && booting && !self.force => continue,
+                () if !is_closed(*view) => Step::Drain(self.reasons.get(node).unwrap_or(&ours).0),
+                () if view.busy && self.force && !view.down => Step::Fail,
+                () if view.busy || is_off(*view) => continue,
+                () if booting => Step::StopBooting,
+                () if view.stopping => continue,
+                () => Step::Suspend,
+            };
+            steps.entry(step).or_default().push(name.clone());
+        }
+        for (step, names) in steps {
+            match step {
+                Step::Drain(note) => slurm.restore_drain(&names, self.notes.text(NoteId(note))).await?,
+                Step::Fail => drop(slurm.fail(&names, "the cluster is being torn down").await?),
+                Step::Suspend => slurm.set_state(&names, "power_down", None).await?,
+                Step::StopBooting => slurm.set_state(&names, "power_down_force", None).await?,
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,92 @@
+//! One consistent look at the service, from which the page, the metrics and the health route are made.
+
+use std::collections::BTreeMap;
+
+use crate::engine::NodeState;
+use crate::report::latency::{self, Group, Grouping};
+use crate::service::Service;
+use crate::service::control::{Status, Why};
+use crate::slurm::hostlist;
+use crate::time::Time;
+
+pub(super) const JOBS_EXPLAINED: usize = 20;
+pub(super) const BOOTS_TIMED: usize = 500;
+
+#[derive(Default)]
+pub(in crate::service) struct Overview {
+    pub status: Status,
+    /// Oldest job first.
+    pub waiting: Vec<WaitingJob>,
+    pub start_up: Vec<Group>,
+    /// USD by pool, this month.
+    pub spent: Option<BTreeMap<String, f64>>,
+}
+
+/// A job that has nodes, and waits for their VMs.
+pub(in crate::service) struct WaitingJob {
+    pub id: u32,
+    pub pool: String,
+    /// Those that are not up yet.
+    pub nodes: Vec<String>,
+    /// Absent once it waits only for boots.
+    pub without_capacity_since: Option<Time>,
+    pub why: Option<Why>,
+}
+
+impl Overview {
+    /// What keeps the service from doing its work.
+    pub(super) fn problems(&self) -> Vec<String> {
+        let status = &self.status;
+        let mut problems: Vec<String> =
+            [("Slurm", &status.slurm_error), ("Compute Engine", &status.cloud_error)]
+                .iter()
+                .filter_map(|(what, error)| Some(format!("{what} cannot be read: {}", error.as_ref()?)))
+                .collect();
+        if problems.is_empty() && !status.ready && status.standby_reason.is_none() {
+            problems.push("The service has not yet read both Slurm and Compute Engine.".into());
+        }
+        problems
+    }
+}
+
+impl Service {
+    pub(in crate::service) fn overview(&mut self) -> Box<Overview> {
+        // The journal must hold what the engine has just decided.
+        self.act();
+        let status = self.status();
+        let boots = self.journal.latest_boots(BOOTS_TIMED).unwrap_or_default();
+        let timed = |pool: &crate::policy::Pool| {
+            latency::of_pool(&pool.name, pool.boot_timeout, &boots, Grouping::Pool).all
+        };
+        Box::new(Overview {
+            waiting: self.waiting_jobs(&status),
+            start_up: self.policy.pools.iter().map(timed).collect(),
+            spent: self.money.spend().map(|spend| spend.pools.clone()),
+            status,
+        })
+    }
+
+    fn waiting_jobs(&self, status: &Status) -> Vec<WaitingJob> {
+        use NodeState::{Booting, Creating, Deleting, Waiting};
+        let mut jobs: BTreeMap<u32, WaitingJob> = BTreeMap::new();
+        for node in
+            status.nodes.iter().filter(|node| matches!(node.state, Waiting | Creating | Booting | Deleting))
+        {
+            let Some((id, known)) = node.job.zip(self.engine.fleet().node(&node.name)) else { continue };
+            let job = jobs.entry(id).or_insert_with(|| WaitingJob {
+                id,
+                pool: node.pool.clone(),
+                nodes: Vec::new(),
+                without_capacity_since: None,
+                why: None,
+            });
+            job.nodes.push(node.name.clone());
+            job.without_capacity_since =
+                job.without_capacity_since.or(self.engine.node_status(known).waiting_since);
+        }
+        for job in jobs.values_mut().take(JOBS_EXPLAINED) {
+            job.why = self.why(Some(job.id), &hostlist::compress(&job.nodes), None).ok();
+        }
+        jobs.into_values().collect()
+    }
+}

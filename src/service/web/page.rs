@@ -1,0 +1,195 @@
+//! The status page. All text goes through `maud`, which escapes it.
+
+use std::collections::BTreeMap;
+
+use maud::{Markup, PreEscaped, html};
+
+use super::overview::{BOOTS_TIMED, JOBS_EXPLAINED, Overview, WaitingJob};
+use crate::engine::NodeState;
+use crate::report::PHASES;
+use crate::report::html::{live_page, number, table, usd};
+use crate::report::latency::Group;
+use crate::service::control::{NodeStatus, PoolStatus, Role, Status};
+use crate::slurm::hostlist;
+use crate::time::{Span, Time};
+
+/// A larger pool is drawn with smaller cells.
+const ROOMY_NODES: usize = 400;
+/// In a larger cluster the nodes that are off get no cell, and the rest get so many between them.
+const MAX_CELLS: usize = 10_000;
+const STORY_LINES: usize = 6;
+
+pub(super) fn render(overview: &Overview) -> String {
+    let status = &overview.status;
+    let head = html! {
+        style { (PreEscaped(include_str!("page.css"))) }
+        script src="page.js" defer {}
+        noscript { meta http-equiv="refresh" content="10"; }
+    };
+    let body = html! {
+        p.warning #stale hidden { "The service does not answer, so this is out of date." }
+        p.note { "As of " (moment(Time::now())) " UTC, under version " (status.policy.applied) " of the policy." }
+        @for text in warnings(overview) { p.warning { (text) } }
+        @if status.role != Role::Standby {
+            h2 { "Pools" } (pools(&status.pools))
+            h2 { "Waiting jobs" } (waiting(&overview.waiting))
+            h2 { "Nodes" } (maps(status))
+            h2 { "Start-up times" } (start_up(&overview.start_up))
+            h2 { "This month's cost" } (cost(overview))
+        }
+    };
+    live_page(&format!("ebbtide: cluster {}", status.cluster), &headline(overview), head, body)
+}
+
+fn moment(at: Time) -> String {
+    at.to_second().to_string().replace('T', " ").replace('Z', "")
+}
+
+fn headline(overview: &Overview) -> String {
+    let status = &overview.status;
+    if let Some(reason) = &status.standby_reason {
+        return format!("This service is on standby: {reason}.");
+    }
+    let count = |holds: fn(&NodeStatus) -> bool| {
+        number(status.nodes.iter().filter(|node| holds(node)).count() as f64, 0)
+    };
+    let (vms, busy) = (count(|node| node.capacity.is_some()), count(|node| node.state == NodeState::Busy));
+    format!(
+        "Nodes with a VM: {vms} of {}. Busy: {busy}. Jobs waiting for VMs: {}.",
+        count(|_| true),
+        overview.waiting.len()
+    )
+}
+
+fn warnings(overview: &Overview) -> Vec<String> {
+    let (status, mut lines) = (&overview.status, overview.problems());
+    lines
+        .extend((status.role == Role::Shadow).then(|| "This is a shadow, which changes nothing.".to_owned()));
+    lines.extend(status.policy.error.iter().map(|error| format!("The edited policy is refused: {error}")));
+    for pool in &status.pools {
+        let name = &pool.name;
+        lines.extend(pool.blocked.iter().map(|blocked| {
+            format!(
+                "Jobs pend for pool {name}, which is closed until {} after {}",
+                moment(blocked.until),
+                blocked.reason
+            )
+        }));
+        lines.extend(pool.breaker.iter().map(|open| {
+            let (failures, trial) = (open.failures, moment(open.trial_at));
+            format!("Jobs pend for pool {name}: {failures} VMs in a row never registered. One is tried at {trial}.")
+        }));
+        let unknown = Some(pool.unknown_to_slurm).filter(|count| *count > 0);
+        lines.extend(unknown.map(|count| {
+            format!("Slurm lacks {count} of pool {name}'s nodes; run ebbtide slurm-conf --apply.")
+        }));
+    }
+    lines
+}
+
+fn pools(pools: &[PoolStatus]) -> Markup {
+    let header =
+        [&["pool", "machine", "static", "dynamic"][..], &NodeState::ALL.map(NodeState::name)].concat();
+    let row = |pool: &PoolStatus| {
+        let counts =
+            NodeState::ALL.map(|state| pool.states.get(&state).map(u32::to_string).unwrap_or_default());
+        let sizes = [pool.node_count_static, pool.node_count_dynamic_max].map(|count| count.to_string());
+        [&[pool.name.clone(), pool.machine_type.clone()][..], &sizes, &counts].concat()
+    };
+    html! {
+        (table(&header, pools.iter().map(row)))
+        @for pool in pools { @for one in &pool.reservations { @if let Some((total, free)) = one.total.zip(one.free) {
+            p.note { (pool.name) ": reservation " (one.name) " in " (one.zone) " has " (free) " of " (total) " free." }
+        } } }
+    }
+}
+
+fn waiting(jobs: &[WaitingJob]) -> Markup {
+    html! {
+        @if jobs.is_empty() { p { "No job waits for a VM." } }
+        @for job in jobs { @if let Some(why) = &job.why {
+            h3 {
+                "Job " (job.id) ", for " (hostlist::compress(&job.nodes)) ": "
+                @match job.without_capacity_since {
+                    Some(since) => { "waiting " ((Time::now() - since).rough()) " for capacity" }
+                    None => "booting",
+                }
+            }
+            ul {
+                @let story = why.story();
+                @for (at, text) in &story[story.len().saturating_sub(STORY_LINES)..] { li { (at.clock()) " " (text) } }
+                li { "Next: " (why.next) @if let Some(at) = why.next_at { ", at " (moment(at)) } }
+            }
+        } }
+        @if jobs.len() > JOBS_EXPLAINED {
+            p.note { "And " (jobs.len() - JOBS_EXPLAINED) " more; " code { "ebbtide why JOB" } " explains any job." }
+        }
+    }
+}
+
+fn maps(status: &Status) -> Markup {
+    let drawn = |node: &&NodeStatus| status.nodes.len() <= MAX_CELLS || node.state != NodeState::Off;
+    let shown: Vec<&NodeStatus> = status.nodes.iter().filter(drawn).take(MAX_CELLS).collect();
+    html! {
+        div.legend.key { @for state in NodeState::ALL { span { i class=(state.name()) {} (state.name()) } } }
+        @for pool in &status.pools {
+            @let cells: Vec<_> = shown.iter().filter(|node| node.pool == pool.name).collect();
+            h3 { (pool.name) }
+            div.map.dense[cells.len() > ROOMY_NODES] role="img" aria-label="The nodes, which are also listed below" {
+                @for node in cells { i class=(node.state.name()) title={ (node.name) ": " (describe(node)) } {} }
+            }
+            details id={ "list-" (pool.name) } { summary { "As hostlists" } (lists(&status.nodes, &pool.name)) }
+        }
+        @if shown.len() < status.nodes.len() {
+            p.note { "The map has " (shown.len()) " of the nodes, and none that is off. The lists have them all." }
+        }
+    }
+}
+
+fn describe(node: &NodeStatus) -> String {
+    let vm = node.capacity.zip(node.zone.as_ref()).map(|(kind, zone)| format!("{kind} in {zone}"));
+    let drain = node.drain.as_ref().map(|reason| format!("drained: {reason}"));
+    [Some(node.state.name().to_owned()), vm, drain].into_iter().flatten().collect::<Vec<_>>().join(", ")
+}
+
+fn lists(nodes: &[NodeStatus], pool: &str) -> Markup {
+    let mut groups: BTreeMap<_, Vec<&str>> = BTreeMap::new();
+    for node in nodes.iter().filter(|node| node.pool == pool) {
+        groups.entry((node.state, describe(node))).or_default().push(&node.name);
+    }
+    let row = |((_, text), names): ((NodeState, String), Vec<&str>)| {
+        vec![text, names.len().to_string(), hostlist::compress(names)]
+    };
+    table(&["state", "count", "nodes"], groups.into_iter().map(row))
+}
+
+fn start_up(pools: &[Group]) -> Markup {
+    let titles = PHASES.map(|phase| phase.replace('_', " "));
+    let header: Vec<&str> =
+        ["pool", "boots", "failed"].into_iter().chain(titles.iter().map(String::as_str)).collect();
+    let row = |pool: &Group| {
+        let phases = PHASES.iter().map(|phase| {
+            let figures = pool.phases_s.get(*phase).filter(|figures| figures.samples > 0);
+            let rough = |secs| Span::from_secs_f64(secs).rough();
+            figures
+                .map(|figures| format!("{} / {}", rough(figures.p50), rough(figures.p95)))
+                .unwrap_or_default()
+        });
+        [pool.name.clone(), pool.samples.to_string(), pool.failed.to_string()]
+            .into_iter()
+            .chain(phases)
+            .collect()
+    };
+    html! {
+        (table(&header, pools.iter().map(row)))
+        p.note { "Median / p95, of the cluster's latest " (BOOTS_TIMED) " boots. " code { "ebbtide latency" } " has more." }
+    }
+}
+
+fn cost(overview: &Overview) -> Markup {
+    let Some(spent) = &overview.spent else {
+        return html! { p { "It is not known until the cloud has been read." } };
+    };
+    let rows = spent.iter().map(|(pool, amount)| vec![pool.clone(), usd(*amount)]);
+    html! { (table(&["pool", "spent"], rows)) }
+}
