@@ -66,7 +66,7 @@ fn assert_the_clients_refuse_changes() {
 
 #[test]
 fn a_shadow_changes_nothing_and_the_cut_over_restarts_no_job() {
-    let pools = "[pool.b]\ninstance_template = \"tmpl\"\nmachine_type = \"n2-standard-2\"\nzones = [\"us-central1-a\"]\n\
+    let pools = "\n[pool.b]\ninstance_template = \"tmpl\"\nmachine_type = \"n2-standard-2\"\nzones = [\"us-central1-a\"]\n\
                  node_count_dynamic_max = 1\ncapacity = [{ kind = \"spot\" }]";
     let policy = policy("orphan_grace = \"2s\"", pools);
     let cloud = "[timing]\nprovision = \"5s\"\nboot = \"4s\"\ndelete = \"4s\"";

@@ -115,7 +115,7 @@ fn check_the_limits() {
 
 #[test]
 fn the_page_the_metrics_and_the_groups_show_the_cluster() {
-    let pools = "[pool.big]\ninstance_template = \"tmpl\"\nmachine_type = \"n2-standard-2\"\nzones = [\"us-central1-a\"]\n\
+    let pools = "\n[pool.big]\ninstance_template = \"tmpl\"\nmachine_type = \"n2-standard-2\"\nzones = [\"us-central1-a\"]\n\
                  node_count_dynamic_max = 5000\ncapacity = [{ kind = \"spot\", wait = \"1h\" }]\n\
                  [http]\nallowed_hosts = [\"CTL.lab\"]";
     let cloud = "[[stock]]\nzone = \"us-central1-a\"\ncapacity = \"spot\"\ncount = 0";
