@@ -9,6 +9,7 @@ pub mod emulator;
 pub mod engine;
 pub mod gce;
 pub mod hooks;
+mod import;
 pub mod machines;
 mod net;
 mod notify;

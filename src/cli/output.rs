@@ -8,10 +8,13 @@ use serde::Serialize;
 
 use crate::time::Time;
 
-/// Prints text. Other people's words are in it, so nothing that a terminal would obey gets through.
+/// Other people's words are in what we print, so nothing that a terminal would obey gets through.
+pub fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
+}
+
 pub fn text(text: &str) -> anyhow::Result<ExitCode> {
-    let safe = text.trim_end().replace(|c: char| c.is_control() && c != '\n', "\u{fffd}");
-    writeln!(io::stdout(), "{safe}")?;
+    writeln!(io::stdout(), "{}", printable(text.trim_end()))?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -40,6 +40,9 @@ fn apply(inner: &mut Inner, now: Time, body: &[u8]) -> anyhow::Result<()> {
     }
     if event["kind"] == "metadata" {
         inner.cloud.set_item(SetItem::deserialize(event)?)
+    } else if event["kind"] == "deny" {
+        inner.denied = Deserialize::deserialize(event)?;
+        Ok(())
     } else if StorageEvent::KINDS.iter().any(|&kind| event["kind"] == kind) {
         inner.buckets.apply(StorageEvent::deserialize(event)?)
     } else if HttpEvent::KINDS.iter().any(|&kind| event["kind"] == kind) {

@@ -21,7 +21,7 @@ use super::buckets::Buckets;
 use super::cloud::Cloud;
 use super::errors::{Problem, Reply};
 use super::interference::{Effect, Interference, Loss, Moment};
-use super::{control, metadata, operations, routes, storage};
+use super::{control, iam, metadata, operations, routes, storage};
 use crate::machines::region_of;
 use crate::time::{Span, Time};
 
@@ -47,6 +47,7 @@ pub struct Inner {
     pub cloud: Cloud,
     pub buckets: Buckets,
     pub interference: Interference,
+    pub denied: iam::Permissions,
     pub calls: VecDeque<LoggedCall>,
     /// Each is one JSON object.
     pub exchanges: VecDeque<String>,
@@ -65,8 +66,9 @@ pub struct LoggedCall {
 
 impl Front {
     pub fn new(cloud: Cloud, buckets: Buckets, record: bool) -> Front {
-        let (interference, calls, exchanges, rates) = Default::default();
-        let inner = Inner { cloud, buckets, interference, calls, exchanges, exchange_bytes: 0, rates };
+        let (interference, denied, calls, exchanges, rates) = Default::default();
+        let inner =
+            Inner { cloud, buckets, interference, denied, calls, exchanges, exchange_bytes: 0, rates };
         Front { inner: Mutex::new(inner), record, called: Notify::new(), changed: Notify::new() }
     }
 
@@ -183,6 +185,9 @@ impl Inner {
             return Err(Problem::no_token());
         }
         let path = request.uri.path();
+        if request.method == Method::POST && iam::serves(path) {
+            return self.denied.test(body);
+        }
         let writes = request.method != Method::GET
             && !path.ends_with("/wait")
             && !path.ends_with("/listManagedInstances");

@@ -11,6 +11,7 @@ mod errors;
 mod filter;
 mod front;
 mod groups;
+mod iam;
 mod instances;
 mod interference;
 mod listing;

@@ -28,6 +28,7 @@ const WAIT_TIMEOUT: Duration = Duration::from_secs(150);
 const MAX_REPLY_BYTES: usize = 32 << 20;
 /// A million resources.
 const MAX_PAGES: usize = 2000;
+const TEST_PERMISSIONS: &str = "testIamPermissions";
 
 pub(super) struct Connections {
     /// For the emulator, which no proxy can reach and which needs no certificates.
@@ -106,6 +107,11 @@ impl Call {
 
     pub fn post(path: String, request_id: Uuid) -> Call {
         Call::new(Method::POST, Group::Writes, path).with("requestId", request_id.to_string())
+    }
+
+    /// The one call that goes to Resource Manager.
+    pub fn test_permissions(project: &str) -> Call {
+        Call::new(Method::POST, Group::Reads, format!("projects/{project}:{TEST_PERMISSIONS}"))
     }
 
     pub fn delete(path: String) -> Call {
@@ -234,9 +240,14 @@ impl Client {
 
     async fn exchange<T: DeserializeOwned>(&self, call: &Call) -> Result<T, ApiError> {
         let (generation, headers) = self.shared.auth.headers().await?;
-        let mut url =
-            Url::parse(&format!("{}/compute/{}/{}", self.policy.cloud.endpoint, call.version, call.path))
-                .map_err(|error| ApiError::new(Kind::Invalid, format!("bad cloud endpoint: {error}")))?;
+        let endpoint = &self.policy.cloud.endpoint;
+        // Google names each API's host alike, private ones too. The emulator has one for all.
+        let base = match call.path.ends_with(TEST_PERMISSIONS) {
+            true => endpoint.replacen("://compute", "://cloudresourcemanager", 1),
+            false => format!("{endpoint}/compute"),
+        };
+        let mut url = Url::parse(&format!("{base}/{}/{}", call.version, call.path))
+            .map_err(|error| ApiError::new(Kind::Invalid, format!("bad cloud endpoint: {error}")))?;
         if !call.query.is_empty() {
             url.query_pairs_mut().extend_pairs(&call.query);
         }

@@ -2,12 +2,14 @@
 //!
 //! It makes no decisions and knows nothing of Slurm. Google's wire forms and error shapes stop here.
 
+mod access;
 mod api;
 mod auth;
 mod bulk;
 mod cache;
 mod create;
 mod delete;
+mod describe;
 mod errors;
 mod flex;
 mod groups;
@@ -31,6 +33,9 @@ use std::time::Duration;
 use anyhow::Context;
 use futures_util::future::{join, join_all};
 use serde::{Deserialize, Serialize};
+
+pub use access::TRIAL_INFIX;
+pub use describe::TemplateFacts;
 
 use crate::cloud::{Failure, Maintenance, VmStatus};
 use crate::machines::Capacity;
@@ -77,10 +82,13 @@ impl Default for Options {
     }
 }
 
-/// Something that `check --cloud` has to say about a pool.
+/// Something that `check --online` or `doctor` has to say.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Finding {
+    /// The name of `doctor`'s check.
+    pub topic: &'static str,
     pub error: bool,
+    /// Empty if it concerns them all.
     pub pool: String,
     pub cause: String,
     pub cure: String,
@@ -152,7 +160,7 @@ pub struct Create {
     pub min_count: u32,
     /// The serial of the placement policy to use, which is created if it is not there.
     pub placement: Option<u64>,
-    /// A flex-start VM's life.
+    /// The VM's life, which Google enforces. Flex-start needs one.
     pub run_for: Option<Span>,
     /// How long a single flex-start VM may queue. A group's request waits until it is withdrawn.
     pub queue_for: Option<Span>,

@@ -131,8 +131,9 @@ fn scheduling(request: &Create, inherited: &Value, terms: &Terms) -> Value {
     if matches!(rung.kind, Capacity::Spot | Capacity::FlexStart) {
         scheduling["automaticRestart"] = json!(false);
     }
-    if rung.kind == Capacity::FlexStart {
+    if rung.kind == Capacity::FlexStart || (request.run_for.is_some() && !terms.reservation_bound) {
         scheduling["maxRunDuration"] = request.run_duration();
+        scheduling["instanceTerminationAction"] = json!("DELETE");
     }
     let inherited = &inherited["scheduling"];
     remove(&mut scheduling, inherited, &["maxRunDuration", "terminationTime", "instanceTerminationAction"]);

@@ -1,18 +1,20 @@
-//! Comparing the policy with the project, for `check --cloud`. It only reads.
+//! Comparing the policy with the project, for `check --online` and `doctor`. It only reads.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use futures_util::future::join_all;
 use serde::Deserialize;
-use serde_json::Value;
 
-use super::api::Call;
+use super::api::{Call, timestamp};
+use super::describe::{TemplateFacts, attached_gpus};
 use super::errors::{ApiError, Kind};
 use super::templates::Template;
 use super::{Client, Finding, names, sorted};
 use crate::cloud::ReservationState;
 use crate::machines::{Capacity, region_of};
 use crate::policy::{Pool, ReservationRef, Rung};
+use crate::time::Time;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -27,14 +29,33 @@ struct Quota {
     limit: f64,
 }
 
+#[derive(Deserialize)]
+struct Listed {
+    name: String,
+    #[serde(default, rename = "creationTimestamp", deserialize_with = "timestamp")]
+    created_at: Option<Time>,
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if !self.pool.is_empty() {
+            write!(f, "pool `{}`: ", self.pool)?;
+        }
+        f.write_str(&self.cause)
+    }
+}
+
 struct Review<'a> {
     pool: &'a Pool,
+    /// That of the findings to come.
+    topic: &'static str,
     findings: Vec<Finding>,
 }
 
 impl Review<'_> {
     fn add(&mut self, error: bool, cause: String, cure: impl Into<String>) {
-        let finding = Finding { error, pool: self.pool.name.clone(), cause, cure: cure.into() };
+        let finding =
+            Finding { topic: self.topic, error, pool: self.pool.name.clone(), cause, cure: cure.into() };
         if !self.findings.contains(&finding) {
             self.findings.push(finding);
         }
@@ -45,17 +66,13 @@ impl Review<'_> {
         if let Some((cause, cure)) = template.cpu_mismatch(pool, rung) {
             self.add(true, cause, cure);
         }
-        let items = |field: &str| template.properties[field].as_array().map_or(&[][..], Vec::as_slice);
-        let count = |accelerator: &Value| accelerator["acceleratorCount"].as_u64();
-        let attached: u64 = items("guestAccelerators").iter().filter_map(count).sum();
-        let expected = u64::from(rung.machine.gpus);
+        let (attached, expected) = (attached_gpus(&template.properties), rung.machine.gpus);
         // Every family but N1 comes with its GPUs, and its templates need not list them.
         if attached != expected && (attached > 0 || rung.machine_type.starts_with("n1-")) {
             let cause = format!("template {name} has {attached} GPUs, but the pool's nodes have {expected}");
             self.add(true, cause, "change the template, or the pool's machine_type or machine.gpus");
         }
-        let is_rdma = |interface: &Value| matches!(interface["nicType"].as_str(), Some("IRDMA" | "MRDMA"));
-        let has_rdma = items("networkInterfaces").iter().any(is_rdma);
+        let has_rdma = TemplateFacts::read(&template.properties).rdma;
         if pool.rdma && !has_rdma {
             let cause = format!("the pool sets rdma, but template {name} has no IRDMA or MRDMA interface");
             self.add(true, cause, "add the interface to the template, or remove rdma");
@@ -76,8 +93,9 @@ impl Client {
     }
 
     async fn review_pool(&self, pool: &Pool) -> Vec<Finding> {
-        let mut review = Review { pool, findings: Vec::new() };
+        let mut review = Review { pool, topic: "templates", findings: Vec::new() };
         if let Err(error) = self.review_rungs(&mut review).await {
+            review.topic = "credentials";
             let cure = "check the credentials, the network and [cloud] in the policy";
             review.add(true, format!("cannot ask Compute Engine: {}", error.message), cure);
         }
@@ -90,12 +108,25 @@ impl Client {
         let mut sources: BTreeMap<String, Option<u64>> = BTreeMap::new();
         for rung in &pool.rungs {
             let name = &rung.template;
+            review.topic = "templates";
             match self.read_template(name).await {
-                Ok(template) => review.template(rung, &template),
+                Ok(template) => {
+                    review.template(rung, &template);
+                    if let Some(newer) = self.successor(name).await {
+                        let cause = format!("template {name} may have been replaced: {newer} is newer");
+                        review.add(false, cause, format!("if so, set instance_template = \"{newer}\""));
+                    }
+                }
                 Err(error) if error.is_transient() => return Err(error),
                 Err(error) if error.kind == Kind::NotFound => {
                     let cause = format!("template {} does not exist", self.template_path(name));
-                    review.add(true, cause, "create it, or correct instance_template");
+                    let cure = match self.successor(name).await {
+                        Some(newer) => {
+                            format!("it seems to have been replaced; set instance_template = \"{newer}\"")
+                        }
+                        None => "create it, or correct instance_template".into(),
+                    };
+                    review.add(true, cause, cure);
                 }
                 Err(error) => {
                     let cause = format!("cannot read template {name}: {}", error.message);
@@ -103,10 +134,12 @@ impl Client {
                 }
             }
             if let Some(reference) = &rung.reservation {
+                review.topic = "reservations";
                 let total = self.review_reservation(review, rung, reference).await?;
                 sources.insert(format!("reservation {reference}"), total);
                 continue;
             }
+            review.topic = "quota";
             for region in sorted(rung.zones.iter().map(|zone| region_of(zone))) {
                 let call =
                     Call::get(self.project_path(format_args!("regions/{region}"))).with("fields", "quotas");
@@ -124,6 +157,7 @@ impl Client {
                 *most = nodes.max(*most);
             }
         }
+        review.topic = "quota";
         let (needed, allowed) = (u64::from(pool.size()), sources.values().copied().sum::<Option<u64>>());
         if let Some(allowed) = allowed.filter(|allowed| *allowed < needed)
             && pool.rungs.iter().any(|rung| rung.reservation.is_none())
@@ -133,6 +167,22 @@ impl Client {
             review.add(false, cause, "ask Google for more quota, or lower node_count_dynamic_max");
         }
         Ok(())
+    }
+
+    /// The newest template of this one's series, written as `template` is, unless the policy uses it already.
+    ///
+    /// A template cannot be changed, so Terraform and people make another with a new number at its end.
+    async fn successor(&self, template: &str) -> Option<String> {
+        let path = self.template_path(template);
+        let (collection, name) = path.rsplit_once('/')?;
+        let call =
+            Call::list(collection.to_owned()).with("filter", format!("name eq \"{}.*\"", series(name)));
+        let listed = self.list_all::<Listed>(call, "name,creationTimestamp").await.ok()?;
+        let kin = listed.into_iter().filter(|other| series(&other.name) == series(name));
+        let newest = kin.max_by(|a, b| (a.created_at, &a.name).cmp(&(b.created_at, &b.name)))?.name;
+        let mut rungs = self.policy.pools.iter().flat_map(|pool| &pool.rungs);
+        let written = format!("{}{newest}", template.strip_suffix(name)?);
+        rungs.all(|rung| names::last(&rung.template) != newest).then_some(written)
     }
 
     /// How many nodes it holds in the rung's zones, if that is known.
@@ -178,6 +228,15 @@ impl Client {
         }
         Ok(nodes)
     }
+}
+
+/// A template's name without a last part like `-v2` or `-20260131`. A short number may be a size.
+fn series(name: &str) -> &str {
+    let is_version = |end: &str| {
+        let number = end.strip_prefix('v').or((end.len() >= 4).then_some(end)).unwrap_or_default();
+        number.starts_with(|c: char| c.is_ascii_digit()) && number.chars().all(|c| c.is_ascii_hexdigit())
+    };
+    name.rsplit_once('-').filter(|(_, end)| is_version(end)).map_or(name, |(start, _)| start)
 }
 
 /// The metric that allows the fewest of the rung's VMs, and how many.

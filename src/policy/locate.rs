@@ -16,12 +16,15 @@ const DEFAULT_FILE: &str = "/etc/ebbtide/ebbtide.toml";
 /// The policy file: `flag`, then `EBBTIDE_POLICY`, then beside `SLURM_CONF`, then the default.
 pub fn find(flag: Option<&Path>) -> PathBuf {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let beside_slurm =
-        || Some(variable("SLURM_CONF")?.with_file_name(FILE_NAME)).filter(|file| file.exists());
     flag.map(Path::to_owned)
         .or_else(|| variable("EBBTIDE_POLICY"))
-        .or_else(beside_slurm)
-        .unwrap_or_else(|| DEFAULT_FILE.into())
+        .unwrap_or_else(|| beside_or_default(variable("SLURM_CONF").as_deref()))
+}
+
+/// Where a hook finds it.
+pub fn beside_or_default(slurm_conf: Option<&Path>) -> PathBuf {
+    let beside = slurm_conf.map(|conf| conf.with_file_name(FILE_NAME));
+    beside.filter(|file| file.exists()).unwrap_or_else(|| DEFAULT_FILE.into())
 }
 
 /// Where a service in shadow mode keeps its state.

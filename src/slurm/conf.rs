@@ -31,6 +31,10 @@ pub struct Site {
     /// The value of each `SlurmctldHost` line.
     pub controllers: Vec<String>,
     pub includes_ours: bool,
+    /// Keys that are set after that Include, and so beat ours.
+    pub after_ours: Vec<String>,
+    /// The hostlist of each `NodeName` line.
+    pub nodes: Vec<String>,
 }
 
 impl Site {
@@ -43,6 +47,10 @@ impl Site {
     fn read_file(&mut self, file: &Path, depth: usize) {
         for line in fs::read_to_string(file).unwrap_or_default().lines() {
             let words: Vec<&str> = line.split('#').next().unwrap_or_default().split_whitespace().collect();
+            let first = words.first().and_then(|word| word.split_once('='));
+            self.nodes.extend(
+                first.filter(|pair| pair.0.eq_ignore_ascii_case("NodeName")).map(|pair| pair.1.into()),
+            );
             match words[..] {
                 [word, path] if word.eq_ignore_ascii_case("include") => {
                     if Path::new(path).ends_with(INCLUDE_FILE) {
@@ -55,6 +63,7 @@ impl Site {
                     let (key, value) = setting.split_once('=').unwrap_or_default();
                     self.controllers
                         .extend(key.eq_ignore_ascii_case("SlurmctldHost").then(|| value.to_owned()));
+                    self.after_ours.extend(self.includes_ours.then(|| key.to_owned()));
                     self.settings.insert(key.to_ascii_lowercase(), value.to_owned());
                 }
                 _ => {}

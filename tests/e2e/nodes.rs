@@ -37,6 +37,10 @@ fn a_cold_job_reads_staged_data_and_the_next_downloads_nothing() {
         let expected = upload_dataset();
         assert_eq!(run(&format!("srun {READ}")), expected);
         let first = downloaded();
+        // While its epilog runs, Slurm would start another node.
+        until("the node is free", || {
+            slurm_node("t-a-0", "StateComplete").starts_with("idle") && run("squeue -h").is_empty()
+        });
         assert_eq!((run(&format!("srun {READ}")), downloaded()), (expected, first));
         assert_eq!(ebbtide("stage status")["nodes"][0]["datasets"][0]["state"], "ready");
 

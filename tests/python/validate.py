@@ -41,18 +41,18 @@ def methods_in(resource: Json) -> Iterator[Json]:
 class Api:
     """One version of the description that google-api-python-client ships."""
 
-    def __init__(self, version: str) -> None:
+    def __init__(self, name: str, version: str) -> None:
         documents = resources.files("googleapiclient") / "discovery_cache" / "documents"
-        self.document = json.loads((documents / f"compute.{version}.json").read_bytes())
+        self.document = json.loads((documents / f"{name}.{version}.json").read_bytes())
         self.routes: dict[tuple[str, int], list[tuple[list[str], Json]]] = {}
         for method in methods_in(self.document):
-            parts = method.get("flatPath", method["path"]).split("/")
+            parts = re.split("[/:]", method.get("flatPath", method["path"]))
             key = (method["httpMethod"], len(parts))
             self.routes.setdefault(key, []).append((parts, method))
 
     def find(self, verb: str, path: str) -> tuple[Json, dict[str, str]] | None:
         """Give the method with the fewest variables that matches, and their values."""
-        parts = path.split("/")
+        parts = re.split("/|:(?=[a-zA-Z]+$)", path)
         matches = []
         for template, method in self.routes.get((verb, len(parts)), []):
             pairs = list(zip(template, parts, strict=True))
@@ -126,12 +126,14 @@ api_for = functools.cache(Api)
 
 def violations(exchange: Json) -> Iterator[str]:
     url = urlsplit(exchange["url"])
-    versioned = re.fullmatch(r"/compute/(v1|beta)/(.*)", url.path)
-    if not versioned:
-        yield "not a Compute Engine path"
+    if versioned := re.fullmatch(r"/compute/(v1|beta)/(.*)", url.path):
+        api, path = api_for("compute", versioned[1]), versioned[2]
+    elif url.path.startswith("/v1/projects/"):
+        api, path = api_for("cloudresourcemanager", "v1"), url.path[1:]
+    else:
+        yield "not a path of Compute Engine or Resource Manager"
         return
-    api = api_for(versioned[1])
-    found = api.find(exchange["method"], versioned[2])
+    found = api.find(exchange["method"], path)
     if not found:
         yield "no such method"
         return

@@ -36,7 +36,7 @@ impl Check {
         if let Some(policy) = policy.clone().filter(|_| self.online || Redirect::path_beside(&file).exists())
         {
             for finding in block_on(async { Ok(gce::Client::new(policy)?.review().await) })? {
-                let cause = format!("pool `{}`: {}", finding.pool, finding.cause);
+                let cause = finding.to_string();
                 let diagnostic = Diagnostic { file: file.clone(), line: None, cause, cure: finding.cure };
                 if finding.error { errors.push(diagnostic) } else { warnings.push(diagnostic) }
             }

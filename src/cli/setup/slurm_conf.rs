@@ -43,9 +43,12 @@ pub struct SlurmConf {
 
 /// What `--json` prints.
 #[derive(Default, Serialize)]
-struct Outcome {
-    files: BTreeMap<&'static str, String>,
-    changed: Vec<PathBuf>,
+pub(super) struct Outcome {
+    pub files: BTreeMap<&'static str, String>,
+    pub changed: Vec<PathBuf>,
+    /// Those of the notes that applying does not settle.
+    #[serde(skip)]
+    pub advice: Vec<String>,
     reconfigured: bool,
     restart_needed: bool,
     notes: Vec<String>,
@@ -87,6 +90,13 @@ impl SlurmConf {
             outcome.changed.iter().map(|path| format!("{wrote} {}.", path.display())).collect();
         lines.extend((!outcome.restart_needed).then(|| format!("{reconfigured} Slurm.")));
         output::text(&[lines, outcome.notes].concat().join("\n"))
+    }
+
+    /// What `--apply` would do.
+    pub(super) async fn preview(policy: &Policy, sandboxed: bool) -> anyhow::Result<Outcome> {
+        let command =
+            SlurmConf { apply: true, dry_run: true, topology: false, slurm_version: None, json: false };
+        command.execute(policy, sandboxed).await
     }
 
     async fn execute(&self, policy: &Policy, sandboxed: bool) -> anyhow::Result<Outcome> {
@@ -185,12 +195,12 @@ fn generate(plan: &Plan<'_>, target: &Target<'_>) -> Outcome {
     files.extend(plan.gres_file(&devices.to_string_lossy()).map(|text| (GRES_FILE, text)));
     if files.contains_key(GRES_FILE) && !target.text("gres.conf").contains(GRES_FILE) {
         notes.push(format!(
-            "gres.conf needs this line, for a file that --apply writes: Include {}",
+            "gres.conf does not include the file that --apply writes. Add this line to it: Include {}",
             target.path(GRES_FILE).display()
         ));
     }
     files.extend(plan.topology.then(|| (TOPOLOGY_FILE, topology_file(plan, &target.census))));
-    Outcome { files, notes, ..Outcome::default() }
+    Outcome { files, advice: notes.clone(), notes, ..Outcome::default() }
 }
 
 fn backup_note(site: &Site) -> Option<String> {

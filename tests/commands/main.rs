@@ -1,5 +1,7 @@
 //! The commands that need no Slurm controller, through the real programs.
 
+mod import;
+
 use std::fs;
 use std::path::Path;
 use std::process::{Command, Output};

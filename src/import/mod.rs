@@ -1,0 +1,98 @@
+//! Turns a Cluster Toolkit configuration into a policy. Nothing is guessed, and nothing is dropped in silence.
+
+mod blueprint;
+pub mod draft;
+mod expression;
+mod fates;
+mod functions;
+mod generated;
+mod nodeset;
+mod partition;
+mod scope;
+mod settings;
+mod yaml;
+
+use std::path::Path;
+
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+use crate::gce::TemplateFacts;
+use draft::{Draft, PoolDraft};
+
+/// Of a blueprint's modules, and of the generated file's nodesets or partitions.
+const MAX_PARTS: usize = 1000;
+
+/// Everything that keeps the input from being imported, each with its cure.
+#[derive(Debug, thiserror::Error)]
+#[error("{}", .0.join("\n  "))]
+pub struct ImportError(Vec<String>);
+
+/// A setting that the policy does not hold, and what becomes of it.
+#[derive(Debug, Serialize)]
+pub struct Left {
+    pub setting: String,
+    pub fate: String,
+}
+
+/// Given the project, says what a pool's template holds, or why that is unknown.
+pub type Describe<'a> = dyn FnMut(&str, &PoolDraft) -> Result<TemplateFacts, String> + 'a;
+
+pub struct Input<'a> {
+    pub file: &'a Path,
+    pub deployment_file: Option<&'a Path>,
+    /// Each is `NAME=VALUE`, or several with commas between.
+    pub variables: &'a [String],
+}
+
+pub fn import(input: &Input<'_>, describe: &mut Describe<'_>) -> Result<(Draft, Vec<Left>), ImportError> {
+    let refuse = |cause: &str| ImportError(vec![format!("{} {cause}", input.file.display())]);
+    let (mut document, findings) = (yaml::read(input.file)?, settings::Findings::default());
+    let draft = if document.contains_key("deployment_groups") {
+        blueprint::read(&document, variables(&document, input)?, &findings)
+    } else if !document.contains_key("slurm_cluster_name") {
+        return Err(refuse(
+            "has neither the `deployment_groups` of a blueprint nor the `slurm_cluster_name` of a generated config.yaml",
+        ));
+    } else if input.deployment_file.is_some() || !input.variables.is_empty() {
+        return Err(refuse(
+            "is not a blueprint, and has no variables; leave out --vars and --deployment-file",
+        ));
+    } else {
+        generated::merge_folders(&mut document, input.file)?;
+        generated::read(document, describe, &findings)
+    };
+    findings.verdict()?;
+    if draft.pools.is_empty() || draft.partitions.is_empty() {
+        return Err(refuse(
+            "has no partition with a slurm-gcp v6 nodeset of VMs; on a controller, give /slurm/scripts/config.yaml",
+        ));
+    }
+    Ok((draft, findings.left.take()))
+}
+
+/// The command line beats the deployment file, which beats the blueprint.
+fn variables(blueprint: &Map<String, Value>, input: &Input<'_>) -> Result<Map<String, Value>, ImportError> {
+    let of = |document: &Map<String, Value>| document.get("vars").and_then(Value::as_object).cloned();
+    let mut variables = of(blueprint).unwrap_or_default();
+    if let Some(file) = input.deployment_file {
+        let lacks = || ImportError(vec![format!("{} has no `vars`; give a deployment file", file.display())]);
+        variables.extend(of(&yaml::read(file)?).ok_or_else(lacks)?);
+    }
+    for list in input.variables {
+        // A comma that no `NAME=` follows is part of a value, such as a list.
+        let mut pairs: Vec<String> = Vec::new();
+        for piece in list.split(',') {
+            match pairs.last_mut().filter(|_| !piece.contains('=')) {
+                Some(last) => *last += &format!(",{piece}"),
+                None => pairs.push(piece.trim().to_owned()),
+            }
+        }
+        for pair in pairs {
+            let refuse = |cause: String| ImportError(vec![format!("--vars {pair:?} {cause}")]);
+            let (name, text) = pair.split_once('=').ok_or_else(|| refuse("is not NAME=VALUE".into()))?;
+            variables.insert(name.to_owned(), yaml::parse(text).map_err(refuse)?);
+        }
+    }
+    Ok(variables)
+}
