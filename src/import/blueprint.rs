@@ -194,8 +194,12 @@ impl Blueprint<'_> {
             Map::from_iter(self.scope.variables.get_key_value("labels").map(|(k, v)| (k.clone(), v.clone())));
         let mut global = Settings { owner: "vars".into(), values: global, ..settings };
         for (key, value) in global.pairs("labels").into_iter().chain(settings.pairs("labels")) {
-            // The template has them all, and we set the Toolkit's `slurm_` labels ourselves.
-            pool.labels.extend(value.filter(|_| !key.starts_with("slurm_")).map(|value| (key, value)));
+            let Some(value) = value else { continue };
+            if key.starts_with("slurm_") || !key.is_ascii() || !value.is_ascii() {
+                self.findings.leave(settings.path(&format!("labels.{key}")), fates::IN_TEMPLATE);
+            } else {
+                pool.labels.insert(key, value);
+            }
         }
         pool.labels.extend(text_of(self.name).ok().map(|name| ("ghpc_blueprint".into(), name)));
         let pool = nodeset::read(&mut settings, pool, &draft.project);

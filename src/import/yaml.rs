@@ -51,6 +51,6 @@ pub(super) fn parse(text: &str) -> Result<Value, String> {
     };
     serde_saphyr::from_str_with_options(text, options).map_err(|error| {
         let said = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
-        format!("is not YAML within the limits of {MAX_NESTING} levels, {MAX_ALIASES} aliases and {MAX_VALUES} values: {said}")
+        format!("cannot be read as YAML: {said} (the limits are {MAX_NESTING} levels, {MAX_ALIASES} aliases and {MAX_VALUES} values)")
     })
 }

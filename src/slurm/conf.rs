@@ -31,6 +31,8 @@ pub struct Site {
     /// The value of each `SlurmctldHost` line.
     pub controllers: Vec<String>,
     pub includes_ours: bool,
+    /// It does so by a path, which a configless controller does not follow.
+    pub includes_by_path: bool,
     /// Keys that are set after that Include, and so beat ours.
     pub after_ours: Vec<String>,
     /// The hostlist of each `NodeName` line.
@@ -54,7 +56,7 @@ impl Site {
             match words[..] {
                 [word, path] if word.eq_ignore_ascii_case("include") => {
                     if Path::new(path).ends_with(INCLUDE_FILE) {
-                        self.includes_ours = true;
+                        (self.includes_ours, self.includes_by_path) = (true, path != INCLUDE_FILE);
                     } else if depth < MAX_INCLUDE_DEPTH {
                         self.read_file(&file.with_file_name("").join(path), depth + 1);
                     }

@@ -107,7 +107,8 @@ fn doctor_finds_each_planted_misconfiguration_and_nothing_in_a_clean_installatio
         policy(&reserve("big"), &["error reservations", "holds n2-standard-4"]);
 
         let conf = |script: &str, parts: &[&str]| assert_finds_after_edit("slurm.conf", script, parts);
-        conf("/^Include/d", &["error slurm-conf", "does not include", "Include /"]);
+        conf("/^Include/d", &["error slurm-conf", "does not include", "Include ebbtide.conf"]);
+        conf("s/^SlurmctldParameters=/&enable_configless,/", &["error slurm-conf", "included by a path"]);
         conf("$a SuspendProgram=/bin/true", &["error hooks", "SuspendProgram=/bin/true after", "last line"]);
         conf("/^Include/i NodeName=t-a-[2-9] State=CLOUD", &["error slurm-conf", "declares t-a-[2-3]"]);
 

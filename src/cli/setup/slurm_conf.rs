@@ -195,8 +195,7 @@ fn generate(plan: &Plan<'_>, target: &Target<'_>) -> Outcome {
     files.extend(plan.gres_file(&devices.to_string_lossy()).map(|text| (GRES_FILE, text)));
     if files.contains_key(GRES_FILE) && !target.text("gres.conf").contains(GRES_FILE) {
         notes.push(format!(
-            "gres.conf does not include the file that --apply writes. Add this line to it: Include {}",
-            target.path(GRES_FILE).display()
+            "gres.conf does not include the file that --apply writes. Add this line to it: Include {GRES_FILE}"
         ));
     }
     files.extend(plan.topology.then(|| (TOPOLOGY_FILE, topology_file(plan, &target.census))));
@@ -217,11 +216,8 @@ fn backup_note(site: &Site) -> Option<String> {
 /// What the admin must do, if reconfiguring Slurm is not enough.
 fn restart_note(plan: &Plan<'_>, target: &Target<'_>, new: &str) -> Option<String> {
     if !plan.site.includes_ours {
-        let (main, ours) = (target.main.display(), target.path(INCLUDE_FILE));
-        return Some(format!(
-            "End {main} with this line, then restart slurmctld: Include {}",
-            ours.display()
-        ));
+        let main = target.main.display();
+        return Some(format!("End {main} with this line, then restart slurmctld: Include {INCLUDE_FILE}"));
     }
     if !target.census.has_answered() {
         return Some("slurmctld does not answer. It reads the new file when it starts.".to_owned());

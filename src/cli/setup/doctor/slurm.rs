@@ -38,8 +38,14 @@ pub(super) async fn check(policy: &Policy, sandboxed: bool, report: &mut Report)
         ours.lines().filter_map(|line| line.split_once('=')).find(|pair| pair.0.eq_ignore_ascii_case(key))
     };
     if !site.includes_ours {
-        let cure = format!("end it with the line: Include {}", main.with_file_name(INCLUDE_FILE).display());
+        let cure = format!("end it with the line: Include {INCLUDE_FILE}");
         report.error("slurm-conf", format!("{} does not include {INCLUDE_FILE}", main.display()), cure);
+    }
+    if site.includes_by_path
+        && site.get("SlurmctldParameters").is_some_and(|all| all.contains("enable_configless"))
+    {
+        let cause = format!("{INCLUDE_FILE} is included by a path, so configless nodes are not sent it");
+        report.error("slurm-conf", cause, format!("write the line as: Include {INCLUDE_FILE}"));
     }
     for path in &planned.changed {
         report.error("slurm-conf", format!("{} is not what the policy calls for", path.display()), APPLY);
