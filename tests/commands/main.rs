@@ -1,6 +1,7 @@
 //! The commands that need no Slurm controller, through the real programs.
 
 mod import;
+mod schema;
 
 use std::fs;
 use std::path::Path;
