@@ -1,7 +1,6 @@
 //! The programs that Slurm runs. They forward a request and exit: no runtime, no policy validation, no Slurm call.
 
 use std::ffi::OsString;
-use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -9,7 +8,7 @@ use std::process::{Command, ExitCode};
 use std::{env, fs};
 
 use crate::policy::locate::{self, HookSettings};
-use crate::slurm::hostlist;
+use crate::slurm::{hostlist, resume_file};
 pub use crate::store::spool::Hook;
 use crate::store::spool::{MAX_RESUME_FILE_BYTES, Request, Spool};
 use crate::time::Time;
@@ -53,9 +52,8 @@ pub fn forward(hook: Hook) -> ExitCode {
     let (at, program) = (Time::now(), hook.program());
     // This comes first: the file vanishes with the controller.
     let resume_file = env::var_os("SLURM_RESUME_FILE").filter(|_| hook == Hook::Resume).and_then(|path| {
-        let mut text = String::new();
-        File::open(path).ok()?.take(MAX_RESUME_FILE_BYTES).read_to_string(&mut text).ok()?;
-        Some(text)
+        let without = |why| complain(program, &format!("going on without Slurm's resume file: {why}"));
+        resume_file::read(path.as_ref(), MAX_RESUME_FILE_BYTES).map_err(without).ok()
     });
     let args: Vec<OsString> = env::args_os().skip(1).collect();
     let help = format!(

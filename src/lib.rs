@@ -7,6 +7,8 @@ pub mod cli;
 pub mod cloud;
 pub mod emulator;
 pub mod engine;
+#[cfg(test)]
+mod fuzz;
 pub mod gce;
 pub mod hooks;
 mod import;

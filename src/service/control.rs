@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::net::Ipv4Addr;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
@@ -25,7 +26,7 @@ use crate::time::Time;
 
 const MAX_REQUEST_BYTES: u64 = 1 << 20;
 const DEADLINE: Duration = Duration::from_secs(30);
-static CONNECTIONS: Semaphore = Semaphore::const_new(256);
+const CONNECTIONS_PER_USER: usize = 128;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -225,29 +226,46 @@ pub fn ask<T: DeserializeOwned>(state_dir: &Path, request: &Request) -> anyhow::
     let connected = connect(&socket).or_else(|cause| connect(&shadow).map_err(|_| cause));
     let mut stream = connected.map_err(|cause| NotRunning { socket: socket.display().to_string(), cause })?;
     stream.set_read_timeout(Some(DEADLINE))?;
-    stream.write_all(format!("{}\n", serde_json::to_string(request)?).as_bytes())?;
-    let text = io::read_to_string(stream).context("the service gave no answer")?;
-    let reply: Result<T, String> = serde_json::from_str(&text)
+    // A refusal may come before the request has been read, which breaks the connection after the answer.
+    let _ = stream.write_all(format!("{}\n", serde_json::to_string(request)?).as_bytes());
+    let mut text = Vec::new();
+    let read = io::Read::read_to_end(&mut stream, &mut text);
+    if !text.ends_with(b"}") {
+        read.context("the service gave no answer")?;
+    }
+    let reply: Result<T, String> = serde_json::from_slice(&text)
         .context("the service's answer makes no sense; restart it after an upgrade")?;
     reply.map_err(|error| anyhow!(error))
 }
 
 pub(super) async fn listen(listener: UnixListener, service: Sender) {
-    while let Ok(permit) = CONNECTIONS.acquire().await {
+    // Each user has their own places, so that nobody can shut an operator out.
+    let mut places = BTreeMap::<u32, Arc<Semaphore>>::new();
+    loop {
         let Ok((stream, _)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let conversation = tokio::time::timeout(DEADLINE, converse(stream, service.clone()));
-        tokio::spawn(async move { (conversation.await.is_ok(), drop(permit)) });
+        let Ok(uid) = stream.peer_cred().map(|peer| peer.uid()) else { continue };
+        let own = places.entry(uid).or_insert_with(|| Arc::new(Semaphore::new(CONNECTIONS_PER_USER)));
+        let Ok(place) = own.clone().try_acquire_owned() else {
+            let error =
+                format!("you have {CONNECTIONS_PER_USER} requests open, which is the limit; try again");
+            let _ = stream.into_std().and_then(|mut stream| stream.write(envelope(Err(error)).as_bytes()));
+            continue;
+        };
+        let conversation = tokio::time::timeout(DEADLINE, converse(stream, uid, service.clone()));
+        tokio::spawn(async move { (conversation.await.is_ok(), drop(place)) });
     }
 }
 
-async fn converse(mut stream: UnixStream, service: Sender) -> Option<()> {
-    let uid = stream.peer_cred().ok()?.uid();
-    let mut line = String::new();
-    BufReader::new((&mut stream).take(MAX_REQUEST_BYTES)).read_line(&mut line).await.ok()?;
-    let reply = match serde_json::from_str(&line) {
+async fn converse(mut stream: UnixStream, uid: u32, service: Sender) -> Option<()> {
+    let mut line = Vec::new();
+    BufReader::new((&mut stream).take(MAX_REQUEST_BYTES + 1)).read_until(b'\n', &mut line).await.ok()?;
+    let reply = match serde_json::from_slice(&line) {
+        _ if line.len() as u64 > MAX_REQUEST_BYTES => {
+            Err(format!("the request is over the limit of {} MiB; name fewer nodes", MAX_REQUEST_BYTES >> 20))
+        }
         Ok(request) => {
             let (sender, reply) = oneshot::channel();
             service.send(Message::Control(Call { request, uid }, sender)).ok()?;
@@ -257,9 +275,12 @@ async fn converse(mut stream: UnixStream, service: Sender) -> Option<()> {
             Err(format!("the service does not understand the request ({error}); restart it after an upgrade"))
         }
     };
-    let text = match reply {
+    stream.write_all(envelope(reply).as_bytes()).await.ok()
+}
+
+fn envelope(reply: Reply) -> String {
+    match reply {
         Ok(json) => format!("{{\"Ok\":{json}}}"),
         Err(error) => serde_json::json!({ "Err": error }).to_string(),
-    };
-    stream.write_all(text.as_bytes()).await.ok()
+    }
 }

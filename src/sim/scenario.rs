@@ -16,7 +16,7 @@ use super::simulation::Setup;
 use super::trace::{self, Options};
 use super::workload::{self, Workload};
 use crate::policy::{Diagnostic, Loaded, Policy};
-use crate::world::CloudFile;
+use crate::world::{CloudFile, line_of};
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
 const MAX_VARIANTS: usize = 64;
@@ -81,8 +81,11 @@ fn read_table(file: &Path) -> Result<Table, InputError> {
     if text.len() as u64 > MAX_FILE_BYTES {
         return Err(blame(file, format!("it is over the limit of {} MiB", MAX_FILE_BYTES >> 20)));
     }
-    text.parse()
-        .map_err(|error| blame(file, format!("{error}It must be TOML; a job history goes after --trace")))
+    // The library's own text quotes the line, however long it is.
+    text.parse().map_err(|error| {
+        let (line, cause) = (line_of(&error, &text), error.message());
+        blame(file, format!("line {line}: {cause}. It must be TOML; a job history goes after --trace"))
+    })
 }
 
 fn expand(file: &Path, mut base: Table, overrides: &Overrides) -> Result<Vec<Variant>, InputError> {

@@ -107,6 +107,12 @@ mod tests {
     use super::*;
 
     #[test]
+    fn fuzz_slurm_jobs() {
+        let rows = ["7|CONFIGURING|main|n[1-2]|1-02:03:04|1|1|None\n", "8|PENDING|main||5:00|1|0|a|b\n"];
+        crate::fuzz::run_on_text("slurm-jobs", &rows, |text| !parse(text).is_empty());
+    }
+
+    #[test]
     fn limits_and_requeueing_are_read() {
         let jobs =
             parse("7|CONFIGURING|main|n[1-2]|1-02:03:04|1|1|None\n8|PENDING|main||UNLIMITED|1|0|a|b\n");

@@ -98,7 +98,7 @@ fn parse_rows(text: &str, marker: &str) -> Result<Vec<NodeRow>, Error> {
 
 fn parse_details(text: &str) -> impl Iterator<Item = NodeDetail> {
     text.lines().filter(|line| line.starts_with("NodeName=")).filter_map(|line| {
-        let time = |key| field(line, key)?.parse().ok().map(Time::from_secs);
+        let time = |key| field(line, key)?.parse::<u32>().ok().map(|secs| Time::from_secs(secs.into()));
         Some(NodeDetail {
             name: field(line, "NodeName")?.to_owned(),
             address: field(line, "NodeAddr").and_then(|text| text.parse().ok()),
@@ -123,6 +123,20 @@ mod tests {
             assert_eq!(rows[3].state.base(), Base::Down);
             assert!(rows[7].state.has("power_down") && !rows[7].state.has("powered_down"));
         }
+    }
+
+    #[test]
+    fn fuzz_slurm_nodes() {
+        let listing = include_str!("../../tests/data/slurm/22.05/sinfo-grouped.txt").replace('\n', "§\n");
+        crate::fuzz::run_on_text("slurm-listings", &[listing], |text| {
+            let sound = |row: &NodeRow| hostlist::for_each(&row.nodes, |_| {}).is_ok();
+            parse_rows(text, "§").is_ok_and(|rows| rows.iter().all(sound))
+        });
+        let line = "NodeName=n4 NodeAddr=10.0.0.4 BootTime=1798198000 LastBusyTime=1798198085 Reason=x\n";
+        crate::fuzz::run_on_text("slurm-details", &[line], |text| {
+            // The engine adds timeouts to these.
+            parse_details(text).any(|node| node.last_busy.map(|at| at + crate::time::Span::MAX).is_some())
+        });
     }
 
     #[test]

@@ -34,6 +34,8 @@ pub enum CloudFileError {
     Unreadable { path: PathBuf, cause: std::io::Error },
     #[error("{}: a cloud file may be at most {} MiB; is this the right file?", path.display(), MAX_FILE_BYTES >> 20)]
     TooLarge { path: PathBuf },
+    #[error("{}: a cloud file is TOML in UTF-8, and not compressed", path.display())]
+    NotText { path: PathBuf },
     #[error("{}:{line}: {message}", path.display())]
     Invalid { path: PathBuf, line: usize, message: String },
 }
@@ -41,24 +43,29 @@ pub enum CloudFileError {
 impl CloudFile {
     pub fn load(path: impl AsRef<Path>) -> Result<CloudFile, CloudFileError> {
         let path = path.as_ref();
-        let mut text = String::new();
+        let mut bytes = Vec::new();
         std::fs::File::open(path)
-            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text))
+            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
             .map_err(|cause| CloudFileError::Unreadable { path: path.into(), cause })?;
-        if text.len() as u64 > MAX_FILE_BYTES {
+        if bytes.len() as u64 > MAX_FILE_BYTES {
             return Err(CloudFileError::TooLarge { path: path.into() });
         }
+        let text = String::from_utf8(bytes).map_err(|_| CloudFileError::NotText { path: path.into() })?;
         CloudFile::parse(&text, path)
     }
 
     /// `path` only names the text in errors.
     pub fn parse(text: &str, path: impl AsRef<Path>) -> Result<CloudFile, CloudFileError> {
         toml::from_str(text).map_err(|error| {
-            let offset = error.span().map_or(0, |span| span.start);
-            let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
+            let line = line_of(&error, text);
             CloudFileError::Invalid { path: path.as_ref().into(), line, message: error.message().into() }
         })
     }
+}
+
+pub(crate) fn line_of(error: &toml::de::Error, text: &str) -> usize {
+    let offset = error.span().map_or(0, |span| span.start);
+    1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
 }
 
 /// A ceiling on the VMs that exist at one time.

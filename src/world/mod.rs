@@ -35,6 +35,7 @@ pub use change::{Bill, Cause, Change, Happened};
 pub use create::{MAX_BULK_COUNT, Order};
 pub use delay::{Delay, Timing, TimingFile};
 pub use event::{Death, Event, EventError, TimedEvent};
+pub(crate) use file::line_of;
 pub use file::{
     BlockEntry, CloudFile, CloudFileError, Faults, Fraction, Limits, QuotaEntry, ReservationEntry,
     StockEntry, TemplateEntry,
