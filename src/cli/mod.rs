@@ -16,6 +16,7 @@ mod setup;
 mod stage;
 mod stage_status;
 mod status;
+mod upkeep;
 mod why;
 
 use std::path::{Path, PathBuf};
@@ -55,6 +56,8 @@ enum Command {
     Money(money::Command),
     Latency(measure::Latency),
     Calibrate(measure::Calibrate),
+    #[command(flatten)]
+    Upkeep(upkeep::Command),
     Reload(operate::Reload),
     Breaker(operate::Breaker),
     Notify(notify::Notify),
@@ -81,6 +84,7 @@ pub fn main() -> ExitCode {
         Command::Events(command) => command.run(policy),
         Command::Latency(command) => command.run(policy),
         Command::Calibrate(command) => command.run(policy),
+        Command::Upkeep(command) => command.run(policy),
         Command::Reload(command) => command.run(policy),
         Command::Breaker(command) => command.run(policy),
         Command::Notify(command) => command.run(policy),

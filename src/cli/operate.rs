@@ -45,7 +45,7 @@ pub struct Breaker {
 
 #[derive(Subcommand)]
 enum BreakerCommand {
-    /// Close it, and forget the failures so far
+    /// Close it, and forget the failures so far. Nodes that a health alarm has spared are replaced
     #[command(after_help = "Example:\n  ebbtide breaker reset h4d")]
     Reset {
         pool: String,

@@ -49,6 +49,7 @@ impl Status {
         let mut parts = vec![heading(&status), pool_table(&status.pools)];
         parts.extend(node_table(&status.nodes));
         parts.extend(status.pools.iter().map(remarks).filter(|text| !text.is_empty()));
+        parts.extend(status.pools.iter().filter_map(|pool| super::upkeep::progress(pool, &status.nodes)));
         output::text(&parts.join("\n\n"))
     }
 }
@@ -61,6 +62,9 @@ fn heading(status: &control::Status) -> String {
             "This is a shadow, which changes nothing; `ebbtide shadow` compares it with what happened."
                 .into(),
         );
+    }
+    if status.paused {
+        lines.push("Paused: nothing in the cloud is changed until `ebbtide unpause`.".into());
     }
     match (&policy.wanted, &policy.error) {
         (_, Some(error)) => lines.push(format!("The file has changed, and is refused: {error}")),
@@ -111,10 +115,17 @@ fn pool_table(pools: &[PoolStatus]) -> String {
 /// Nodes that are alike share a row. Those that are simply off have none.
 fn node_table(nodes: &[NodeStatus]) -> Option<String> {
     let mut groups: BTreeMap<_, Vec<&str>> = BTreeMap::new();
-    for node in nodes.iter().filter(|node| node.state != NodeState::Off || node.drain.is_some()) {
+    for node in nodes
+        .iter()
+        .filter(|node| node.state != NodeState::Off || node.drain.is_some() || node.held_until.is_some())
+    {
         let notes = [
             node.job.map(|job| format!("for job {job}")),
             node.expires_at.map(|at| format!("expires {}", output::moment(at))),
+            node.held_until.map(|at| format!("held until {}", output::moment(at))),
+            node.maintenance_at.map(|at| format!("maintenance from {}", output::moment(at))),
+            node.old_template.as_ref().map(|name| format!("old template: {name}")),
+            node.unhealthy.then(|| "failed its health check".to_owned()),
             node.drain.as_ref().map(|reason| format!("drained: {}", reason.replace('\n', " "))),
         ];
         let note = notes.into_iter().flatten().collect::<Vec<_>>().join("; ");
@@ -154,6 +165,12 @@ fn remarks(pool: &PoolStatus) -> String {
     if pool.idle_timeout_auto {
         let timeout = Span::from_secs_f64(pool.idle_timeout_s).rough();
         lines.push(format!("{name}: the learned idle timeout is {timeout}."));
+    }
+    if pool.health_alarm {
+        lines.push(format!(
+            "{name}: so many nodes fail their health checks that none is replaced. `sinfo -R` has the causes; \
+             `ebbtide breaker reset {name}` replaces them."
+        ));
     }
     if pool.unknown_to_slurm > 0 {
         let nodes = output::count(pool.unknown_to_slurm as usize, "node");

@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use super::event::OpenAttempt;
-use super::fleet::{NodeId, NoteId, PoolId, ReservationId, Serial, ZoneId};
+use super::fleet::{JobId, NodeId, NoteId, PoolId, ReservationId, Serial, ZoneId};
 use super::record::Record;
 use crate::machines::Capacity;
 use crate::time::{Span, Time};
@@ -23,6 +23,9 @@ pub enum Action {
     ReadSlurm {
         details: Vec<NodeId>,
     },
+    /// Answered by `Event::Jobs`, or else asked again.
+    ReadJobs,
+    Job(JobId, JobOrder),
     /// Always answered by `Event::Created`.
     Create(Create),
     /// Find out how an attempt ended, without sending it again. Answered by `Event::Created`.
@@ -33,6 +36,10 @@ pub enum Action {
     Delete(Vec<VmTarget>),
     Inspect(VmTarget),
     Reset(VmTarget),
+    /// These three get no answer: listings show what came of them.
+    StartMaintenance(VmTarget),
+    ReportFaulty(VmTarget),
+    Start(VmTarget),
     /// Keep the end of this VM's serial console for `status`.
     ReadConsole(VmTarget),
     /// Remove our unused groups, flex templates and placement policies: those numbered below
@@ -57,8 +64,19 @@ pub enum Command {
     PowerDown,
     /// Take no new job, and suspend once idle.
     Retire(Arc<str>),
+    /// Down, which requeues or ends its jobs, but leave it up.
+    Down(Arc<str>),
     /// Down and suspend at once. Its jobs are requeued, to start at once or at `not_before`.
     Fail { reason: Arc<str>, not_before: Option<Time> },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum JobOrder {
+    Warn(Arc<str>),
+    /// A job that dies of it is requeued, if it allows that.
+    Signal(&'static str),
+    /// To start again at once.
+    Requeue,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -86,7 +104,16 @@ pub struct VmTarget {
 /// No job may be placed on these nodes if it could still be running at `from`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fence {
+    pub purpose: Purpose,
     pub from: Time,
     pub until: Time,
     pub nodes: Vec<NodeId>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Expiry,
+    Maintenance,
+    /// The site's window of this number.
+    Site(u32),
 }

@@ -191,6 +191,8 @@ impl Engine {
             return;
         } else if abandoned {
             (Outcome::Cancelled, "no job waits for it any more")
+        } else if self.pools[demand.pool].capped.is_some() {
+            (Outcome::Cancelled, "a budget has been spent")
         } else if self.terms_of(demand).zip(attempt.run_for).is_some_and(|(terms, life)| {
             !super::ladder::fits(
                 terms.limit,

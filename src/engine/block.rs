@@ -11,7 +11,6 @@ use super::event::Power;
 use super::fleet::{NodeId, PoolId};
 use super::memory::OpenBreaker;
 use super::node::Role;
-use super::pool::PoolState;
 use super::record::{Note, What};
 use super::{Engine, Timer};
 use crate::time::{Span, Time};
@@ -59,24 +58,30 @@ impl BreakerState {
     }
 }
 
-impl PoolState {
-    pub fn is_closed(&self) -> bool {
-        self.block.reason.is_some() || self.breaker.open.is_some()
-    }
-
-    pub fn closure(&self) -> Option<Arc<str>> {
-        self.breaker.reason().or_else(|| self.block.reason.clone())
-    }
-}
-
 impl Engine {
+    pub(super) fn is_closed(&self, pool: PoolId) -> bool {
+        let state = &self.pools[pool];
+        let restrained = self.paused_since.is_some() || state.capped.is_some();
+        restrained || state.block.reason.is_some() || state.breaker.open.is_some()
+    }
+
+    pub(super) fn closure(&self, pool: PoolId) -> Option<Arc<str>> {
+        let state = &self.pools[pool];
+        self.restraint(pool).or_else(|| state.breaker.reason()).or_else(|| state.block.reason.clone())
+    }
+
+    /// The pause or the cap that the pool is under.
+    pub fn restraint(&self, pool: PoolId) -> Option<Arc<str>> {
+        self.paused_since.map(|_| super::operator::PAUSED.into()).or_else(|| self.pools[pool].capped.clone())
+    }
+
     pub(super) fn touch_pool(&mut self, pool: PoolId) {
         if !std::mem::replace(&mut self.pools[pool].dirty, true) {
             self.dirty_pools.push(pool);
         }
     }
 
-    fn note_pool(&mut self, pool: PoolId, note: Note, text: impl Into<Arc<str>>) {
+    pub(super) fn note_pool(&mut self, pool: PoolId, note: Note, text: impl Into<Arc<str>>) {
         self.record_for(pool, &[], What::Note(note, text.into()));
     }
 
@@ -129,13 +134,19 @@ impl Engine {
             self.note_pool(pool, Note::Unblocked, "the pause is over; its nodes may be asked for again");
         }
         self.start_trial(pool);
+        if self.pools[pool].upkeep.active {
+            self.touch_upkeep(pool);
+        }
         let state = &self.pools[pool];
         let mut allowance = match &state.block {
-            _ if state.breaker.open.is_some() => 0,
+            _ if state.breaker.open.is_some() || self.paused_since.is_some() => 0,
             Block { reason: None, .. } => u32::MAX,
             Block { backoff, spares_reservations: true, .. } => (backoff.size - 1).max(self.free_slots(pool)),
             Block { backoff, .. } => backoff.size - 1,
         };
+        if state.capped.is_some() {
+            allowance = allowance.min(self.free_slots(pool));
+        }
         let trial = state.breaker.trial;
         // Those that are open already stay so, which spares Slurm a round of commands.
         let mut nodes: Vec<NodeId> = self.fleet.nodes_of(pool).collect();
@@ -156,11 +167,15 @@ impl Engine {
     fn start_trial(&mut self, pool: PoolId) {
         let state = &self.pools[pool];
         let Some(mut open) = state.breaker.open.filter(|open| open.trial_at <= self.now) else { return };
+        if self.paused_since.is_some() {
+            return;
+        }
         let usable = |id: &NodeId| {
             let node = &self.nodes[*id];
             node.view.power == Power::Off
                 && node.role != Role::Surplus
                 && node.kept_drain.is_none()
+                && node.held_until.is_none()
                 && node.vm.is_none()
         };
         let busy = state.breaker.trial.is_some_and(|id| self.nodes[id].view.power == Power::PoweringUp);
@@ -191,6 +206,7 @@ impl Engine {
     pub(super) fn count_failed_boot(&mut self, id: NodeId) {
         let (pool, now) = (self.nodes[id].pool, self.now);
         let fact = self.vm_mut(id).fact;
+        self.blame_rollout(id, "never registered");
         let state = &mut self.pools[pool];
         let breaker = &mut state.breaker;
         if fact.created_at < breaker.counts_from || fact.started_at.is_none() {

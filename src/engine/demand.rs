@@ -222,6 +222,17 @@ impl Engine {
         }
     }
 
+    /// Demands with a request under way carry on with it.
+    pub(super) fn restart_waiting_ladders(&mut self, pool: PoolId) {
+        let ids: Vec<DemandId> = self.demands.values().filter(|d| d.pool == pool).map(|d| d.id).collect();
+        for id in ids {
+            if let Some(demand) = self.demands.get_mut(&id).filter(|demand| demand.attempt.is_none()) {
+                demand.progress = Progress::new(self.now);
+            }
+            self.touch_demand(id);
+        }
+    }
+
     /// The strictest terms among the demand's jobs.
     pub(super) fn terms_of(&self, demand: &Demand) -> Option<Terms> {
         demand.nodes.iter().filter_map(|id| self.nodes[*id].terms).reduce(super::observe::strictest)

@@ -85,7 +85,7 @@ impl Engine {
                     self.out.details.push(duplicate.fact.node);
                     self.out.read_slurm = true;
                 }
-                State::DeleteAt(at) if at <= self.now => {
+                State::DeleteAt(at) if at <= self.now && self.paused_since.is_none() => {
                     duplicate.state = State::Deleting;
                     self.out.deletes.push(duplicate.fact.target());
                 }

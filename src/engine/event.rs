@@ -3,8 +3,9 @@
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
-use super::fleet::{JobId, NodeId, NoteId, PoolId, ReservationId, Serial, ZoneId};
-use crate::cloud::{Failure, ReservationState, VmStatus};
+use super::fleet::{JobId, NodeId, NoteId, PoolId, ReservationId, Serial, TemplateId, ZoneId};
+use super::operator::Operation;
+use crate::cloud::{Failure, Maintenance, ReservationState, VmStatus};
 use crate::machines::Capacity;
 use crate::policy::Policy;
 use crate::time::{Span, Time};
@@ -76,6 +77,17 @@ pub enum Event<'a> {
     },
     Reload(Arc<Policy>),
     ResetBreaker(PoolId),
+    /// Every job that is running on a node of ours, as a reading begun at `as_of` gave them.
+    Jobs {
+        as_of: Time,
+        jobs: &'a [RunningJob],
+    },
+    Operate(Operation),
+    /// A budget forbids the pool new VMs that cost money, or allows them again.
+    Capped {
+        pool: PoolId,
+        reason: Option<Arc<str>>,
+    },
 }
 
 /// Slurm's state, as a reading begun at `as_of` gave it.
@@ -113,6 +125,8 @@ pub enum Mark {
     Slurm,
     /// Slurm did, because the VM is smaller than the node's line says.
     Mismatch(NoteId),
+    /// The agent did, because a health check failed.
+    Unhealthy,
     Admin(NoteId),
 }
 
@@ -136,6 +150,8 @@ pub struct NodeView {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Detail {
     pub last_busy: Option<Time>,
+    /// By the slurmd that last registered.
+    pub booted_at: Option<Time>,
     pub address: Option<Ipv4Addr>,
 }
 
@@ -145,6 +161,15 @@ pub struct Job {
     pub nodes: Vec<NodeId>,
     /// The resume file does not give these; a reading does.
     pub terms: Option<Terms>,
+}
+
+#[derive(Clone, Debug)]
+pub struct RunningJob {
+    pub id: JobId,
+    pub nodes: Vec<NodeId>,
+    pub started_at: Time,
+    pub limit_ends: Option<Time>,
+    pub requeueable: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -169,6 +194,9 @@ pub struct VmFact {
     pub created_at: Time,
     pub started_at: Option<Time>,
     pub expires_at: Option<Time>,
+    /// `None` for a VM that we did not make.
+    pub template: Option<TemplateId>,
+    pub maintenance: Option<Maintenance>,
 }
 
 /// An attempt of an earlier run whose end is not known, from the journal or from the cloud.

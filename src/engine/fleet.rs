@@ -21,6 +21,10 @@ pub struct ReservationId(pub u16);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct JobId(pub u32);
 
+/// An instance template, by its bare name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct TemplateId(pub u16);
+
 /// Stands for the text of someone else's drain, which the driver keeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NoteId(pub u32);
@@ -35,6 +39,7 @@ pub struct Fleet {
     nodes: Vec<(PoolId, u32)>,
     zones: Vec<String>,
     machine_types: Vec<String>,
+    templates: Vec<String>,
     reservations: Vec<(ReservationRef, ZoneId)>,
 }
 
@@ -44,6 +49,11 @@ fn intern<T: PartialEq>(items: &mut Vec<T>, item: T) -> u16 {
         items.len() - 1
     });
     index as u16
+}
+
+/// The last part of a template's path, which is all that a VM's label holds.
+pub fn bare_name(template: &str) -> &str {
+    template.rsplit('/').next().unwrap_or(template)
 }
 
 impl Fleet {
@@ -73,6 +83,19 @@ impl Fleet {
 
     pub(super) fn add_machine_type(&mut self, name: &str) -> u16 {
         intern(&mut self.machine_types, name.to_owned())
+    }
+
+    pub(super) fn add_template(&mut self, path: &str) -> TemplateId {
+        self.template(path)
+            .unwrap_or_else(|| TemplateId(intern(&mut self.templates, bare_name(path).to_owned())))
+    }
+
+    pub fn template(&self, path: &str) -> Option<TemplateId> {
+        self.templates.iter().position(|known| known == bare_name(path)).map(|index| TemplateId(index as u16))
+    }
+
+    pub fn template_name(&self, template: TemplateId) -> &str {
+        &self.templates[usize::from(template.0)]
     }
 
     pub(super) fn add_reservation(&mut self, reference: &ReservationRef, zone: ZoneId) -> ReservationId {

@@ -21,6 +21,7 @@ impl Engine {
         // Slurm's address for a node says which of two VMs is in use, so it must stay as it is for now.
         let duplicates = &self.duplicates;
         self.out.addresses.retain(|(id, _)| !duplicates.keys().any(|(node, _)| node == id));
+        self.recalled.clear();
         self.schedule_sweep();
     }
 

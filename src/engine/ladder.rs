@@ -40,16 +40,20 @@ impl Engine {
         let Some(mut demand) = self.demands.remove(&id) else { return };
         demand.dirty = false;
         demand.nodes.retain(|node| self.nodes[*node].demand == Some(id));
-        let gives_up_at = demand.progress.api_trouble_since.map(|since| since + API_PATIENCE);
+        let paused = self.paused_since.is_some();
+        let gives_up_at =
+            demand.progress.api_trouble_since.filter(|_| !paused).map(|since| since + API_PATIENCE);
         if !demand.nodes.is_empty() && gives_up_at.is_some_and(|at| self.demand_due(&mut demand, at)) {
             self.give_up(&mut demand);
         }
-        if let Some(serial) = demand.attempt {
-            self.watch_attempt(&mut demand, serial);
-        } else if !demand.nodes.is_empty() {
-            self.climb(&mut demand);
+        match demand.attempt {
+            _ if paused => {}
+            Some(serial) => self.watch_attempt(&mut demand, serial),
+            None if demand.nodes.is_empty() => {}
+            None => self.climb(&mut demand),
         }
-        if demand.nodes.is_empty() {
+        // A request that nobody wants any more is withdrawn when the pause ends.
+        if demand.nodes.is_empty() && !(paused && demand.attempt.is_some()) {
             self.set_earmarks(&mut demand, Vec::new());
         } else {
             self.demands.insert(id, demand);
@@ -89,6 +93,11 @@ impl Engine {
             let progress = &mut demand.progress;
             if progress.rung + 1 < config.rungs.len() {
                 (progress.rung, progress.rung_since, progress.retry_at) = (progress.rung + 1, self.now, None);
+            } else if self.pools[demand.pool].capped.is_some() {
+                // The job waits for the cap to lift, or for a reserved slot.
+                let at = *progress.retry_at.get_or_insert(self.now + MAX_ROUND_PAUSE);
+                self.demand_due(demand, at);
+                return;
             } else if progress.requests == 0 && !progress.ignore_cooldowns && progress.explained != [0; 16] {
                 // Failing kills an `srun`, so it does not happen on hearsay alone.
                 (progress.ignore_cooldowns, progress.tried) = (true, [0; 16]);
@@ -238,6 +247,11 @@ impl Engine {
 
     /// Why this rung does not suit the demand's jobs, if it does not.
     fn objection(&mut self, demand: &mut Demand, config: &Pool, rung: &Rung) -> Option<String> {
+        if let Some(cap) =
+            self.pools[demand.pool].capped.as_ref().filter(|_| rung.kind != Capacity::Reservation)
+        {
+            return Some(cap.to_string());
+        }
         match rung.kind {
             Capacity::Spot
                 if self.pools[demand.pool].guards_spot()
@@ -310,6 +324,7 @@ impl Engine {
 
     /// A mistake never falls through to another kind of capacity.
     pub(super) fn give_up_for_config(&mut self, demand: &mut Demand, reason: Arc<str>) {
+        self.halt_rollout(demand.pool, format!("a VM could not be made: {reason}"));
         let plans = &self.pools[demand.pool].rungs;
         let earlier_rungs_work = demand.progress.rung > 0 && plans[0].sources[0].reservation.is_some();
         self.block(demand.pool, 1, reason.clone(), earlier_rungs_work);

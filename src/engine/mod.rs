@@ -11,13 +11,16 @@ mod cooldown;
 mod demand;
 mod duplicate;
 mod event;
+mod exposure;
 mod fleet;
 mod idle;
 mod inventory;
 mod ladder;
+mod maintenance;
 mod memory;
 mod node;
 mod observe;
+mod operator;
 mod outbox;
 mod placement;
 mod pool;
@@ -25,11 +28,14 @@ mod powered_off;
 mod powered_on;
 mod powering_up;
 mod record;
+mod repair;
 mod reservation;
 mod review;
+mod rollout;
 mod snapshot;
 mod spares;
 mod stragglers;
+mod upkeep;
 mod vm;
 
 use std::cmp::Reverse;
@@ -39,13 +45,17 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-pub use action::{Action, Command, Create, Fence, VmTarget};
-pub use event::{Detail, Event, Job, Mark, NodeView, OpenAttempt, Power, Reading, Terms, VmFact};
-pub use fleet::{Fleet, JobId, NodeId, NoteId, PoolId, ReservationId, Serial, ZoneId};
+pub use action::{Action, Command, Create, Fence, JobOrder, Purpose, VmTarget};
+pub use event::{Detail, Event, Job, Mark, NodeView, OpenAttempt, Power, Reading, RunningJob, Terms, VmFact};
+pub use exposure::{Exposure, SiteWindow, is_at_risk};
+pub use fleet::{Fleet, JobId, NodeId, NoteId, PoolId, ReservationId, Serial, TemplateId, ZoneId, bare_name};
 pub use idle::Lessons;
-pub use memory::{Memory, OpenBreaker};
+pub use maintenance::Urge;
+pub use memory::{Memory, OpenBreaker, VmMemory};
+pub use operator::Operation;
 pub use record::{Note, Outcome, Record, Remark, StopReason, Try, What};
-pub use snapshot::{NodeState, NodeStatus, PoolStatus, ReservationStatus};
+pub use rollout::{Rollout, RolloutState, RolloutStep};
+pub use snapshot::{MaintenanceStage, NodeState, NodeStatus, PoolStatus, ReservationStatus};
 pub use stragglers::BOOTS_REMEMBERED;
 
 use crate::policy::{Policy, Pool};
@@ -58,6 +68,10 @@ enum Timer {
     /// Ask again how an attempt ended.
     Attempt(Serial),
     Pool(PoolId),
+    Upkeep(PoolId),
+    SiteWindows,
+    /// Read the running jobs.
+    Jobs,
     Duplicates,
     Sweep,
 }
@@ -77,6 +91,12 @@ pub struct Engine {
     duplicates: BTreeMap<(NodeId, ZoneId), duplicate::Duplicate>,
     /// Nodes by the time at which their VMs expire.
     expiries: BTreeMap<Time, BTreeSet<NodeId>>,
+    /// Host maintenance that has not begun.
+    notices: BTreeMap<NodeId, crate::cloud::Maintenance>,
+    watch: exposure::Watch,
+    paused_since: Option<Time>,
+    /// What an earlier run knew of VMs, until the inventory shows them.
+    recalled: Vec<(NodeId, VmMemory)>,
     address_holders: FxHashMap<Ipv4Addr, NodeId>,
     requeues: demand::Requeues,
     last_serial: Serial,
@@ -97,6 +117,7 @@ pub struct Engine {
     timers: BinaryHeap<Reverse<(Time, Timer)>>,
     dirty_nodes: Vec<NodeId>,
     dirty_pools: Vec<PoolId>,
+    dirty_upkeep: Vec<PoolId>,
     dirty_demands: VecDeque<demand::DemandId>,
     awaiting_reading: Vec<NodeId>,
     /// Nodes that need a VM and are in no demand yet.
@@ -121,6 +142,11 @@ impl Engine {
             placements: placement::Placements::default(),
             duplicates: BTreeMap::new(),
             expiries: BTreeMap::new(),
+            notices: BTreeMap::new(),
+            watch: exposure::Watch::default(),
+            paused_since: None,
+            recalled: Vec::new(),
+            dirty_upkeep: Vec::new(),
             address_holders: FxHashMap::default(),
             requeues: demand::Requeues::default(),
             last_serial: 0,
@@ -169,7 +195,13 @@ impl Engine {
                 self.cooldowns = cooldown::Cooldowns::default();
                 self.configure(policy);
             }
-            Event::ResetBreaker(pool) => self.close_breaker(pool, "an operator reset it"),
+            Event::ResetBreaker(pool) => {
+                self.close_breaker(pool, "an operator reset it");
+                self.excuse_sickness(pool);
+            }
+            Event::Jobs { as_of, jobs } => self.take_jobs(as_of, jobs),
+            Event::Operate(operation) => self.operate(operation),
+            Event::Capped { pool, reason } => self.set_cap(pool, reason),
         }
         if self.is_ready() {
             self.fire_timers();
@@ -208,6 +240,10 @@ impl Engine {
         self.fleet.add_zone(name)
     }
 
+    pub fn template_named(&mut self, name: &str) -> TemplateId {
+        self.fleet.add_template(name)
+    }
+
     fn next_serial(&mut self) -> Serial {
         self.last_serial = (self.last_serial + 1).max(self.now.millis().max(0) as u64 * 1024);
         self.last_serial
@@ -222,7 +258,11 @@ impl Engine {
         match timer {
             Timer::Node(id) => self.nodes[id].wake_at == at,
             Timer::Demand(id) => self.demands.get(&id).is_some_and(|demand| demand.wake_at == at),
-            Timer::Attempt(_) | Timer::Pool(_) | Timer::Duplicates | Timer::Sweep => true,
+            Timer::Upkeep(id) => self.pools[id].upkeep.wake_at == at,
+            Timer::Jobs => self.watch.read_at == at,
+            Timer::Attempt(_) | Timer::Pool(_) | Timer::SiteWindows | Timer::Duplicates | Timer::Sweep => {
+                true
+            }
         }
     }
 
@@ -244,6 +284,12 @@ impl Engine {
                 }
                 Timer::Attempt(serial) => self.follow(serial),
                 Timer::Pool(id) => self.touch_pool(id),
+                Timer::Upkeep(id) => {
+                    self.pools[id].upkeep.wake_at = Time::NEVER;
+                    self.touch_upkeep(id);
+                }
+                Timer::SiteWindows => self.review_site_windows(),
+                Timer::Jobs => self.ask_for_jobs(),
                 Timer::Duplicates => self.out.read_slurm = true,
                 Timer::Sweep => self.sweep(),
             }

@@ -7,7 +7,9 @@ use super::action::{Command, VmTarget};
 use super::demand::DemandId;
 use super::event::{Job, NodeView, Terms, VmFact};
 use super::fleet::{JobId, NodeId, NoteId, PoolId, Serial, index_by};
+use super::maintenance::{Away, Urge};
 use super::record::StopReason;
+use super::upkeep::Errand;
 use crate::time::Time;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,6 +74,14 @@ pub(super) struct Node {
     /// Someone else's drain, to be put back if a suspension clears it.
     pub kept_drain: Option<NoteId>,
     pub restored_at: Time,
+    pub held_until: Option<Time>,
+    pub errand: Option<Errand>,
+    /// The job last seen on it, and when that job's limit ends.
+    pub last_job: Option<(Time, JobId)>,
+    /// As Slurm last gave it.
+    pub booted_at: Time,
+    /// When it failed its health check. `LONG_AGO` once an operator has asked for its repair.
+    pub sick_since: Time,
 }
 index_by!(NodeId, Node);
 
@@ -102,6 +112,13 @@ pub(super) struct Vm {
     pub known_since: Time,
     /// The last listing that showed it.
     pub listed: u32,
+    /// It is in host maintenance, or on its way in or out.
+    pub away: Option<Away>,
+    pub urge: Option<Urge>,
+    /// The cloud did not start its maintenance when asked.
+    pub refused: bool,
+    /// Its host has been reported as faulty.
+    pub reported: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -160,12 +177,26 @@ impl Node {
             asked: None,
             kept_drain: None,
             restored_at: Time::LONG_AGO,
+            held_until: None,
+            errand: None,
+            last_job: None,
+            booted_at: Time::LONG_AGO,
+            sick_since: Time::LONG_AGO,
         }
     }
 
     /// It is started for whatever job may come.
     pub fn is_standing(&self) -> bool {
         self.role == Role::Static || self.spare
+    }
+
+    /// It should be serving, and nobody but us keeps it from that.
+    pub fn is_owed_a_vm(&self) -> bool {
+        let left_alone = self.kept_drain.is_some() || self.held_until.is_some();
+        self.role == Role::Static
+            && self.view.power != super::Power::Unknown
+            && !left_alone
+            && !self.is_serving()
     }
 
     pub fn job_id(&self) -> Option<JobId> {

@@ -10,7 +10,7 @@ use super::record::StopReason;
 use crate::time::{Span, Time};
 
 /// A reading that took longer than this informs, but nothing is done on the strength of it.
-const FRESH_FOR: Span = Span::from_secs(20);
+pub(super) const FRESH_FOR: Span = Span::from_secs(20);
 
 impl Engine {
     pub(super) fn read(&mut self, reading: &Reading<'_>) {
@@ -36,6 +36,7 @@ impl Engine {
         for &(id, detail) in reading.details {
             let node = &mut self.nodes[id];
             node.detailed_at = reading.as_of;
+            node.booted_at = detail.booted_at.unwrap_or(Time::LONG_AGO);
             node.idle_since =
                 node.idle_since.max(detail.last_busy.unwrap_or(Time::LONG_AGO).min(reading.as_of));
             self.choose_between_duplicates(id, detail.address);
@@ -77,7 +78,7 @@ impl Engine {
         }
         let kept = match view.mark {
             Mark::Admin(note) | Mark::Mismatch(note) => Some(note),
-            Mark::Ours | Mark::Slurm => node.kept_drain,
+            Mark::Ours | Mark::Slurm | Mark::Unhealthy => node.kept_drain,
             // A drain that ends with a suspension was not lifted by a person.
             Mark::None => {
                 let suspended = matches!(view.power, Power::PoweringDown | Power::Off);
@@ -105,9 +106,14 @@ impl Engine {
         if self.any_learner && view.busy != old.busy {
             self.learn_load(id);
         }
-        let state = &self.pools[pool];
-        if state.config.min_idle.is_some()
-            || (state.is_closed() && (view.power != old.power || view.mark != old.mark))
+        if view.mark == Mark::Unhealthy
+            && old.mark != view.mark
+            && matches!(view.power, Power::On | Power::PoweringUp)
+        {
+            self.notice_sickness(id);
+        }
+        if self.pools[pool].config.min_idle.is_some()
+            || (self.is_closed(pool) && (view.power != old.power || view.mark != old.mark))
         {
             self.touch_pool(pool);
         }

@@ -17,6 +17,7 @@ pub(super) struct Outbox {
     pub addresses: Vec<(NodeId, Option<Ipv4Addr>)>,
     pub deletes: Vec<VmTarget>,
     pub others: Vec<Action>,
+    pub job_orders: Vec<Action>,
     pub read_slurm: bool,
     pub details: Vec<NodeId>,
 }
@@ -59,6 +60,10 @@ impl Outbox {
             self.commands.sort_by_key(|(command, _)| !matches!(command, Command::Drain(_)));
             actions.extend(self.commands.drain(..).map(|(command, nodes)| Action::Slurm(command, nodes)));
             self.read_slurm = true;
+        }
+        if !self.job_orders.is_empty() {
+            // After fences and drains, or a requeued job would land where it was.
+            actions.append(&mut self.job_orders);
         }
         if !self.deletes.is_empty() {
             actions.push(Action::Delete(take(&mut self.deletes)));

@@ -108,6 +108,10 @@ impl Engine {
     }
 
     pub(super) fn sweep(&mut self) {
+        if self.paused_since.is_some() {
+            self.placements.sweep = Sweep::Done;
+            return;
+        }
         self.placements.sweep = Sweep::Running { again: false };
         let keep = self.attempts.keys().chain(self.placements.in_use.keys()).copied().collect();
         let before = self.next_serial();

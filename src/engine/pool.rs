@@ -31,6 +31,9 @@ pub(super) struct PoolState {
     pub boot_times: super::stragglers::BootTimes,
     pub learner: Option<Box<Learner>>,
     pub spares_change_at: Time,
+    pub upkeep: super::upkeep::UpkeepState,
+    /// Why it may have no new VM that costs money.
+    pub capped: Option<Arc<str>>,
     pub dirty: bool,
 }
 index_by!(PoolId, PoolState);
@@ -103,7 +106,8 @@ impl Engine {
         for (index, config) in policy.pools.iter().enumerate() {
             let mut homes = policy.partitions.iter().filter(|home| home.pools.contains(&index)).peekable();
             let exclusive = homes.peek().is_some() && homes.all(|home| home.exclusive);
-            self.configure_pool(config, exclusive, policy.slurm.resume_timeout);
+            let config = self.pool_in_force(config);
+            self.configure_pool(&config, exclusive, policy.slurm.resume_timeout);
         }
         for index in 0..self.nodes.len() {
             let id = NodeId(index as u32);
@@ -113,6 +117,7 @@ impl Engine {
         }
         self.any_spares = policy.pools.iter().any(|pool| pool.min_idle.is_some());
         self.any_learner = policy.pools.iter().any(|pool| pool.auto_idle.is_some());
+        self.fences_changed = true;
         self.policy = policy;
     }
 
@@ -130,6 +135,7 @@ impl Engine {
                 }
                 sources.push(Source { zone, reservation });
             }
+            self.fleet.add_template(&rung.template);
             rungs.push(RungPlan { machine_type: self.fleet.add_machine_type(&rung.machine_type), sources });
         }
         let learned = self.pools.get_mut(usize::from(id.0)).and_then(|old| old.learner.take());
@@ -148,6 +154,8 @@ impl Engine {
             boot_times: Default::default(),
             learner: Learner::for_pool(config, learned),
             spares_change_at: Time::NEVER,
+            upkeep: Default::default(),
+            capped: None,
             dirty: false,
         };
         if let Some(old) = self.pools.get_mut(usize::from(id.0)) {
@@ -159,6 +167,7 @@ impl Engine {
                 state.boot_times = std::mem::take(&mut old.boot_times);
             }
             state.breaker = std::mem::take(&mut old.breaker);
+            (state.upkeep, state.capped) = (std::mem::take(&mut old.upkeep), old.capped.take());
             let ladder_changed = old.config.rungs != config.rungs;
             *old = state;
             self.touch_pool(id);
@@ -169,6 +178,7 @@ impl Engine {
             self.pools.push(state);
             self.touch_pool(id);
         }
+        self.touch_upkeep(id);
         for index in 0..config.size() {
             self.add_node(id, index);
         }

@@ -45,7 +45,7 @@ impl Engine {
         let Some(reason) = known.or_else(|| self.orphan_verdict(id)) else { return false };
         // Slurm accepts a slurmd that turns up unasked, so a VM that may still boot goes behind a drain.
         let harmless = !may_boot || view.drain || view.power == Power::Unknown;
-        if harmless && self.due(id, keep_until) && self.confirmed(id) {
+        if harmless && !self.is_frozen(id) && self.due(id, keep_until) && self.confirmed(id) {
             self.delete(id, reason);
         }
         true
@@ -89,11 +89,14 @@ impl Engine {
             if self.ask(id, Command::Resume) {
                 self.note(id, Note::Resumed, "nothing keeps it out of service any more");
             }
-        } else if (node.is_standing() || node.summoned) && !doomed && !view.stopping {
+        } else if (node.is_standing() || node.summoned || node.errand.is_some()) && !doomed && !view.stopping
+        {
             let why = if node.summoned {
                 "a trial boot, to test the open breaker"
             } else if node.role == Role::Static {
                 "it is a static node"
+            } else if node.errand.is_some() {
+                "it is a rollout's canary"
             } else {
                 "the pool has fewer idle nodes than its min_idle"
             };
@@ -110,8 +113,10 @@ impl Engine {
         let may_boot = node.vm.as_ref().is_some_and(Vm::may_boot);
         if node.role == Role::Surplus {
             Some("the pool has shrunk; `ebbtide slurm-conf --apply` removes this node".into())
+        } else if node.held_until.is_some() {
+            Some("held by an operator; `ebbtide release` ends that".into())
         } else if node.blocked {
-            self.pools[node.pool].closure()
+            self.closure(node.pool)
         } else if doomed && may_boot {
             Some("its last VM is being deleted".into())
         } else if !self.due(id, node.rest_until) {

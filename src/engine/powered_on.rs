@@ -15,6 +15,9 @@ const MAX_RENEWAL_LEAD: Span = Span::from_hours(1);
 
 impl Engine {
     pub(super) fn review_on(&mut self, id: NodeId) {
+        if let Some(away) = self.nodes[id].vm.as_ref().and_then(|vm| vm.away) {
+            return self.review_away(id, away);
+        }
         // A forced power-down passes through "on and down", which is no registration.
         if !self.nodes[id].view.down {
             self.notice_registration(id);
@@ -38,7 +41,11 @@ impl Engine {
                 vm.stop = None;
             }
         }
-        if self.retire_after_job(id) || (!view.busy && self.review_idle(id)) {
+        if self.run_errand(id)
+            || self.retire_after_job(id)
+            || (!view.busy && self.review_idle(id))
+            || self.await_window(id)
+        {
             return;
         }
         let node = &self.nodes[id];
@@ -48,7 +55,9 @@ impl Engine {
             }
             return;
         }
-        let plain = node.live_vm().is_some_and(|vm| vm.fact.expires_at.is_none() && vm.stop.is_none());
+        let plain = node.live_vm().is_some_and(|vm| {
+            vm.fact.expires_at.is_none() && vm.fact.maintenance.is_none() && vm.stop.is_none()
+        });
         let steady = plain && view.mark == Mark::None && !view.unresponsive && !self.is_single_use(id);
         let node = &mut self.nodes[id];
         (node.steady, node.asked) = (steady && node.role != Role::Surplus, None);
@@ -98,6 +107,8 @@ impl Engine {
                 Some(Loss::Expired) => "its VM reached the end of its run duration",
                 Some(Loss::Vanished) | None => "its VM was deleted or stopped",
             }
+        } else if self.is_frozen(id) {
+            return;
         } else if view.down && matches!(view.mark, Mark::Slurm | Mark::Ours | Mark::None) {
             "Slurm marked it down; it gets a new VM"
         } else if node.vm.is_none() && node.attempt.is_none() && self.lacks_vm_for_certain(id) {
@@ -132,7 +143,7 @@ impl Engine {
     pub(super) fn retire_after_job(&mut self, id: NodeId) -> bool {
         let node = &self.nodes[id];
         let reason = match node.role {
-            _ if !node.view.busy => return false,
+            _ if !node.view.busy || node.held_until.is_some() => return false,
             Role::Surplus => StopReason::Surplus,
             _ if self.is_single_use(id) => StopReason::SingleUse,
             Role::Static | Role::Dynamic => return false,
@@ -146,6 +157,9 @@ impl Engine {
 
     /// Returns whether the node is going.
     fn review_idle(&mut self, id: NodeId) -> bool {
+        if self.is_frozen(id) {
+            return false;
+        }
         let node = &self.nodes[id];
         let vm = node.vm.as_ref();
         let reserved = vm.and_then(|vm| vm.fact.reservation);
@@ -154,6 +168,7 @@ impl Engine {
             _ if node.view.drain && node.view.mark == Mark::Slurm => Some(StopReason::Faulty),
             _ if vm.is_some_and(|vm| vm.stop == Some(StopReason::SlotWanted)) => Some(StopReason::SlotWanted),
             _ if vm.is_some_and(|vm| vm.used) && self.is_single_use(id) => Some(StopReason::SingleUse),
+            _ if self.dodges_maintenance(id) => Some(StopReason::Maintenance),
             Role::Static | Role::Dynamic => self.is_expiring(id).then_some(StopReason::Expiring),
         };
         if reserved.is_some() {
@@ -192,7 +207,7 @@ impl Engine {
         (self.due(id, deadline) && self.confirmed_in_detail(id)).then_some(StopReason::Idle(timeout))
     }
 
-    fn stop_for(&mut self, id: NodeId, reason: StopReason) {
+    pub(super) fn stop_for(&mut self, id: NodeId, reason: StopReason) {
         self.record(id, What::PowerDown(reason));
         if let Some(vm) = &mut self.nodes[id].vm {
             vm.stop = Some(reason);

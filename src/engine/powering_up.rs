@@ -26,6 +26,14 @@ impl Engine {
         if node.view.down && !matches!(node.view.mark, Mark::Admin(_)) && node.failing.is_none() {
             self.fail(id, "it was down while powering up".into(), None);
         }
+        let node = &self.nodes[id];
+        if node.view.mark == Mark::Unhealthy && node.failing.is_none() {
+            if node.live_vm().is_some() {
+                self.count_failed_boot(id);
+            }
+            self.fail(id, "it failed its health check at boot".into(), None);
+        }
+        let frozen = self.is_frozen(id);
         if self.press_failure(id) || !self.absorb_loss(id) || !self.settle_renewal(id) {
             return;
         }
@@ -35,6 +43,7 @@ impl Engine {
         match vm.phase {
             Phase::Deleting(_) => self.await_vm(id),
             Phase::Stopped if node.attempt.is_some() => {}
+            Phase::Ready | Phase::Stopped | Phase::Outdated if frozen => self.keep_timer_alive(id),
             // Slurm has not let go of it, so a job has asked for a reboot. Its data and its capacity stay.
             Phase::Ready if vm.stop.is_none() && !vm.single_use && !self.pools[node.pool].exclusive => {
                 if self.confirmed(id) {
@@ -155,7 +164,7 @@ impl Engine {
 
     fn watch_boot(&mut self, id: NodeId, since: Time) {
         let outdated = since < self.nodes[id].oldest_boot + BOOT_TIME_SLACK;
-        let unfit = self.reason_to_replace(id, since);
+        let unfit = if self.is_frozen(id) { None } else { self.reason_to_replace(id, since) };
         if outdated || unfit.is_some() {
             // It may register at any moment. After one more renewal it cannot, so no job can be harmed.
             if self.due(id, since + KERNEL_STARTED_AFTER) && self.renew(id) {

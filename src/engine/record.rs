@@ -80,6 +80,10 @@ pub enum StopReason {
     Straggler,
     TooShortLived,
     Preemptible,
+    Maintenance,
+    Rollout,
+    Age,
+    Unhealthy,
     /// With how long it served no node.
     Orphan(Span),
 }
@@ -105,6 +109,21 @@ pub enum Note {
     Unblocked,
     BreakerOpen,
     BreakerClosed,
+    MaintenanceAnnounced,
+    MaintenanceStarted,
+    MaintenanceBegun,
+    MaintenanceOver,
+    JobAtRisk,
+    Signalled,
+    Requeued,
+    Evicted,
+    Rollout,
+    RolloutHalted,
+    Unhealthy,
+    HealthAlarm,
+    HostReported,
+    Held,
+    Released,
 }
 
 impl Outcome {
@@ -179,6 +198,10 @@ impl StopReason {
             }
             Self::TooShortLived => "it would expire under a job that has joined its node",
             Self::Preemptible => "it is a Spot VM, and a job that cannot be requeued has joined its node",
+            Self::Maintenance => "it is idle, and maintenance has been announced for its host",
+            Self::Rollout => "a rollout replaces it",
+            Self::Age => "it has reached the pool's max_age",
+            Self::Unhealthy => "it failed its health check",
             Self::Duplicate => "its node has another VM",
         }
         .to_owned()
@@ -213,14 +236,47 @@ impl What {
                 Note::Unblocked => "unblocked",
                 Note::BreakerOpen => "breaker_open",
                 Note::BreakerClosed => "breaker_closed",
+                Note::MaintenanceAnnounced => "maintenance_announced",
+                Note::MaintenanceStarted => "maintenance_started",
+                Note::MaintenanceBegun => "maintenance_begun",
+                Note::MaintenanceOver => "maintenance_over",
+                Note::JobAtRisk => "job_at_risk",
+                Note::Signalled => "signalled",
+                Note::Requeued => "requeued",
+                Note::Evicted => "evicted",
+                Note::Rollout => "rollout",
+                Note::RolloutHalted => "rollout_halted",
+                Note::Unhealthy => "unhealthy",
+                Note::HealthAlarm => "health_alarm",
+                Note::HostReported => "host_reported",
+                Note::Held => "held",
+                Note::Released => "released",
             },
         }
     }
 
     /// Whether an admin should hear of it.
     pub fn is_trouble(&self) -> bool {
-        use Note::{Blocked, BreakerOpen, DeleteFailed, Failed, Lost, Orphan};
-        matches!(self, What::Note(Failed | Lost | Orphan | DeleteFailed | Blocked | BreakerOpen, _))
+        use Note::{
+            Blocked, BreakerOpen, DeleteFailed, Evicted, Failed, HealthAlarm, Lost, Orphan, RolloutHalted,
+            Unhealthy,
+        };
+        matches!(
+            self,
+            What::Note(
+                Failed
+                    | Lost
+                    | Orphan
+                    | DeleteFailed
+                    | Blocked
+                    | BreakerOpen
+                    | Evicted
+                    | HealthAlarm
+                    | RolloutHalted
+                    | Unhealthy,
+                _
+            )
+        )
     }
 
     pub fn reason(&self, fleet: &Fleet) -> String {

@@ -68,7 +68,12 @@ pub(super) enum Prospect {
 
 fn is_idle(node: &Node) -> bool {
     let view = node.view;
-    view.power == Power::On && !view.busy && !view.stopping && view.mark == Mark::None && !view.rebooting
+    view.power == Power::On
+        && !view.busy
+        && !view.stopping
+        && view.mark == Mark::None
+        && !view.rebooting
+        && node.held_until.is_none()
 }
 
 impl Engine {
@@ -125,7 +130,7 @@ impl Engine {
         self.look_again();
         for index in 0..self.pools.len() {
             let pool = PoolId(index as u16);
-            if self.pools[pool].is_closed() {
+            if self.is_closed(pool) {
                 self.touch_pool(pool);
             }
         }

@@ -28,6 +28,8 @@ impl Engine {
                 if self.dirty_nodes.is_empty() {
                     self.dirty_nodes = batch;
                 }
+            } else if let Some(pool) = self.dirty_upkeep.pop() {
+                self.review_upkeep(pool);
             } else if !self.unassigned.is_empty() {
                 self.form_demands();
             } else if let Some(demand) = self.dirty_demands.pop_front() {
@@ -40,8 +42,17 @@ impl Engine {
 
     fn review(&mut self, id: NodeId) {
         self.nodes[id].steady = false;
+        self.expire_hold(id);
         self.retry_deletion(id);
-        let view = self.nodes[id].view;
+        let node = &self.nodes[id];
+        let (view, pool) = (node.view, node.pool);
+        if view.power != Power::On && node.vm.as_ref().is_some_and(|vm| vm.away.is_some()) {
+            self.abandon_absence(id);
+        }
+        self.settle_errand(id);
+        if self.pools[pool].upkeep.active {
+            self.touch_upkeep(pool);
+        }
         // Until the next reading says which of two VMs is in use, nothing is known of the node.
         if (view.rebooting && self.nodes[id].live_vm().is_some()) || self.has_undecided_duplicate(id) {
             return;

@@ -7,10 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use super::Engine;
 use super::event::{Mark, Power};
-use super::fleet::{JobId, NodeId, NoteId, PoolId, ReservationId, ZoneId};
+use super::fleet::{JobId, NodeId, NoteId, PoolId, ReservationId, TemplateId, ZoneId};
 use super::memory::OpenBreaker;
 use super::node::{Node, Phase, Role};
-use crate::cloud::ReservationState;
+use super::{Rollout, SiteWindow};
+use crate::cloud::{Maintenance, ReservationState};
 use crate::machines::Capacity;
 use crate::time::Time;
 
@@ -23,6 +24,7 @@ pub enum NodeState {
     Creating,
     Waiting,
     Draining,
+    Maintenance,
     Deleting,
     Off,
 }
@@ -42,6 +44,22 @@ pub struct NodeStatus {
     pub waiting_since: Option<Time>,
     /// Someone else's drain.
     pub drain: Option<NoteId>,
+    pub held_until: Option<Time>,
+    pub template: Option<TemplateId>,
+    /// Its VM is not from the template that new ones get.
+    pub outdated: bool,
+    pub unhealthy: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MaintenanceStage {
+    Waiting,
+    /// It takes no new job, and goes when those that it has are over.
+    Draining,
+    InProgress,
+    /// It is booting, checking its health or staging its data.
+    Returning,
 }
 
 #[derive(Clone, Debug)]
@@ -49,6 +67,9 @@ pub struct PoolStatus {
     /// Why, until when, and from which size of request.
     pub blocked: Option<(Arc<str>, Time, u32)>,
     pub breaker: Option<OpenBreaker>,
+    pub rollout: Option<Rollout>,
+    /// So many nodes fail their health checks that none is replaced.
+    pub health_alarm: bool,
     pub reservations: Vec<ReservationStatus>,
 }
 
@@ -61,19 +82,21 @@ pub struct ReservationStatus {
 }
 
 impl NodeState {
-    pub const ALL: [NodeState; 8] = [
+    pub const ALL: [NodeState; 9] = [
         Self::Busy,
         Self::Idle,
         Self::Booting,
         Self::Creating,
         Self::Waiting,
         Self::Draining,
+        Self::Maintenance,
         Self::Deleting,
         Self::Off,
     ];
 
     pub fn name(self) -> &'static str {
-        ["busy", "idle", "booting", "creating", "waiting", "draining", "deleting", "off"][self as usize]
+        ["busy", "idle", "booting", "creating", "waiting", "draining", "maintenance", "deleting", "off"]
+            [self as usize]
     }
 }
 
@@ -95,18 +118,51 @@ impl Engine {
                 .and_then(|demand| self.demands.get(&demand))
                 .map(|demand| demand.since),
             drain: node.kept_drain,
+            held_until: node.held_until,
+            template: fact.and_then(|fact| fact.template),
+            outdated: self.is_outdated(id),
+            unhealthy: node.view.mark == Mark::Unhealthy,
         }
+    }
+
+    /// The window is absent once the cloud no longer shows it.
+    pub fn maintenance_of(&self, id: NodeId) -> Option<(MaintenanceStage, Option<Maintenance>)> {
+        let node = &self.nodes[id];
+        let vm = node.live_vm()?;
+        let stage = match vm.away {
+            Some(away) if away.over_at.is_some() || away.back => MaintenanceStage::Returning,
+            Some(_) => MaintenanceStage::InProgress,
+            None if vm.fact.maintenance?.ongoing => MaintenanceStage::InProgress,
+            None if node.view.drain && node.view.mark == Mark::Ours => MaintenanceStage::Draining,
+            None => MaintenanceStage::Waiting,
+        };
+        Some((stage, vm.fact.maintenance))
+    }
+
+    pub fn paused_since(&self) -> Option<Time> {
+        self.paused_since
+    }
+
+    pub fn site_windows(&self) -> &[SiteWindow] {
+        &self.watch.site_windows
     }
 
     fn state_of(&self, node: &Node) -> NodeState {
         let view = node.view;
         match (node.vm.as_ref().map(|vm| vm.phase), view.power) {
             (Some(Phase::Deleting(_) | Phase::Stopped), _) => NodeState::Deleting,
+            _ if node.vm.as_ref().is_some_and(|vm| vm.away.is_some()) => NodeState::Maintenance,
             (Some(_), Power::Off | Power::PoweringDown | Power::Unknown) => NodeState::Draining,
             (Some(Phase::Starting), _) => NodeState::Creating,
             (Some(Phase::Booting { .. } | Phase::Outdated), _) => NodeState::Booting,
             // A VM for one job is closed to others from the start, which is no news.
-            (Some(_), _) if view.busy && node.role != Role::Surplus && node.kept_drain.is_none() => {
+            (Some(_), _)
+                if view.busy
+                    && node.role != Role::Surplus
+                    && node.kept_drain.is_none()
+                    && node.errand.is_none()
+                    && view.mark != Mark::Unhealthy =>
+            {
                 NodeState::Busy
             }
             (Some(_), _) if view.stopping || view.mark != Mark::None => NodeState::Draining,
@@ -132,6 +188,8 @@ impl Engine {
                 .clone()
                 .map(|why| (why, pool.block.backoff.until, pool.block.backoff.size)),
             breaker: pool.breaker.open,
+            rollout: pool.upkeep.rollout.clone(),
+            health_alarm: pool.upkeep.alarm,
             reservations: pool.reservations().map(status).collect(),
         }
     }
@@ -155,12 +213,25 @@ impl Engine {
         self.nodes[id].vm.as_ref().is_some_and(|vm| matches!(vm.phase, Phase::Booting { .. }))
     }
 
+    fn next_under_restraint(&self, id: NodeId) -> Option<(String, Option<Time>)> {
+        let node = &self.nodes[id];
+        if let Some(until) = node.held_until.filter(|_| node.demand.is_none()) {
+            return Some(("stay as it is until its hold ends".to_owned(), Some(until)));
+        }
+        let wanting = node.blocked || (node.demand.is_some() && node.attempt.is_none());
+        let reason = self.restraint(node.pool).filter(|_| wanting || self.paused_since.is_some())?;
+        Some((format!("wait: {reason}"), None))
+    }
+
     /// What happens to the node next, in words, and when if that is known.
     pub fn next_for(&self, id: NodeId) -> (String, Option<Time>) {
         let node = &self.nodes[id];
         let pool = &self.pools[node.pool];
         let wake = (node.wake_at != Time::NEVER).then_some(node.wake_at);
         let say = |text: &str, at| (text.to_owned(), at);
+        if let Some(next) = self.next_under_restraint(id) {
+            return next;
+        }
         if let Some(demand) = node.demand.and_then(|demand| self.demands.get(&demand)) {
             let rungs = &pool.config.rungs;
             let kind = rungs[demand.progress.rung].kind;
@@ -192,6 +263,19 @@ impl Engine {
             }
             (NodeState::Creating | NodeState::Waiting | NodeState::Booting, _) => {
                 say("wait for its VM to start", None)
+            }
+            (NodeState::Maintenance, vm) => say(
+                "return to service once its maintenance is over and it has registered",
+                vm.and_then(|vm| vm.fact.maintenance).map(|notice| notice.ends),
+            ),
+            (NodeState::Draining, _) if node.is_sick() && pool.upkeep.alarm => {
+                say("stay drained, as too many nodes fail their health checks; see `ebbtide status`", None)
+            }
+            (NodeState::Draining, _) if node.is_sick() => {
+                say("get a new VM, as it failed its health check", None)
+            }
+            (NodeState::Draining, _) if self.notices.contains_key(&id) && !node.view.stopping => {
+                say("go into maintenance", self.notices.get(&id).map(|notice| notice.starts))
             }
             (NodeState::Busy, _) if node.view.stopping => say("delete its VM when the job ends", None),
             (NodeState::Busy, _) => say("stay up while it has a job", None),

@@ -11,7 +11,7 @@ fn readiness(node: &Node, may_start: bool) -> Option<u8> {
     let view = node.view;
     let open =
         view.mark == Mark::None && !view.stopping && node.failing.is_none() && node.kept_drain.is_none();
-    if view.busy || !open || node.role == Role::Surplus {
+    if view.busy || !open || node.held_until.is_some() || node.role == Role::Surplus {
         return None;
     }
     // Nodes that cost nothing extra come first, and one that is a spare already before one that is not.
@@ -51,7 +51,7 @@ impl Engine {
             self.set_timer(changes_at, Timer::Pool(pool));
         }
         // What little a closed pool can still get is for jobs.
-        let may_start = !self.pools[pool].is_closed();
+        let may_start = !self.is_closed(pool);
         let nodes: Vec<NodeId> = self.fleet.nodes_of(pool).collect();
         let mut ranked: Vec<(u8, NodeId)> =
             nodes.iter().filter_map(|&id| Some((readiness(&self.nodes[id], may_start)?, id))).collect();

@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 
 use super::Engine;
-use super::action::{Action, Fence};
+use super::action::{Action, Fence, Purpose};
 use super::event::VmFact;
 use super::fleet::{NodeId, ZoneId};
 use super::node::{Deletion, Loss, Phase, Role, Vm};
@@ -43,7 +43,7 @@ impl Engine {
         }
         (node.lost, node.vmless_since) = (None, None);
         node.vm = Some(Vm {
-            fact: VmFact { address: None, expires_at: None, ..fact },
+            fact: VmFact { address: None, expires_at: None, maintenance: None, ..fact },
             phase: Phase::Starting,
             registered: false,
             seen_stopped: false,
@@ -55,6 +55,10 @@ impl Engine {
             orphan_since: None,
             known_since: self.now,
             listed: self.listings,
+            away: None,
+            urge: None,
+            refused: false,
+            reported: false,
         });
         if let Some(reservation) = fact.reservation {
             self.reservations[reservation].members.insert(id);
@@ -62,6 +66,10 @@ impl Engine {
         if let Some(placement) = fact.placement {
             self.placements.join(placement, node.pool, fact.zone, fact.capacity, 1);
         }
+        if self.pools[self.nodes[id].pool].config.upkeep.max_age.is_some() {
+            self.touch_upkeep(self.nodes[id].pool);
+        }
+        self.recall_vm(id);
         self.update(fact);
         self.touch(id);
     }
@@ -69,9 +77,12 @@ impl Engine {
     /// Takes in news of the VM that the node already has.
     pub(super) fn update(&mut self, fact: VmFact) {
         let (id, now) = (fact.node, self.now);
+        let leaving = matches!(self.vm_mut(id).phase, Phase::Stopped | Phase::Deleting(_));
+        let away = !leaving && self.follow_notice(fact);
         let vm = self.vm_mut(id);
         match (fact.status, vm.phase) {
             (_, Phase::Deleting(_)) => return,
+            _ if away => {}
             (VmStatus::Stopped, _) => {
                 self.notice_loss(id);
                 let vm = self.vm_mut(id);
@@ -132,8 +143,11 @@ impl Engine {
     }
 
     /// The VM will run no more jobs, though it may exist for a while yet. Safe to repeat.
-    fn withdraw_vm(&mut self, id: NodeId) {
+    pub(super) fn withdraw_vm(&mut self, id: NodeId) {
         self.take_address(id, true);
+        if self.vm_mut(id).fact.maintenance.take().is_some() {
+            self.set_window(id, None);
+        }
         let node = &mut self.nodes[id];
         let Some(vm) = &mut node.vm else { return };
         if std::mem::take(&mut vm.anchors) {
@@ -217,7 +231,7 @@ impl Engine {
         else {
             return;
         };
-        if self.due(id, at) {
+        if self.paused_since.is_none() && self.due(id, at) {
             self.vm_mut(id).phase = Phase::Deleting(Deletion { retry_at: None, failures });
             self.out.deletes.push(fact.target());
         }
@@ -226,11 +240,13 @@ impl Engine {
     pub(super) fn publish_fences(&mut self) {
         if std::mem::take(&mut self.fences_changed) {
             let fences = self.expiries.iter().map(|(&from, nodes)| Fence {
+                purpose: Purpose::Expiry,
                 from,
                 until: from + FENCE_LENGTH,
                 nodes: nodes.iter().copied().collect(),
             });
-            self.out.others.push(Action::Fences(fences.collect()));
+            let fences = fences.chain(self.maintenance_fences()).collect();
+            self.out.others.push(Action::Fences(fences));
         }
     }
 }

@@ -18,6 +18,7 @@ mod spares;
 pub mod stage;
 mod table;
 pub mod upkeep;
+mod week;
 
 use std::fmt;
 use std::path::PathBuf;
@@ -25,7 +26,7 @@ use std::path::PathBuf;
 pub use diagnostics::{Diagnostic, PolicyError};
 pub use idle::{AutoIdle, MAX_RESTART_COST};
 pub use load::Loaded;
-pub use spares::MinIdle;
+pub use week::Weekly;
 
 use crate::machines::{self, Capacity, Machine};
 use crate::time::Span;
@@ -108,7 +109,7 @@ pub struct Pool {
     /// With `auto_idle`, it holds only until a boot has been timed.
     pub idle_timeout: Span,
     pub auto_idle: Option<AutoIdle>,
-    pub min_idle: Option<MinIdle>,
+    pub min_idle: Option<Weekly>,
     /// Without staging; see [`Pool::boot_allowance`].
     pub boot_timeout: Span,
     pub placement: Option<Placement>,

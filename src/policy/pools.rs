@@ -90,7 +90,7 @@ fn read_pool(name: &str, mut table: Table<'_>, project: &str, zone: &TimeZone) -
             .unwrap_or_default(),
         datasets: Vec::new(),
         agent: stage::AgentSettings::default(),
-        upkeep: super::upkeep::read(&mut table),
+        upkeep: super::upkeep::read(&mut table, zone),
         budget: None,
         commitment: Default::default(),
         machine_type,

@@ -21,7 +21,7 @@ pub const NAME_RULE: &str = "use up to 63 letters, digits, `_`, `-` and `.`, sta
 const MAX_SOURCE_BYTES: usize = 1024;
 /// What a file system offers of one 375 GiB Local SSD.
 const USABLE_GIB_PER_SSD: u64 = 365;
-const SIGNALS: [&str; 8] = ["HUP", "INT", "QUIT", "USR1", "USR2", "TERM", "URG", "XCPU"];
+pub(super) const SIGNALS: [&str; 8] = ["HUP", "INT", "QUIT", "USR1", "USR2", "TERM", "URG", "XCPU"];
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Dataset {

@@ -6,10 +6,9 @@ use tokio::time::Instant;
 
 use super::Service;
 use super::slurm_worker::{Order, Work, reservation_prefix};
-use crate::engine::{Action, Command, Fence, NodeId, Note, Outcome, Record, Remark, What};
+use crate::engine::{Action, Command, Fence, NodeId, Note, Outcome, Purpose, Record, Remark, What};
 use crate::slurm::{Reservation, conf, hostlist};
 use crate::store::journal::{AttemptEntry, Entry};
-use crate::store::memory::Breaker;
 use crate::time::Time;
 
 impl Service {
@@ -59,6 +58,11 @@ impl Service {
                 .slurm
                 .send(Work::Reservations(fences.iter().map(|fence| self.reservation(fence)).collect())),
             Action::ReadSlurm { details } => self.slurm.send(Work::Read { details: self.names(&details) }),
+            Action::ReadJobs => self.slurm.send(Work::ReadJobs),
+            Action::Job(job, order) => self.slurm.send(Work::Job(job.0, order)),
+            Action::StartMaintenance(target) => self.start_maintenance(target),
+            Action::ReportFaulty(target) => self.report_faulty(target),
+            Action::Start(target) => self.start_vm(target),
             Action::Create(create) => self.create(&create),
             Action::Follow(open) => self.follow(&open),
             Action::Withdraw(serial) => {
@@ -81,6 +85,7 @@ impl Service {
             Command::PowerUp => set("power_up", None),
             Command::PowerDown => set("power_down", None),
             Command::Retire(reason) => set("power_down_asap", Some(&reason)),
+            Command::Down(reason) => Order::Down(reason.to_string()),
             Command::Fail { reason, not_before } => Order::Fail { reason: reason.to_string(), not_before },
         }
     }
@@ -101,7 +106,13 @@ impl Service {
     }
 
     fn reservation(&self, fence: &Fence) -> Reservation {
-        let name = format!("{}expiry_{}", reservation_prefix(&self.policy), fence.from.secs());
+        let from = fence.from.secs();
+        let name = match fence.purpose {
+            Purpose::Expiry => format!("expiry_{from}"),
+            Purpose::Maintenance => format!("maintenance_{from}_{}", fence.until.secs()),
+            Purpose::Site(id) => format!("window{id}_{from}"),
+        };
+        let name = reservation_prefix(&self.policy) + &name;
         Reservation { name, from: fence.from, until: fence.until, nodes: self.names(&fence.nodes) }
     }
 
@@ -180,31 +191,5 @@ impl Service {
             reason,
             attempt: None,
         });
-    }
-
-    fn remember(&mut self) -> anyhow::Result<()> {
-        let changed = self.engine.take_memory();
-        let fleet = self.engine.fleet();
-        let mut file = self.memory.clone();
-        file.spend = self.money.spend().cloned().or(file.spend);
-        if let Some(memory) = changed {
-            let drain = |&(node, note)| (fleet.node_name(node), self.notes.text(note).to_owned());
-            file.kept_drains = memory.kept_drains.iter().map(drain).collect();
-            file.breakers.clear();
-            for (pool, open) in memory.breakers {
-                let crate::engine::OpenBreaker { since, failures, trial_at, trials } = open;
-                let breaker = Breaker { since, failures, trial_at, trials, console: None };
-                file.breakers.insert(fleet.pool_name(pool).to_owned(), breaker);
-            }
-        }
-        self.consoles.retain(|pool, _| file.breakers.contains_key(fleet.pool_name(*pool)));
-        for (name, breaker) in &mut file.breakers {
-            breaker.console = fleet.pool(name).and_then(|pool| self.consoles.get(&pool)).cloned();
-        }
-        if file != self.memory {
-            self.memory = file;
-            self.memory.save(&self.shared_dir)?;
-        }
-        Ok(())
     }
 }

@@ -50,9 +50,13 @@ impl Service {
             Request::Status => json(&self.status()),
             Request::Events(query) => json(&self.journal.events(&query).map_err(|error| error.to_string())?),
             Request::Why { job, nodes, partition } => json(&self.why(job, &nodes, partition.as_deref())?),
-            Request::Reload | Request::ResetBreaker { .. } if !trusted => {
+            Request::Windows => json(&self.windows()),
+            Request::Reload | Request::Change { dry_run: false, .. } | Request::ResetBreaker { .. }
+                if !trusted =>
+            {
                 Err("only root and Slurm's user may do this".into())
             }
+            Request::Change { change, dry_run } => self.change(change, dry_run, call.uid),
             Request::Reload => self.reload().and_then(|()| json(&self.policy.digest)),
             Request::ResetBreaker { pool, dry_run } => {
                 let id = self
@@ -60,7 +64,8 @@ impl Service {
                     .fleet()
                     .pool(&pool)
                     .ok_or_else(|| format!("the policy in force has no pool {pool:?}"))?;
-                let was_open = self.engine.pool_status(id).breaker.is_some();
+                let status = self.engine.pool_status(id);
+                let was_open = status.breaker.is_some() || status.health_alarm;
                 if !dry_run {
                     self.step(Event::ResetBreaker(id));
                 }
@@ -90,6 +95,7 @@ impl Service {
             role: if self.policy.serving.shadow { Role::Shadow } else { Role::Active },
             standby_reason: None,
             ready: self.engine.is_ready(),
+            paused: self.engine.paused_since().is_some(),
             policy,
             slurm_error: self.health.slurm_error.clone(),
             cloud_error: self.health.cloud_error.clone(),
@@ -126,6 +132,8 @@ impl Service {
                 from_size,
             }),
             breaker: self.memory.breakers.get(&pool.name).cloned(),
+            rollout: known.rollout,
+            health_alarm: known.health_alarm,
             reservations: known.reservations.iter().map(reservation).collect(),
         }
     }
@@ -144,6 +152,12 @@ impl Service {
             expires_at: known.expires_at,
             job: known.job.map(|job| job.0),
             drain: known.drain.map(|note| self.notes.text(note).to_owned()),
+            held_until: known.held_until,
+            maintenance_at: self.engine.maintenance_of(node).and_then(|(_, notice)| Some(notice?.starts)),
+            old_template: known
+                .outdated
+                .then(|| known.template.map_or("unknown", |id| fleet.template_name(id)).to_owned()),
+            unhealthy: known.unhealthy,
         }
     }
 
@@ -208,7 +222,11 @@ impl Service {
             .filter_map(|name| self.policy.partition(name))
             .flat_map(|found| &found.pools);
         pools.map(|at| &self.policy.pools[*at].name).find_map(|name| {
-            let status = self.engine.pool_status(self.engine.fleet().pool(name)?);
+            let id = self.engine.fleet().pool(name)?;
+            if let Some(reason) = self.engine.restraint(id) {
+                return Some((format!("wait for pool {name}: {reason}"), None));
+            }
+            let status = self.engine.pool_status(id);
             if let Some(open) = status.breaker {
                 return Some((
                     format!("try one node of pool {name}, whose boot breaker is open"),

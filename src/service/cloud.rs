@@ -65,6 +65,13 @@ pub(super) async fn poll(mut settings: watch::Receiver<Poll>, service: Sender) {
     }
 }
 
+/// For a call that the engine expects no answer to.
+fn complain(node: &str, what: &str, result: Result<(), crate::cloud::Failure>) -> Option<Message> {
+    let failure = result.err()?;
+    tracing::warn!(node, "{what}: {}", failure.message);
+    None
+}
+
 impl Service {
     pub(super) fn aim_cloud_poll(&mut self) {
         let fleet = self.engine.fleet();
@@ -153,9 +160,30 @@ impl Service {
     /// If it fails, the node runs into its boot timeout.
     pub(super) fn reset(&self, target: VmTarget) {
         self.spawn_for(target, async move |client, zone, name| {
-            let failure = client.reset(&zone, &name).await.err()?;
-            tracing::warn!(node = name, "the VM could not be reset: {}", failure.message);
-            None
+            complain(&name, "the VM could not be reset", client.reset(&zone, &name).await)
+        });
+    }
+
+    pub(super) fn start_maintenance(&self, target: VmTarget) {
+        self.spawn_for(target, async move |client, zone, name| {
+            complain(
+                &name,
+                "its maintenance could not be started",
+                client.perform_maintenance(&zone, &name).await,
+            )
+        });
+    }
+
+    pub(super) fn report_faulty(&self, target: VmTarget) {
+        self.spawn_for(target, async move |client, zone, name| {
+            let reported = client.report_faulty(&zone, &name, "The node failed its health check.").await;
+            complain(&name, "its host could not be reported", reported)
+        });
+    }
+
+    pub(super) fn start_vm(&self, target: VmTarget) {
+        self.spawn_for(target, async move |client, zone, name| {
+            complain(&name, "the VM could not be started", client.start(&zone, &name).await)
         });
     }
 

@@ -42,6 +42,13 @@ pub enum Request {
         partition: Option<String>,
     },
     Money(super::money::Request),
+    /// Answered with each [`Window`](super::upkeep::Window).
+    Windows,
+    /// Answered with a [`Verdict`](super::upkeep::Verdict).
+    Change {
+        change: super::upkeep::Change,
+        dry_run: bool,
+    },
     Reload,
     ResetBreaker {
         pool: String,
@@ -51,7 +58,10 @@ pub enum Request {
 
 impl Request {
     pub(super) fn suits_a_shadow(&self) -> bool {
-        matches!(self, Request::Status | Request::Events(_) | Request::Why { .. } | Request::Reload)
+        matches!(
+            self,
+            Request::Status | Request::Windows | Request::Events(_) | Request::Why { .. } | Request::Reload
+        )
     }
 }
 
@@ -90,6 +100,8 @@ pub struct Status {
     pub standby_reason: Option<String>,
     /// Both Slurm and the cloud have been read since the service started.
     pub ready: bool,
+    /// An operator has stopped all changes in the cloud.
+    pub paused: bool,
     pub policy: PolicyStatus,
     pub slurm_error: Option<String>,
     pub cloud_error: Option<String>,
@@ -120,6 +132,9 @@ pub struct PoolStatus {
     pub unknown_to_slurm: u32,
     pub blocked: Option<Blocked>,
     pub breaker: Option<Breaker>,
+    pub rollout: Option<crate::engine::Rollout>,
+    /// So many nodes fail their health checks that none is replaced.
+    pub health_alarm: bool,
     pub reservations: Vec<ReservationStatus>,
 }
 
@@ -165,6 +180,16 @@ pub struct NodeStatus {
     /// Someone else's drain reason.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub drain: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub held_until: Option<Time>,
+    /// When its host's maintenance may begin.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub maintenance_at: Option<Time>,
+    /// Its VM's template, if new VMs get another. `unknown` for a VM that ebbtide did not make.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub old_template: Option<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unhealthy: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -43,6 +43,7 @@ impl Service {
             }
             Message::SlurmSettings(settings) => self.take_settings(&settings),
             Message::Requeued(jobs) => self.prologs.release(&jobs),
+            Message::RunningJobs(as_of, jobs) => self.take_running_jobs(as_of, jobs),
             Message::Inventory(inventory) => self.take_inventory(inventory),
             Message::Listing(as_of, Ok(mut listing)) => {
                 self.watch_cloud(&mut listing.vms, &listing.unreachable);
@@ -179,7 +180,7 @@ impl Service {
         let detail = |found: &crate::slurm::NodeDetail| {
             Some((
                 self.engine.fleet().node(&found.name)?,
-                Detail { last_busy: found.last_busy, address: found.address },
+                Detail { last_busy: found.last_busy, booted_at: found.boot_time, address: found.address },
             ))
         };
         let details: Vec<(NodeId, Detail)> = snapshot.details.iter().filter_map(detail).collect();
@@ -321,6 +322,8 @@ impl Service {
             created_at: vm.created_at.min(Time::now()),
             started_at: vm.started_at,
             expires_at: vm.expires_at,
+            template: vm.template.as_deref().map(|name| self.engine.template_named(name)),
+            maintenance: vm.maintenance,
         })
     }
 }

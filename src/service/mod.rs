@@ -9,6 +9,8 @@ mod cloud;
 pub mod control;
 mod election;
 mod facts;
+mod job_orders;
+mod memory;
 pub mod money;
 mod notify;
 mod prologs;
@@ -17,6 +19,7 @@ mod slurm_worker;
 mod startup;
 pub mod teardown;
 mod terms;
+pub mod upkeep;
 mod views;
 mod web;
 
@@ -51,6 +54,7 @@ enum Message {
     SlurmSettings(crate::slurm::Settings),
     /// Nodes of these jobs were failed.
     Requeued(Vec<u32>),
+    RunningJobs(Time, Vec<crate::slurm::RunningJob>),
     Inventory(gce::Inventory),
     Listing(Time, Result<gce::Listing, Failure>),
     Inspected(VmTarget, Option<gce::Vm>),
@@ -86,6 +90,7 @@ struct Service {
     shadow: shadow::Shadow,
     counters: web::metrics::Counters,
     boots: boots::Boots,
+    upkeep: upkeep::Upkeep,
     money: money::Money,
     notifier: notify::Notifier,
     /// Slurm's name for a node, where it has a domain that the VM's name lacks.

@@ -64,7 +64,9 @@ impl Service {
     pub(super) fn withhold(&mut self, action: Action) -> Option<Action> {
         match action {
             _ if !self.policy.serving.shadow => return Some(action),
-            Action::ReadSlurm { .. } | Action::Inspect(_) | Action::ReadConsole(_) => return Some(action),
+            Action::ReadSlurm { .. } | Action::ReadJobs | Action::Inspect(_) | Action::ReadConsole(_) => {
+                return Some(action);
+            }
             Action::Create(crate::engine::Create { attempt, .. }) | Action::Follow(attempt) => {
                 self.shadow.creates.insert(attempt.serial, attempt.nodes);
             }

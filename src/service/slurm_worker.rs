@@ -7,7 +7,9 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout_at};
 
+use super::job_orders::JobOrders;
 use super::{Message, Sender};
+use crate::engine::JobOrder;
 use crate::policy::Policy;
 use crate::slurm::{Client, Error, JobRow, NodeDetail, NodeRow, Reservation};
 use crate::time::{Span, Time};
@@ -31,6 +33,7 @@ pub(super) struct Snapshot {
 pub(super) enum Order {
     SetState { state: &'static str, reason: Option<String> },
     RestoreDrain(String),
+    Down(String),
     Fail { reason: String, not_before: Option<Time> },
 }
 
@@ -39,6 +42,8 @@ pub(super) enum Work {
     Addresses(Vec<(String, Ipv4Addr)>),
     Reservations(Vec<Reservation>),
     Annotate(Vec<u32>, String),
+    ReadJobs,
+    Job(u32, JobOrder),
     Read {
         details: Vec<String>,
     },
@@ -68,6 +73,8 @@ impl Handle {
             reservations: None,
             comments: BTreeMap::new(),
             restarts: BTreeMap::new(),
+            jobs_wanted: false,
+            job_orders: JobOrders::default(),
             settings_due: Instant::now(),
         };
         tokio::spawn(worker.run(inbox));
@@ -97,6 +104,8 @@ struct Worker {
     comments: BTreeMap<u32, String>,
     /// Requeued jobs: when they may start, and when we stop trying to say so.
     restarts: BTreeMap<u32, (Time, Time)>,
+    jobs_wanted: bool,
+    job_orders: JobOrders,
     settings_due: Instant,
 }
 
@@ -154,6 +163,14 @@ impl Worker {
                 self.comments.extend(jobs.into_iter().map(|job| (job, text.clone())));
                 self.details.get_or_insert_default();
             }
+            Work::ReadJobs => {
+                self.jobs_wanted = true;
+                self.details.get_or_insert_default();
+            }
+            Work::Job(job, order) => {
+                self.job_orders.queue.push((job, order));
+                self.details.get_or_insert_default();
+            }
             Work::Read { details } => self.details.get_or_insert_default().extend(details),
             Work::Hurry(hurry) => self.hurry = hurry,
             Work::Reconfigure(client, interval) => {
@@ -167,20 +184,33 @@ impl Worker {
         match order {
             Order::SetState { state, reason } => self.client.set_state(names, state, reason.as_deref()).await,
             Order::RestoreDrain(reason) => self.client.restore_drain(names, &reason).await,
+            Order::Down(reason) => {
+                let jobs = self.client.down(names, &reason).await?;
+                self.follow_evicted(&jobs, None);
+                Ok(())
+            }
             Order::Fail { reason, not_before } => {
                 let jobs = self.client.fail(names, &reason).await?;
-                let now = Time::now();
-                // A launch in the same second as the kill would be taken for the old one.
-                let start = not_before.unwrap_or(now + Span::from_secs(1));
-                for job in &jobs {
-                    self.comments.remove(&job.id);
-                    self.restarts
-                        .extend(job.requeueable.then_some((job.id, (start, now + RESTART_PATIENCE))));
-                }
-                let _ = self.service.send(Message::Requeued(jobs.iter().map(|job| job.id).collect()));
+                self.follow_evicted(&jobs, not_before);
                 Ok(())
             }
         }
+    }
+
+    fn follow_evicted(&mut self, jobs: &[JobRow], not_before: Option<Time>) {
+        for job in jobs {
+            self.comments.remove(&job.id);
+            if job.requeueable {
+                self.restart_soon(job.id, not_before);
+            }
+        }
+        let _ = self.service.send(Message::Requeued(jobs.iter().map(|job| job.id).collect()));
+    }
+
+    fn restart_soon(&mut self, job: u32, not_before: Option<Time>) {
+        let now = Time::now();
+        // A launch in the same second as the kill would be taken for the old one.
+        self.restarts.insert(job, (not_before.unwrap_or(now + Span::from_secs(1)), now + RESTART_PATIENCE));
     }
 
     async fn read(&mut self) -> Result<Snapshot, Error> {
@@ -220,6 +250,19 @@ impl Worker {
             let result = self.client.keep_reservations(&self.prefix, &wanted).await;
             self.reservations = result.is_err().then_some(wanted);
             report(result);
+        }
+        // After the reservations, so that no job starts unseen behind the reading, or returns to where it was.
+        for job in self.job_orders.carry_out(&self.client).await {
+            self.restart_soon(job, None);
+        }
+        if std::mem::take(&mut self.jobs_wanted) {
+            let as_of = Time::now();
+            report(
+                self.client
+                    .running_jobs()
+                    .await
+                    .map(|jobs| _ = self.service.send(Message::RunningJobs(as_of, jobs))),
+            );
         }
         let mut by_text: BTreeMap<String, Vec<u32>> = BTreeMap::new();
         for (job, text) in std::mem::take(&mut self.comments) {

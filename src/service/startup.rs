@@ -14,7 +14,7 @@ use tokio::sync::{mpsc, watch};
 use super::election::{Election, Term};
 use super::terms::Host;
 use super::{Message, Sender, Service, cloud, control, prologs, slurm_worker, web};
-use crate::engine::{Engine, Event, Memory, OpenBreaker};
+use crate::engine::{Engine, Event};
 use crate::gce;
 use crate::policy::{Loaded, Policy};
 use crate::store::journal::Journal;
@@ -156,6 +156,7 @@ impl Service {
             shadow: Default::default(),
             counters: host.counters.clone(),
             boots: Default::default(),
+            upkeep: Default::default(),
             money: Default::default(),
             notifier: Default::default(),
             slurm_names: Default::default(),
@@ -171,25 +172,6 @@ impl Service {
         tokio::spawn(cloud::poll(service.cloud_poll.subscribe(), sender.clone()));
         service.log("service", format!("started, with version {} of the policy", policy.digest));
         Ok(service)
-    }
-
-    /// Gives the engine back what an earlier run remembered.
-    fn recall(&mut self) {
-        let mut memory = Memory::default();
-        for (name, reason) in &self.memory.kept_drains {
-            memory
-                .kept_drains
-                .extend(self.engine.node_named(name).map(|node| (node, self.notes.intern(reason))));
-        }
-        for (name, kept) in &self.memory.breakers {
-            if let Some(pool) = self.engine.fleet().pool(name) {
-                let (since, failures, trial_at, trials) =
-                    (kept.since, kept.failures, kept.trial_at, kept.trials);
-                memory.breakers.push((pool, OpenBreaker { since, failures, trial_at, trials }));
-                self.consoles.extend(kept.console.clone().map(|console| (pool, console)));
-            }
-        }
-        self.engine.restore(&memory);
     }
 
     /// A policy that is refused changes nothing.

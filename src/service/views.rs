@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use crate::engine::{Mark, NodeView, NoteId, Power};
-use crate::slurm::{Base, NodeRow, REASON_PREFIX};
+use crate::slurm::{Base, HEALTH_PREFIX, NodeRow, REASON_PREFIX};
 
 /// Reasons that Slurm itself gives for a fault that a new VM mends.
 const FAULTS: &[&str] = &[
@@ -57,6 +57,7 @@ pub(super) fn view_of(row: &NodeRow, notes: &mut Notes) -> NodeView {
         // A person must give a reason. Resuming a node wipes it, but leaves the drain.
         () if reason.is_empty() || among(&[REASON_PREFIX, "POWER_DOWN_ASAP"]) => Mark::Ours,
         () if state.has("invalid_reg") || among(MISMATCHES) => Mark::Mismatch(notes.intern(reason)),
+        () if among(&[HEALTH_PREFIX]) => Mark::Unhealthy,
         () if among(FAULTS) => Mark::Slurm,
         () => Mark::Admin(notes.intern(reason)),
     };

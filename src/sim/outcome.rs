@@ -31,6 +31,8 @@ pub struct Outcome {
     pub period: Range<Time>,
     /// VMs started after the first arrival.
     pub boots: u64,
+    /// Node time for which nodes were up and empty, but drained or down.
+    pub outage: Span,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -54,6 +56,8 @@ pub struct Summary {
     /// The busy share of the billed time.
     pub utilisation: f64,
     pub node_s: Parts,
+    /// Node time for which nodes were up and empty, but drained or down, as they are for maintenance.
+    pub out_of_service_node_s: f64,
     pub cost_usd: Parts,
     pub staging_usd_per_job: f64,
     pub cost_usd_by_capacity: BTreeMap<Capacity, f64>,
@@ -120,6 +124,7 @@ impl Outcome {
             boots: self.boots,
             utilisation: rounded(node_s[Part::Busy] / node_s.total.max(f64::MIN_POSITIVE)),
             node_s,
+            out_of_service_node_s: self.outage.secs_f64(),
             cost_usd: self.ledger.cost(),
             staging_usd_per_job: rounded(
                 self.ledger.cost()[Part::Staging] / (self.results.len() as u64 - too_large).max(1) as f64,
@@ -195,6 +200,12 @@ impl Summary {
         line("Makespan", time(self.makespan_s), true);
         line("Boots", self.boots.to_string(), true);
         line("Node-hours billed", format!("{:.1}", self.node_s.total / 3600.0), true);
+        for (label, seconds) in [
+            ("Lost work, node-hours", self.node_s[Part::Lost]),
+            ("Out of service, node-hours", self.out_of_service_node_s),
+        ] {
+            line(label, format!("{:.1}", seconds / 3600.0), seconds >= 360.0);
+        }
         line("Utilisation", format!("{:.1}%", self.utilisation * 100.0), true);
         line("Cost, USD", format!("{:.2}", self.cost_usd.total), true);
         for part in Part::ALL {

@@ -7,14 +7,14 @@ use std::mem::take;
 use std::sync::Arc;
 
 use super::agenda::Agenda;
-use super::client::{Answer, Call};
+use super::client::{Answer, Call, Verb};
 use super::cluster::{Hook, Scheduler, next_beat};
 use super::noise::Glitch;
 use super::simulation::{Setup, Simulation};
 use crate::cloud::FailureClass;
 use crate::engine::{
-    Action, Engine, Event, Job, Memory, NodeId, NodeView, Note, OpenAttempt, Reading, ReservationId, Serial,
-    What,
+    Action, Engine, Event, Job, JobOrder, Memory, NodeId, NodeView, Note, OpenAttempt, Reading,
+    ReservationId, Serial, What,
 };
 use crate::policy::Policy;
 use crate::time::{Span, Time};
@@ -30,6 +30,7 @@ const STALE_AFTER: Span = Span::from_secs(21);
 enum Message {
     Hook(Hook),
     Answer(Answer),
+    ReadJobs,
     StaleReading { as_of: Time, views: Vec<(NodeId, NodeView)>, jobs: Vec<Arc<Job>> },
 }
 
@@ -266,6 +267,10 @@ impl Simulation {
                 self.tell(Event::Resume { at, nodes: &nodes, jobs: &jobs });
             }
             Message::Hook(Hook::Suspend { at, nodes }) => self.tell(Event::Suspend { at, nodes: &nodes }),
+            Message::ReadJobs => {
+                let jobs = self.cluster.running();
+                self.tell(Event::Jobs { as_of: self.now, jobs: &jobs });
+            }
             Message::StaleReading { as_of, views, jobs } => {
                 if let Some(audit) = &mut self.audit {
                     audit.see_reading(as_of, &views);
@@ -346,13 +351,25 @@ impl Simulation {
                     service.journal.open.insert(create.attempt.serial, create.attempt.clone());
                 }
                 let pool = service.engine.pool(create.pool);
-                self.client.create(now, soon(), create, pool);
+                let template = service.engine.fleet().template(&pool.rungs[create.rung].template);
+                self.client.create(now, soon(), create, pool, template);
             }
             Action::Follow(attempt) => self.client.follow(soon(), attempt),
             Action::Withdraw(serial) => self.client.withdraw(soon(), serial),
             Action::Delete(targets) => self.client.call(soon(), Call::Delete(targets)),
             Action::Inspect(target) => self.client.call(soon(), Call::Inspect(target)),
-            Action::Reset(target) => self.client.call(soon(), Call::Reset(target)),
+            Action::Reset(target) => self.client.call(soon(), Call::Act(Verb::Reset, target)),
+            Action::Start(target) => self.client.call(soon(), Call::Act(Verb::Start, target)),
+            Action::StartMaintenance(target) => {
+                self.client.call(soon(), Call::Act(Verb::StartMaintenance, target))
+            }
+            Action::ReportFaulty(target) => self.client.call(soon(), Call::Act(Verb::ReportFaulty, target)),
+            Action::ReadJobs if self.noise.strikes(Glitch::FailedReading) => {}
+            Action::ReadJobs => service.inbox.add(now, Message::ReadJobs),
+            Action::Job(job, JobOrder::Requeue) if !self.noise.strikes(Glitch::LostCommand) => {
+                self.cluster.requeue(job.0)
+            }
+            Action::Job(..) => {}
             Action::Sweep { before, keep } => self.client.call(soon(), Call::Sweep { before, keep }),
             Action::ReadConsole(_) => {}
         }

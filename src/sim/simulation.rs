@@ -143,6 +143,7 @@ impl Simulation {
 
     /// Lets the dynamic VMs go, and closes the books.
     pub(super) fn finish(mut self) -> Result<Outcome, SimError> {
+        let outage = self.cluster.outage();
         self.meter.cut_off(self.now, false, &mut self.cluster, &self.client.world);
         let Setup { policy, cloud, .. } = &self.setup;
         self.meter.add_reservations(policy, cloud, &mut self.client.world, self.start..self.now);
@@ -155,6 +156,7 @@ impl Simulation {
         self.meter.cut_off(self.now, true, &mut self.cluster, &self.client.world);
         Ok(Outcome {
             first_arrival: self.start,
+            outage,
             results: self.cluster.into_results(),
             ledger: books::settle(&self.setup.policy.pools, &self.meter.books, &period),
             books: self.meter.books,
@@ -265,10 +267,10 @@ impl Simulation {
                 }
                 self.service.notice_cloud(at, cause != Cause::Deleted);
             }
+            Happened::Maintenance(_) => self.service.notice_cloud(at, true),
             Happened::Created(_)
             | Happened::Reset(_)
             | Happened::PreemptionNotice(_)
-            | Happened::Maintenance(_)
             | Happened::OperationDone(_)
             | Happened::RequestSettled { .. } => {}
         }

@@ -58,8 +58,16 @@ impl Client {
         Ok(())
     }
 
-    /// Downs and suspends the nodes, which requeues their jobs or ends them. Returns those jobs.
+    /// Downs and suspends the nodes. Returns their jobs.
     pub async fn fail(&self, names: &[String], reason: &str) -> Result<Vec<JobRow>, Error> {
+        // Down comes first: a forced power-down alone leaves a running job stuck in COMPLETING.
+        let jobs = self.down(names, reason).await?;
+        self.set_state(names, "power_down_force", Some(reason)).await?;
+        Ok(jobs)
+    }
+
+    /// Downs the nodes, which requeues their jobs or ends them. Returns those jobs.
+    pub async fn down(&self, names: &[String], reason: &str) -> Result<Vec<JobRow>, Error> {
         let mut jobs = Vec::new();
         for part in names.chunks(NODES_PER_CALL) {
             jobs.extend(self.jobs_on(&hostlist::compress(part)).await?);
@@ -69,9 +77,7 @@ impl Client {
         for job in jobs.iter().filter(|job| !job.batch) {
             let _ = self.run("scontrol", &["notify", &job.id.to_string(), &ours(reason)]).await;
         }
-        // Down comes first: a forced power-down alone leaves a running job stuck in COMPLETING.
         self.set_state(names, "down", Some(reason)).await?;
-        self.set_state(names, "power_down_force", Some(reason)).await?;
         Ok(jobs)
     }
 

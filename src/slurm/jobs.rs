@@ -50,9 +50,12 @@ impl Client {
 
     /// Those of these jobs that Slurm still has in its queue.
     pub async fn jobs_among(&self, ids: &[u32]) -> Result<Vec<JobRow>, Error> {
-        // One unknown id is an error and several are not, so the first is given twice.
-        let list = ids.iter().chain(ids.first()).map(u32::to_string).collect::<Vec<_>>().join(",");
-        self.jobs(&format!("--jobs={list}")).await
+        self.jobs(&selection_of(ids)).await
+    }
+
+    /// The same, with those that have ended and are not forgotten yet.
+    pub async fn recent_jobs_among(&self, ids: &[u32]) -> Result<Vec<JobRow>, Error> {
+        Ok(parse(&self.run("squeue", &["-a", "-h", "--states=all", &selection_of(ids), "-O", FORMAT]).await?))
     }
 
     /// Which of these jobs have someone else's text in a comment `field`.
@@ -70,6 +73,11 @@ impl Client {
     }
 }
 
+/// One unknown id is an error and several are not, so the first is given twice.
+fn selection_of(ids: &[u32]) -> String {
+    format!("--jobs={}", ids.iter().chain(ids.first()).map(u32::to_string).collect::<Vec<_>>().join(","))
+}
+
 fn parse(text: &str) -> Vec<JobRow> {
     let row = |line: &str| {
         let [id, state, partition, nodes, limit, requeue, batch, reason] =
@@ -82,14 +90,18 @@ fn parse(text: &str) -> Vec<JobRow> {
             state: state.to_owned(),
             partition: partition.to_owned(),
             nodes: nodes.to_owned(),
-            // Slurm's backfill turns "unlimited" into a year.
-            limit: parse_duration(limit).filter(|limit| *limit < Span::from_hours(365 * 24)),
+            limit: parse_limit(limit),
             requeueable: requeue == "1" && batch != "0",
             batch: batch != "0",
             reason: if reason == "None" { String::new() } else { reason.trim().to_owned() },
         })
     };
     text.lines().filter_map(row).collect()
+}
+
+pub(super) fn parse_limit(text: &str) -> Option<Span> {
+    // Slurm's backfill turns "unlimited" into a year.
+    parse_duration(text).filter(|limit| *limit < Span::from_hours(365 * 24))
 }
 
 /// `[D-][HH:]MM:SS`; `None` for `UNLIMITED` and its kin.

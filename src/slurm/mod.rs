@@ -9,6 +9,7 @@ pub mod hostlist;
 mod jobs;
 mod nodes;
 pub mod resume_file;
+mod running;
 mod settings;
 
 pub use census::Census;
@@ -17,6 +18,7 @@ pub use control::Reservation;
 pub use controllers::Controllers;
 pub use jobs::JobRow;
 pub use nodes::{Base, NodeDetail, NodeRow, State};
+pub use running::RunningJob;
 pub use settings::{Settings, Version};
 
 /// Starts the reason of every drain or down of ours, which is how we know them again.

@@ -6,19 +6,40 @@ use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
+use crate::engine::{Exposure, Rollout, VmMemory};
 use crate::time::Time;
 
 const VERSION: u32 = 1;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct MemoryFile {
     version: u32,
     /// Other people's drain reasons, by node.
     pub kept_drains: BTreeMap<String, String>,
     /// Open breakers, by pool.
     pub breakers: BTreeMap<String, Breaker>,
-    #[serde(default)]
+    pub paused_since: Option<Time>,
+    /// When each held node's hold ends.
+    pub holds: BTreeMap<String, Time>,
+    /// By pool.
+    pub rollouts: BTreeMap<String, Rollout>,
+    /// The site's own maintenance windows, by number.
+    pub windows: BTreeMap<u32, Window>,
+    pub jobs_at_risk: BTreeMap<u32, Exposure>,
+    /// By node.
+    pub maintenance: BTreeMap<String, VmMemory>,
     pub spend: Option<Spend>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Window {
+    /// A hostlist.
+    pub nodes: String,
+    pub starts: Time,
+    pub ends: Time,
+    pub reason: String,
+    pub begun: bool,
 }
 
 /// What the month had cost at `as_of`.
@@ -52,7 +73,18 @@ pub struct Console {
 
 impl Default for MemoryFile {
     fn default() -> MemoryFile {
-        MemoryFile { version: VERSION, kept_drains: BTreeMap::new(), breakers: BTreeMap::new(), spend: None }
+        MemoryFile {
+            version: VERSION,
+            kept_drains: BTreeMap::new(),
+            breakers: BTreeMap::new(),
+            paused_since: None,
+            holds: BTreeMap::new(),
+            rollouts: BTreeMap::new(),
+            windows: BTreeMap::new(),
+            jobs_at_risk: BTreeMap::new(),
+            maintenance: BTreeMap::new(),
+            spend: None,
+        }
     }
 }
 

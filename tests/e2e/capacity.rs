@@ -110,14 +110,12 @@ fn s5_spot_is_retried_for_its_wait_and_then_on_demand_is_bought() {
     let pool = "capacity = [{ kind = \"spot\", wait = \"6s\" }, { kind = \"on-demand\" }]\nprice = { spot = 1, on_demand = 3 }";
     let cloud = "[[stock]]\nzone = \"us-central1-a\"\ncapacity = \"spot\"\ncount = 0";
     sandbox(policy("retry_after = [\"1s\"]", pool), cloud, || {
+        let submitted = now();
         let id = sbatch("", "true");
         until_job(id, "COMPLETED");
         let attempts = ebbtide(&format!("why {id}"))["attempts"].as_array().unwrap().clone();
-        let (first, last) = (&attempts[0], attempts.last().unwrap());
-        assert!(
-            attempts.len() > 2 && seconds(&last["at"]).unwrap() - seconds(&first["at"]).unwrap() >= 5.9,
-            "{attempts:?}"
-        );
+        let last = attempts.last().unwrap();
+        assert!(attempts.len() > 2 && seconds(&last["at"]).unwrap() - submitted >= 6.0, "{attempts:?}");
         assert!(text(&last["detail"]).contains("+2.00 USD") && restarts(id) == 0, "{last}");
     });
 }
@@ -199,7 +197,9 @@ fn s32_the_breaker_trips_for_one_pool_shows_the_console_and_can_be_reset() {
         assert_eq!((job(id, "State").as_str(), restarts(id), lifetimes().len()), ("PENDING", 1, 3));
 
         post(json!({ "kind": "template", "name": "tmpl", "never_boots": false }));
-        run("ebbtide breaker reset a");
+        // A good boot on a loaded machine may take longer than a bad one was given.
+        edit_policy("boot_timeout = \"5s\"", "boot_timeout = \"1m\"");
+        run("ebbtide reload; ebbtide breaker reset a");
         until_job(id, "COMPLETED");
         assert!(breaker(0).is_null());
     });

@@ -41,8 +41,16 @@ fn in_doubt() -> Failure {
 }
 
 impl Client {
-    pub(in crate::sim) fn create(&mut self, now: Time, at: Time, create: Create, pool: &Pool) {
-        let (attempt, draft) = (create.attempt.clone(), self.draft(now, create, pool));
+    pub(in crate::sim) fn create(
+        &mut self,
+        now: Time,
+        at: Time,
+        create: Create,
+        pool: &Pool,
+        template: Option<crate::engine::TemplateId>,
+    ) {
+        let (attempt, mut draft) = (create.attempt.clone(), self.draft(now, create, pool));
+        draft.order.iter_mut().for_each(|order| order.payload.template = template);
         self.call(at, Call::Pursue(attempt.serial));
         let request = Request { attempt, stage: Stage::Unsent(Box::new(draft)), withdrawn: false };
         self.requests.insert(request.attempt.serial, request);

@@ -14,7 +14,9 @@ use rustc_hash::FxHashMap;
 
 use super::agenda::Agenda;
 use crate::cloud::{Failure, FailureClass, ReservationState};
-use crate::engine::{Fleet, NodeId, OpenAttempt, ReservationId, Serial, VmFact, VmTarget, ZoneId};
+use crate::engine::{
+    Fleet, NodeId, OpenAttempt, ReservationId, Serial, TemplateId, VmFact, VmTarget, ZoneId,
+};
 use crate::time::{Span, Time};
 use crate::world::{
     Change, CloudFile, Happened, Name, OperationId, Refusal, TemplateEntry, Timing, VmId, World, Zone,
@@ -32,6 +34,7 @@ pub struct Label {
     pub serial: Serial,
     pub placement: Option<Serial>,
     pub reservation: Option<ReservationId>,
+    pub template: Option<TemplateId>,
     pub usd_per_hour: f64,
 }
 
@@ -51,11 +54,20 @@ pub(super) enum Call {
     Pursue(Serial),
     Delete(Vec<VmTarget>),
     Inspect(VmTarget),
-    Reset(VmTarget),
+    /// One of the calls about a VM that get no answer.
+    Act(Verb, VmTarget),
     Sweep {
         before: Serial,
         keep: Vec<Serial>,
     },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Verb {
+    Reset,
+    Start,
+    StartMaintenance,
+    ReportFaulty,
 }
 
 pub struct Client {
@@ -136,8 +148,8 @@ impl Client {
                     (!targets.is_empty()).then_some(Call::Delete(targets))
                 }
                 Call::Inspect(target) => self.inspect(now, target).is_err().then_some(call).filter(|_| !last),
-                Call::Reset(target) => {
-                    self.reset(now, target).is_err_and(is_passing).then_some(call).filter(|_| !last)
+                Call::Act(verb, target) => {
+                    self.act(now, verb, target).is_err_and(is_passing).then_some(call).filter(|_| !last)
                 }
                 Call::Sweep { before, keep } => {
                     let clean = self.sweep(now, |serial| serial < before && !keep.contains(&serial));

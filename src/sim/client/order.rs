@@ -74,6 +74,7 @@ impl Client {
             ours: true,
             serial: create.attempt.serial,
             placement: placed,
+            template: None,
             reservation: create.reservation,
             usd_per_hour: rung.price.expect("a simulation starts only if every price is known"),
         };

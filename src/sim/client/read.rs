@@ -3,11 +3,11 @@
 use std::net::Ipv4Addr;
 
 use super::{Answer, Client, Label};
-use crate::cloud::{ReservationState, VmStatus};
+use crate::cloud::{Maintenance, ReservationState, VmStatus};
 use crate::engine::{Fleet, OpenAttempt, ReservationId, VmFact, VmTarget, ZoneId};
 use crate::machines::Capacity;
 use crate::time::Time;
-use crate::world::{Refusal, Status, Vm, Zone};
+use crate::world::{self, Refusal, Status, Vm, Zone};
 
 impl Client {
     fn zone_id(&self, zone: Zone) -> Option<ZoneId> {
@@ -33,6 +33,11 @@ impl Client {
             created_at: vm.created,
             started_at: vm.started,
             expires_at: vm.expires,
+            template: vm.payload.template,
+            maintenance: vm.maintenance.filter(|_| vm.spec.stops_for_maintenance).map(|window| {
+                let world::Maintenance { starts, ends, can_reschedule, ongoing, .. } = window;
+                Maintenance { starts, ends, can_reschedule, ongoing }
+            }),
         })
     }
 

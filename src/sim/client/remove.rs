@@ -1,9 +1,9 @@
 //! Deleting, resetting and sweeping. Like the real client, it acts by name and takes the engine's word.
 
-use super::{Answer, Client, is_passing};
+use super::{Answer, Client, Verb, is_passing};
 use crate::engine::{Serial, VmTarget};
 use crate::time::Time;
-use crate::world::{Refusal, RequestState};
+use crate::world::{Refusal, RequestState, World};
 
 impl Client {
     /// Returns whether to try again after a pause.
@@ -36,10 +36,17 @@ impl Client {
         Ok(true)
     }
 
-    pub(super) fn reset(&mut self, now: Time, target: VmTarget) -> Result<(), Refusal> {
+    pub(super) fn act(&mut self, now: Time, verb: Verb, target: VmTarget) -> Result<(), Refusal> {
         let zone = self.zone(target.zone);
         self.reach(now, zone)?;
-        self.world.reset(now, zone, self.name_of(target.node), None).map(drop)
+        let call = match verb {
+            Verb::Reset => World::reset,
+            Verb::Start => World::start_vm,
+            Verb::StartMaintenance => World::perform_maintenance,
+            Verb::ReportFaulty => World::report_faulty,
+        };
+        let name = self.name_of(target.node);
+        call(&mut self.world, now, zone, name, None).map(drop)
     }
 
     /// Returns whether all that should go has gone. A group with members should not.

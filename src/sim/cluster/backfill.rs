@@ -156,6 +156,10 @@ impl Cluster {
             }
             free[(times.len() - 1) * *pools + pool] += count;
         }
+        for id in self.fenced.iter().filter(|id| self.node(**id).in_service()) {
+            let (node, free_at) = (self.node(*id), plan.free_at[id.0 as usize]);
+            plan.profile.hold(node.pool.into(), node.fence.0.max(free_at), node.fence.1, 1);
+        }
     }
 
     /// Chooses nodes that no plan needs before the job's limit ends, and takes them out of the profile.

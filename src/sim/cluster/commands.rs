@@ -28,6 +28,10 @@ impl Cluster {
             Command::PowerUp => node.start_asked = state.power != Power::On,
             Command::PowerDown => state.stopping = stops,
             Command::Retire(_) => (state.drain, state.mark, state.stopping) = (true, Mark::Ours, stops),
+            Command::Down(_) => {
+                (state.down, state.mark) = (true, Mark::Ours);
+                self.evict(id, self.now);
+            }
             Command::Fail { not_before, .. } => {
                 (state.down, state.mark, state.stopping, node.forced) = (true, Mark::Ours, stops, stops);
                 self.evict(id, not_before.unwrap_or(self.now));
@@ -38,6 +42,17 @@ impl Cluster {
             self.ask_power_loop(id);
         }
         self.refresh(id);
+    }
+
+    /// What the agent does when a health check fails. It overwrites nobody's reason.
+    pub fn report_sick(&mut self, id: NodeId) -> bool {
+        let state = &mut self.nodes[id.0 as usize].state;
+        let open = state.mark == Mark::None && state.power == Power::On;
+        if open {
+            (state.drain, state.mark) = (true, Mark::Unhealthy);
+            self.refresh(id);
+        }
+        open
     }
 
     pub fn set_address(&mut self, id: NodeId, address: Option<Ipv4Addr>) {
@@ -51,8 +66,10 @@ impl Cluster {
         }
         for fence in fences {
             for &id in &fence.nodes {
-                self.nodes[id.0 as usize].fence = (fence.from, fence.until);
-                self.fenced.push(id);
+                // Of two, the first keeps out all jobs but those that could start between them.
+                let known = &mut self.nodes[id.0 as usize].fence;
+                self.fenced.extend((*known == NO_FENCE).then_some(id));
+                *known = (*known).min((fence.from, fence.until));
             }
         }
         self.trigger(Trigger::Quiet);

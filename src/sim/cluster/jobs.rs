@@ -240,23 +240,52 @@ impl Cluster {
     /// Requeues the node's jobs, to start at `not_before`. Those that forbid it die.
     pub(super) fn evict(&mut self, id: NodeId, not_before: Time) {
         for slot in self.slots_on(id) {
-            let job = self.allocations[slot as usize].waiting.job as usize;
-            if self.trace.jobs[job].requeueable {
-                let waiting = self.release(slot, true);
-                self.results[job].requeues = self.results[job].requeues.saturating_add(1);
-                self.held.add(not_before.max(self.now), waiting);
-            } else {
-                self.conclude(slot, Fate::Failed);
-            }
+            self.interrupt(slot, not_before);
         }
+    }
+
+    fn interrupt(&mut self, slot: u32, not_before: Time) {
+        let job = self.allocations[slot as usize].waiting.job as usize;
+        if self.trace.jobs[job].requeueable {
+            let waiting = self.release(slot, true);
+            self.results[job].requeues = self.results[job].requeues.saturating_add(1);
+            self.held.add(not_before.max(self.now), waiting);
+        } else {
+            self.conclude(slot, Fate::Failed);
+        }
+    }
+
+    fn slot_of(&self, job: u32) -> Option<u32> {
+        let holds =
+            |allocation: &Allocation| allocation.stage != Stage::Vacant && allocation.waiting.job == job;
+        self.allocations.iter().position(holds).map(|slot| slot as u32)
+    }
+
+    /// `scontrol requeue`. The job starts again from its beginning.
+    pub fn requeue(&mut self, job: u32) {
+        if let Some(slot) = self.slot_of(job).filter(|_| self.trace.jobs[job as usize].requeueable) {
+            self.interrupt(slot, self.now);
+        }
+    }
+
+    pub fn running(&self) -> Vec<engine::RunningJob> {
+        let launched = |one: &&Allocation| matches!(one.stage, Stage::Running | Stage::Doomed);
+        let describe = |one: &Allocation| {
+            let job = &self.trace.jobs[one.waiting.job as usize];
+            engine::RunningJob {
+                id: JobId(one.waiting.job),
+                nodes: one.nodes.clone(),
+                started_at: self.results[one.waiting.job as usize].start,
+                limit_ends: (job.limit == one.waiting.need.limit).then_some(one.deadline),
+                requeueable: job.requeueable,
+            }
+        };
+        self.allocations.iter().filter(launched).map(describe).collect()
     }
 
     /// `scancel`, for a job that holds nodes. Returns whether it did.
     pub fn cancel(&mut self, job: u32) -> bool {
-        let holds =
-            |allocation: &Allocation| allocation.stage != Stage::Vacant && allocation.waiting.job == job;
-        let slot = self.allocations.iter().position(holds);
-        slot.inspect(|slot| self.conclude(*slot as u32, Fate::Cancelled)).is_some()
+        self.slot_of(job).inspect(|slot| self.conclude(*slot, Fate::Cancelled)).is_some()
     }
 
     /// The jobs that wait for nodes to boot.

@@ -64,6 +64,8 @@ pub struct Cluster {
     configuring_jobs: Vec<Arc<engine::Job>>,
     registered_lately: bool,
     results: Vec<JobResult>,
+    /// Node time, up to each node's last return, for which it was up and could run no job.
+    outage: Span,
     settled: usize,
     last_settled_at: Time,
 }
@@ -106,6 +108,7 @@ impl Cluster {
             configuring_jobs: Vec::new(),
             registered_lately: false,
             results: vec![JobResult::default(); trace.jobs.len()],
+            outage: Span::ZERO,
             settled: 0,
             last_settled_at: Time::LONG_AGO,
             layout,
@@ -207,7 +210,7 @@ impl Cluster {
 
     pub fn detail(&self, id: NodeId) -> Detail {
         let node = self.node(id);
-        Detail { last_busy: Some(node.last_busy), address: node.address }
+        Detail { last_busy: Some(node.last_busy), booted_at: node.booted_at, address: node.address }
     }
 
     /// By place in the trace.
@@ -222,6 +225,14 @@ impl Cluster {
     /// How many jobs have met their fate, and when the last that fitted the cluster did.
     pub fn settled(&self) -> (usize, Time) {
         (self.settled, self.last_settled_at)
+    }
+
+    /// For how long nodes have been up, empty, and drained or down.
+    pub fn outage(&self) -> Span {
+        self.nodes
+            .iter()
+            .filter_map(|node| node.out_since)
+            .fold(self.outage, |sum, since| sum + (self.now - since))
     }
 
     pub fn is_done(&self) -> bool {

@@ -26,6 +26,7 @@ pub struct Node {
     pub(super) forced: bool,
     /// Whether `host` still runs its slurmd.
     pub(super) answers: bool,
+    pub(super) out: bool,
     pub(super) jobs: u32,
     pub(super) free: Resources,
     pub(super) last_busy: Time,
@@ -35,6 +36,9 @@ pub struct Node {
     /// The VM whose slurmd last registered.
     pub(super) host: Option<VmId>,
     pub(super) resumed_at: Time,
+    pub(super) booted_at: Option<Time>,
+    /// Present while it is `out`: up, empty, and drained or down.
+    pub(super) out_since: Option<Time>,
     pub(super) timer_at: Time,
     pub(super) address: Option<Ipv4Addr>,
 }
@@ -51,6 +55,7 @@ impl Node {
             start_asked: false,
             forced: false,
             answers: false,
+            out: false,
             jobs: 0,
             free: shape,
             last_busy: Time::EPOCH,
@@ -58,6 +63,8 @@ impl Node {
             usage: Usage::default(),
             host: None,
             resumed_at: Time::LONG_AGO,
+            booted_at: None,
+            out_since: None,
             timer_at: Time::NEVER,
             address: None,
         }
@@ -115,6 +122,12 @@ impl Cluster {
         let node = &mut self.nodes[id.0 as usize];
         let (pool, shelf) = (usize::from(node.pool), node.belongs_on());
         let old = std::mem::replace(&mut node.shelf, shelf);
+        if node.out || node.state.drain || node.state.down {
+            node.out =
+                node.state.power == Power::On && !node.state.busy && (node.state.drain || node.state.down);
+            let since = std::mem::replace(&mut node.out_since, node.out.then_some(self.now));
+            self.outage += self.now - since.unwrap_or(self.now);
+        }
         if old != shelf {
             if let Some(old) = old {
                 self.shelves.take(pool, old, id.0);

@@ -144,7 +144,7 @@ impl Cluster {
         let node = &mut self.nodes[id.0 as usize];
         (node.state.power, node.state.unresponsive, node.start_asked) = (Power::On, false, false);
         (node.host, node.answers, node.timer_at, node.last_busy) = (Some(vm.id), true, Time::NEVER, self.now);
-        node.address = vm.address;
+        (node.address, node.booted_at) = (vm.address, Some(booted_at));
         let (stopping, busy) = (node.state.stopping, node.state.busy);
         if stopping {
             self.ask_power_loop(id);

@@ -1,0 +1,51 @@
+//! Commands for operations: maintenance, rollouts, holds and pauses. Only root and Slurm's user may change.
+
+mod impact;
+mod maintenance;
+mod restraints;
+mod rollout;
+mod when;
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use super::{BadInput, state_dir};
+use crate::service::control::{self, Request};
+use crate::service::upkeep::{Change, Changed, Verdict};
+use crate::slurm::hostlist;
+
+pub(super) use rollout::progress;
+
+#[derive(clap::Subcommand)]
+pub(super) enum Command {
+    Maintenance(maintenance::Maintenance),
+    Rollout(rollout::Rollout),
+    Hold(restraints::Hold),
+    Release(restraints::Release),
+    Pause(restraints::Pause),
+    Unpause(restraints::Unpause),
+}
+
+impl Command {
+    pub fn run(self, policy: Option<&Path>) -> anyhow::Result<ExitCode> {
+        match self {
+            Command::Maintenance(command) => command.run(policy),
+            Command::Rollout(command) => command.run(policy),
+            Command::Hold(command) => command.run(policy),
+            Command::Release(command) => command.run(policy),
+            Command::Pause(command) => command.run(policy),
+            Command::Unpause(command) => command.run(policy),
+        }
+    }
+}
+
+fn apply(flag: Option<&Path>, change: Change, dry_run: bool) -> anyhow::Result<Changed> {
+    let verdict: Verdict = control::ask(&state_dir(flag), &Request::Change { change, dry_run })?;
+    Ok(verdict.map_err(BadInput)?)
+}
+
+/// A line for each reason for which nodes were left out.
+fn left_out(changed: &Changed) -> String {
+    let line = |(why, nodes): (_, &Vec<String>)| format!("\nLeft out, {why}: {}", hostlist::compress(nodes));
+    changed.remarks.iter().map(line).collect()
+}

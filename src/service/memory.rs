@@ -1,0 +1,90 @@
+//! Between the engine's memory, in ids, and `memory.json`, in names.
+
+use super::Service;
+use crate::engine::{JobId, Memory, OpenBreaker, SiteWindow};
+use crate::slurm::hostlist;
+use crate::store::memory::{Breaker, Window};
+
+impl Service {
+    /// Stores what has changed.
+    pub(super) fn remember(&mut self) -> anyhow::Result<()> {
+        let changed = self.engine.take_memory();
+        let fleet = self.engine.fleet();
+        let mut file = self.memory.clone();
+        if let Some(memory) = changed {
+            let drain = |&(node, note)| (fleet.node_name(node), self.notes.text(note).to_owned());
+            file.kept_drains = memory.kept_drains.iter().map(drain).collect();
+            let breaker = |(pool, OpenBreaker { since, failures, trial_at, trials })| {
+                (
+                    fleet.pool_name(pool).to_owned(),
+                    Breaker { since, failures, trial_at, trials, console: None },
+                )
+            };
+            file.breakers = memory.breakers.into_iter().map(breaker).collect();
+            file.paused_since = memory.paused_since;
+            file.holds =
+                memory.holds.into_iter().map(|(node, until)| (fleet.node_name(node), until)).collect();
+            let rollout = |(pool, rollout)| (fleet.pool_name(pool).to_owned(), rollout);
+            file.rollouts = memory.rollouts.into_iter().map(rollout).collect();
+            let window = |SiteWindow { id, nodes, starts, ends, reason, begun }| {
+                let names: Vec<String> = nodes.iter().map(|node| fleet.node_name(*node)).collect();
+                (
+                    id,
+                    Window {
+                        nodes: hostlist::compress(&names),
+                        starts,
+                        ends,
+                        reason: reason.to_string(),
+                        begun,
+                    },
+                )
+            };
+            file.windows = memory.windows.into_iter().map(window).collect();
+            file.jobs_at_risk = memory.exposed.into_iter().map(|(job, exposure)| (job.0, exposure)).collect();
+            file.maintenance = memory.vms.into_iter().map(|(node, vm)| (fleet.node_name(node), vm)).collect();
+        }
+        self.consoles.retain(|pool, _| file.breakers.contains_key(fleet.pool_name(*pool)));
+        for (name, breaker) in &mut file.breakers {
+            breaker.console = fleet.pool(name).and_then(|pool| self.consoles.get(&pool)).cloned();
+        }
+        if file != self.memory {
+            self.memory = file;
+            self.memory.save(&self.shared_dir)?;
+        }
+        Ok(())
+    }
+
+    /// Gives the engine back what an earlier run remembered.
+    pub(super) fn recall(&mut self) {
+        let file = self.memory.clone();
+        let mut memory = Memory { paused_since: file.paused_since, ..Memory::default() };
+        for (name, reason) in &file.kept_drains {
+            memory
+                .kept_drains
+                .extend(self.engine.node_named(name).map(|node| (node, self.notes.intern(reason))));
+        }
+        for (name, Breaker { since, failures, trial_at, trials, console }) in file.breakers {
+            if let Some(pool) = self.engine.fleet().pool(&name) {
+                memory.breakers.push((pool, OpenBreaker { since, failures, trial_at, trials }));
+                self.consoles.extend(console.map(|console| (pool, console)));
+            }
+        }
+        for (name, rollout) in file.rollouts {
+            memory.rollouts.extend(self.engine.fleet().pool(&name).map(|pool| (pool, rollout)));
+        }
+        for (name, until) in file.holds {
+            memory.holds.extend(self.engine.node_named(&name).map(|node| (node, until)));
+        }
+        for (name, vm) in file.maintenance {
+            memory.vms.extend(self.engine.node_named(&name).map(|node| (node, vm)));
+        }
+        for (id, Window { nodes, starts, ends, reason, begun }) in file.windows {
+            let mut nodes = self.nodes_in(&nodes);
+            nodes.sort_unstable();
+            memory.windows.push(SiteWindow { id, nodes, starts, ends, reason: reason.into(), begun });
+        }
+        memory.exposed =
+            file.jobs_at_risk.into_iter().map(|(job, exposure)| (JobId(job), exposure)).collect();
+        self.engine.restore(&memory);
+    }
+}
