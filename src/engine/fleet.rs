@@ -94,6 +94,10 @@ impl Fleet {
         self.templates.iter().position(|known| known == bare_name(path)).map(|index| TemplateId(index as u16))
     }
 
+    pub fn templates(&self) -> impl Iterator<Item = &str> {
+        self.templates.iter().map(String::as_str)
+    }
+
     pub fn template_name(&self, template: TemplateId) -> &str {
         &self.templates[usize::from(template.0)]
     }

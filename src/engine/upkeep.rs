@@ -161,7 +161,7 @@ impl Engine {
 
     fn aged_nodes(&mut self, pool: PoolId) -> Vec<NodeId> {
         let Some(max_age) = self.pools[pool].config.upkeep.max_age else { return Vec::new() };
-        let ends = |id| Some((self.nodes[id].live_vm()?.fact.created_at + max_age, id));
+        let ends = |id: NodeId| Some((self.nodes[id].live_vm()?.fact.created_at + max_age, id));
         let mut nodes: Vec<(Time, NodeId)> = self.fleet.nodes_of(pool).filter_map(ends).collect();
         nodes.sort_unstable();
         nodes.into_iter().take_while(|(at, _)| self.upkeep_due(pool, *at)).map(|(_, id)| id).collect()

@@ -202,7 +202,8 @@ impl Simulation {
         let service = &mut self.service;
         self.client.forget();
         // Slurm knows every node of the first policy, and the numbers must stay as they were.
-        service.engine = Engine::new(self.setup.policy.clone());
+        let old = std::mem::replace(&mut service.engine, Engine::new(self.setup.policy.clone()));
+        old.fleet().templates().for_each(|name| _ = service.engine.template_named(name));
         if !Arc::ptr_eq(&service.policy, &self.setup.policy) {
             service.engine.step(self.now, Event::Reload(service.policy.clone()), &mut service.actions);
         }
@@ -364,12 +365,16 @@ impl Simulation {
                 self.client.call(soon(), Call::Act(Verb::StartMaintenance, target))
             }
             Action::ReportFaulty(target) => self.client.call(soon(), Call::Act(Verb::ReportFaulty, target)),
-            Action::ReadJobs if self.noise.strikes(Glitch::FailedReading) => {}
-            Action::ReadJobs => service.inbox.add(now, Message::ReadJobs),
-            Action::Job(job, JobOrder::Requeue) if !self.noise.strikes(Glitch::LostCommand) => {
-                self.cluster.requeue(job.0)
+            Action::ReadJobs => {
+                if !self.noise.strikes(Glitch::FailedReading) {
+                    service.inbox.add(now, Message::ReadJobs);
+                }
             }
-            Action::Job(..) => {}
+            Action::Job(job, order) => {
+                if order == JobOrder::Requeue && !self.noise.strikes(Glitch::LostCommand) {
+                    self.cluster.requeue(job.0);
+                }
+            }
             Action::Sweep { before, keep } => self.client.call(soon(), Call::Sweep { before, keep }),
             Action::ReadConsole(_) => {}
         }

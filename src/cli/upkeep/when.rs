@@ -4,7 +4,7 @@ use std::path::Path;
 
 use jiff::civil::{DateTime, Weekday};
 use jiff::tz::TimeZone;
-use jiff::{Timestamp, Zoned};
+use jiff::{Timestamp, ZonedDateTime};
 
 use crate::cli::{BadInput, load_policy};
 use crate::time::{Span, Time};
@@ -18,8 +18,8 @@ impl Clock {
         Clock(load_policy(flag).map_or(TimeZone::UTC, |loaded| loaded.policy.timezone))
     }
 
-    fn zoned(&self, at: Time) -> Zoned {
-        Timestamp::from_second(at.secs()).unwrap_or_default().to_zoned(self.0.clone())
+    fn zoned(&self, at: Time) -> ZonedDateTime {
+        Timestamp::from_second(at.secs()).unwrap_or_default().to_zoned_datetime(self.0.clone())
     }
 
     /// `now`, a duration from now, a date with or without a time, RFC 3339, or a weekday with or without a time.

@@ -49,10 +49,11 @@ pub struct Audit {
     pub(super) read_at: Time,
     recorded_attempts: BTreeSet<Serial>,
     /// VMs that the engine has decided to delete, and that the cloud has stopped.
-    deleted: BTreeSet<u64>,
+    pub(super) deleted: BTreeSet<u64>,
     stopped: BTreeSet<VmId>,
     /// Everything that happens, for someone who is looking into a seed.
     pub(super) story: Option<Vec<String>>,
+    pub(super) upkeep: super::upkeep::Truth,
     last_views: Vec<NodeView>,
 }
 
@@ -86,6 +87,7 @@ impl Audit {
             if std::mem::replace(&mut self.last_views[id.0 as usize], view) != view {
                 self.tell(as_of, || format!("read {id:?} {}", describe(view)));
             }
+            self.upkeep.see(id, view);
             let Some(drain) = &mut self.nodes[id.0 as usize].drain else { continue };
             *drain = match (*drain, view.mark, view.power) {
                 (_, Mark::Admin(_), _) => Drain::Seen,
@@ -107,9 +109,10 @@ impl Audit {
     ) {
         match action {
             Action::Record(record) => self.see_record(now, record, engine),
-            Action::ReadSlurm { .. } => {}
+            Action::ReadSlurm { .. } | Action::ReadJobs => {}
             _ => self.tell(now, || format!("{action:?}")),
         }
+        self.see_upkeep(now, action, engine, cluster);
         match action {
             Action::Slurm(command, nodes) => {
                 nodes.iter().for_each(|&id| self.see_command(now, command, id, cluster))

@@ -111,7 +111,10 @@ impl Plan {
                 let most = dice.pick(&[5, 60, 600]);
                 crash(sim, dice.seconds(0..=most), matches!(mishap, Mishap::Crash));
             }
-            Mishap::Reload if running => sim.reload(self.resized()),
+            Mishap::Reload if running => {
+                sim.audit().upkeep.taken.clear();
+                sim.reload(self.resized());
+            }
             Mishap::BreakerReset if running => sim.tell(engine::Event::ResetBreaker(pool)),
             Mishap::AdminDrain => {
                 sim.cluster.obey(&Command::RestoreDrain(NoteId(id.0)), id);
@@ -137,6 +140,7 @@ impl Plan {
                 );
             }
             Mishap::Maintenance => {
+                sim.audit().upkeep.threatened.insert(id);
                 let (starts_in, lasts) = (dice.seconds(0..=120), dice.seconds(10..=300));
                 return apply(sim, Event::Maintenance { vm, starts_in, lasts, can_reschedule: false });
             }
@@ -197,7 +201,8 @@ impl Plan {
         let reservations = cloud.reservation.iter().chain(&self.missing_reservations);
         events
             .extend(reservations.map(|entry| Event::Reservation { name: entry.name.clone(), count: PLENTY }));
-        events.extend((0..self.setup.policy.pools.len() as u16).map(|pool| image(sim, PoolId(pool), false)));
+        let templates = sim.service.engine.fleet().templates();
+        events.extend(templates.map(|name| Event::Template { name: name.to_owned(), never_boots: false }));
         for event in events {
             apply(sim, event);
         }
@@ -219,6 +224,11 @@ fn crash(sim: &mut Simulation, downtime: Span, keeps_journal: bool) {
     sim.crash(downtime, keeps_journal);
     let audit = sim.audit();
     audit.withdrawn.clear();
+    // The live service works a cap out again from the ledger.
+    audit.upkeep.capped.clear();
+    if !keeps_journal {
+        audit.upkeep.forget();
+    }
     audit.read_at = Time::LONG_AGO;
     for drain in audit.nodes.iter_mut().filter_map(|node| node.drain.as_mut()) {
         *drain = if keeps_journal && *drain != Drain::Unseen { Drain::Seen } else { Drain::Unseen };

@@ -7,6 +7,7 @@ mod audit;
 mod mishap;
 mod plan;
 mod rest;
+mod upkeep;
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -74,6 +75,21 @@ const WANTED: [(&str, &[&str]); 4] = [
             "unblocked",
             "breaker_open",
             "breaker_closed",
+            "maintenance_announced",
+            "maintenance_started",
+            "maintenance_begun",
+            "maintenance_over",
+            "job_at_risk",
+            "signalled",
+            "requeued",
+            "evicted",
+            "rollout",
+            "rollout_halted",
+            "unhealthy",
+            "health_alarm",
+            "host_reported",
+            "held",
+            "released",
         ],
     ),
 ];
@@ -104,6 +120,7 @@ impl Coverage {
         WANTED.iter().for_each(|(group, names)| names.iter().for_each(|name| want(group, name)));
         Glitch::ALL.iter().for_each(|(_, name)| want("fault", name));
         mishap::Mishap::ALL.iter().for_each(|(_, name, _)| want("fault", name));
+        upkeep::MISHAPS.iter().for_each(|name| want("fault", name));
         plan::FEATURES.iter().for_each(|name| want("feature", name));
         NodeState::ALL.iter().for_each(|state| want("node state", state.name()));
         Capacity::ALL.iter().for_each(|kind| want("capacity", kind.name()));
@@ -214,6 +231,7 @@ fn storm(sim: &mut Simulation, plan: &mut Plan) -> Result<(), SimError> {
         sim.run_until(sim.now + plan.pause())?;
         sim.check_queue();
         plan.strike(sim);
+        plan.upkeep.iter_mut().for_each(|dice| upkeep::strike(sim, dice));
     }
     Ok(())
 }
@@ -224,13 +242,15 @@ fn calm(sim: &mut Simulation, plan: &Plan) -> Result<(), SimError> {
         sim.run_until(sim.now + CHECK_EVERY)?;
     }
     sim.reload(plan.setup.policy.clone());
+    sim.finish_upkeep();
     sim.run_until(sim.now + DRAINS_BACK_WITHIN)?;
     sim.check_drains();
     let deadline = sim.now + REST_WITHIN;
     while sim.audit().violation.is_none() {
         sim.lift_drains();
         sim.run_until(sim.now + CHECK_EVERY)?;
-        let (Some((invariant, what)), now) = (sim.unrest(), sim.now) else { break };
+        let rolling = (!sim.finish_upkeep()).then(|| (7, "a rollout is not done".to_owned()));
+        let (Some((invariant, what)), now) = (sim.unrest().or(rolling), sim.now) else { break };
         sim.audit().require(now < deadline, invariant, now, || {
             format!("{REST_WITHIN} after the last fault, {what}")
         });

@@ -71,6 +71,8 @@ impl Dice {
 pub(super) struct Plan {
     pub setup: Setup,
     pub dice: Dice,
+    /// Present in the seeds that have faults of upkeep.
+    pub upkeep: Option<Dice>,
     pub storm: Span,
     pub odds: [f64; 8],
     /// The mean time between mishaps, and which may happen, by their place in the list of all.
@@ -87,6 +89,7 @@ pub(super) struct Plan {
 struct Draft {
     /// A stream of its own, so that a seed kept as a test mostly stays what it was.
     extras: Dice,
+    upkeep: Option<Dice>,
     dice: Dice,
     policy: String,
     cloud: String,
@@ -104,11 +107,14 @@ impl Plan {
             features: Vec::new(),
             misconfigured: Vec::new(),
             extras: Dice(ChaCha8Rng::seed_from_u64(!seed)),
+            upkeep: seed.is_multiple_of(2).then(|| Dice(ChaCha8Rng::seed_from_u64(seed.rotate_left(32) ^ 1))),
             missing_reservations: Vec::new(),
         };
         draft.write_cloud();
         draft.write_policy();
-        let Draft { mut dice, policy, cloud, mut features, misconfigured, missing_reservations, .. } = draft;
+        let Draft {
+            mut dice, policy, cloud, mut features, misconfigured, missing_reservations, upkeep, ..
+        } = draft;
         let parsed = Policy::parse(Path::new("plan"), &policy).expect("a drawn policy is valid").policy;
         let storm = dice.seconds(600..=2400);
         let scheduler =
@@ -134,6 +140,7 @@ impl Plan {
             enabled: dice.0.random(),
             may_read_reservations: !features.contains(&UNREADABLE),
             dice,
+            upkeep,
             misconfigured,
             missing_reservations,
             features,
@@ -288,6 +295,7 @@ impl Draft {
             self.policy += &format!("  {{ kind = \"{kind}\"{keys} }},\n");
         }
         self.policy += "]\n";
+        self.policy.extend(self.upkeep.as_mut().map(super::upkeep::policy_lines));
         if self.extras.chance(0.1) {
             self.features.push("spare nodes");
             self.policy += "min_idle = 1\n";

@@ -14,7 +14,13 @@ impl Simulation {
     pub(super) fn check_queue(&mut self) {
         let (now, engine) = (self.now, &self.service.engine);
         let audit = self.audit.as_mut().expect("a fault run is audited");
-        for attempt in self.client.queued().iter().filter(|_| engine.is_ready()) {
+        for attempt in self
+            .client
+            .queued()
+            .iter()
+            .filter(|_| engine.is_ready() && !audit.upkeep.paused)
+            .collect::<Vec<_>>()
+        {
             let pool = engine.pool(engine.fleet().place_of(attempt.nodes[0]).0);
             let wait =
                 pool.rungs.iter().filter(|rung| rung.kind == attempt.capacity).map(|rung| rung.wait).max();
