@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use tokio::task::block_in_place;
+
 use super::{Message, Sender};
 use crate::policy::Policy;
 use crate::slurm::conf::Site;
@@ -61,11 +63,11 @@ impl Election {
         self.policy.slurm.poll_interval.to_std().min(LONGEST_ROUND)
     }
 
-    /// Reports each change of duty.
+    /// Reports each change of duty. Shared storage may hang, and the sockets must not hang with it.
     pub async fn run(mut self, service: Sender) {
         loop {
             // A backup may be added while we run. A file that is being rewritten says nothing.
-            let controllers = Controllers::of(&Site::read(&self.client.conf_path()));
+            let controllers = block_in_place(|| Controllers::of(&Site::read(&self.client.conf_path())));
             if controllers.count() > 0 {
                 self.controllers = controllers;
             }
@@ -105,7 +107,7 @@ impl Election {
         };
         let in_charge = self.controllers.in_charge(&self.client, own).await;
         let name = self.controllers.name(own).to_owned();
-        let theirs = Lease::read(&shared_dir).filter(|lease| lease.controller != name);
+        let theirs = block_in_place(|| Lease::read(&shared_dir)).filter(|lease| lease.controller != name);
         let still_held = self.is_held(theirs.as_ref());
         let acting = theirs.is_none()
             && matches!(&self.duty, Duty::Act(term) if term.shared_dir == shared_dir && term.controller.is_some());
@@ -120,7 +122,9 @@ impl Election {
                 Duty::StandBy(format!("it takes over once the service on {} has stopped", lease.controller))
             }
             (Some(_), _) => {
-                match fs::create_dir_all(&shared_dir).and_then(|()| Lease::renew(&shared_dir, &name)) {
+                match block_in_place(|| {
+                    fs::create_dir_all(&shared_dir).and_then(|()| Lease::renew(&shared_dir, &name))
+                }) {
                     // A full disk must not stop the cluster.
                     _ if acting => self.duty.clone(),
                     Ok(()) => Duty::Act(Term {
