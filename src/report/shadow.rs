@@ -110,7 +110,10 @@ pub fn compare(entries: &[Entry]) -> Vec<Comparison> {
         let asked = entry.attempt.as_ref().map(|attempt| source(attempt.capacity, &attempt.zone));
         Some(Side { at: entry.at, detail: asked.unwrap_or_else(|| entry.reason.clone()) })
     };
-    let row = |((_, action, would, happened), nodes)| {
+    let row = |((_, action, would, happened), mut nodes): (_, Vec<String>)| {
+        nodes.sort_by_cached_key(|name| {
+            (name.rsplit_once('-').map(|(pool, _)| pool.to_owned()), name.len(), name.clone())
+        });
         let (would, happened) = (side(would), side(happened));
         let verdict = match (&would, &happened) {
             (Some(ours), Some(theirs)) if action == Deed::Create && ours.detail != theirs.detail => {

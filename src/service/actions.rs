@@ -13,7 +13,8 @@ use crate::time::Time;
 
 impl Service {
     pub(super) fn act(&mut self) {
-        let actions = take(&mut self.actions);
+        let mut actions = take(&mut self.actions);
+        self.drop_repeats(&mut actions);
         for action in &actions {
             match action {
                 Action::Record(record) => self.record(record),

@@ -3,14 +3,14 @@
 //! A create or a delete is answered when the other manager has done the same, which keeps the engine
 //! in step with the real cluster. The clients refuse every change besides, whatever is done here.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::election::{Duty, Term};
 use super::{Message, Service};
 use crate::cloud::{Failure, FailureClass, VmStatus};
 use crate::engine::{Action, Event, NodeId, NodeView, Note, Outcome, Power, Serial, VmTarget, What};
 use crate::gce;
-use crate::report::shadow::Deed;
+use crate::report::shadow::{Deed, source};
 use crate::store::journal::Entry;
 use crate::time::Time;
 
@@ -19,8 +19,12 @@ pub(super) struct Shadow {
     /// The engine's requests that the other manager has yet to match.
     creates: BTreeMap<Serial, Vec<NodeId>>,
     deletes: Vec<VmTarget>,
-    /// By id, with its node and when it was first listed. `None` until the first listing.
-    vms: Option<HashMap<u64, (NodeId, gce::Vm, Time)>>,
+    /// What the engine has been shown, by id. `None` until the first listing.
+    vms: Option<HashMap<u64, (NodeId, gce::Vm)>>,
+    /// New VMs that it has not been shown, and when each was first listed.
+    unshown: HashMap<u64, Time>,
+    /// What it has asked of Slurm for a node since that last changed. It asks again and again.
+    asked: HashMap<NodeId, Deed>,
     views: HashMap<NodeId, NodeView>,
     read_at: Option<Time>,
 }
@@ -60,6 +64,23 @@ impl Service {
             .map_or_else(|| what.kind().to_owned(), Deed::would)
     }
 
+    /// Takes out of the records what they have said before.
+    pub(super) fn drop_repeats(&mut self, actions: &mut Vec<Action>) {
+        if !self.policy.serving.shadow {
+            return;
+        }
+        actions.retain_mut(|action| {
+            let Action::Record(record) = action else { return true };
+            let Some(deed) =
+                deed_of(&record.what).filter(|deed| !matches!(deed, Deed::Create | Deed::Delete))
+            else {
+                return true;
+            };
+            record.nodes.retain(|node| self.shadow.asked.insert(*node, deed) != Some(deed));
+            !record.nodes.is_empty()
+        });
+    }
+
     /// Gives the action back if it is to be carried out.
     pub(super) fn withhold(&mut self, action: Action) -> Option<Action> {
         match action {
@@ -83,10 +104,12 @@ impl Service {
         if !self.policy.serving.shadow {
             return;
         }
+        self.act();
         self.shadow.read_at = Some(as_of);
         let mut seen: BTreeMap<_, Vec<NodeId>> = BTreeMap::new();
         for &(node, view) in nodes {
-            let Some(old) = self.shadow.views.insert(node, view) else { continue };
+            let Some(old) = self.shadow.views.insert(node, view).filter(|old| *old != view) else { continue };
+            self.shadow.asked.remove(&node);
             deeds_between(old, view)
                 .for_each(|(deed, text)| seen.entry((deed, text)).or_default().push(node));
             // The engine takes a VM for doomed that is in use again, so it must start from the facts.
@@ -110,22 +133,28 @@ impl Service {
         if !self.policy.serving.shadow {
             return;
         }
+        // What the engine has decided goes into the journal before what answers it.
+        self.act();
         let first = self.shadow.vms.is_none();
         let (mut old, mut vms) = (self.shadow.vms.take().unwrap_or_default(), HashMap::new());
+        let unshown = std::mem::take(&mut self.shadow.unshown);
         let mut seen: BTreeMap<_, Vec<NodeId>> = BTreeMap::new();
         listed.retain(|vm| {
             let Some(node) = self.engine.node_named(&vm.name) else { return true };
-            let since = old.remove(&vm.id).map(|(_, _, since)| since).unwrap_or_else(|| {
-                let text = crate::report::shadow::source(vm.capacity, &vm.zone);
-                seen.entry((Deed::Create, text)).or_default().push(node);
-                if first { Time::LONG_AGO } else { Time::now() }
-            });
-            vms.insert(vm.id, (node, vm.clone(), since));
-            first || self.shadow.read_at.is_some_and(|at| at > since)
+            if old.remove(&vm.id).is_none() && !first {
+                let since = unshown.get(&vm.id).copied().unwrap_or_else(Time::now);
+                if self.shadow.read_at.is_none_or(|at| at <= since) {
+                    self.shadow.unshown.insert(vm.id, since);
+                    return false;
+                }
+                seen.entry((Deed::Create, source(vm.capacity, &vm.zone))).or_default().push(node);
+            }
+            vms.insert(vm.id, (node, vm.clone()));
+            true
         });
-        for (id, (node, vm, since)) in old {
+        for (id, (node, vm)) in old {
             if unreachable.contains(&vm.zone) {
-                vms.insert(id, (node, vm, since));
+                vms.insert(id, (node, vm));
             } else {
                 seen.entry((Deed::Delete, "the VM is gone".to_owned())).or_default().push(node);
             }
@@ -133,15 +162,18 @@ impl Service {
         for target in self.shadow.deletes.extract_if(.., |target| !vms.contains_key(&target.id)) {
             let _ = self.sender.send(Message::Deleted(target, None));
         }
-        let statuses: HashMap<NodeId, VmStatus> =
-            vms.values().map(|(node, vm, _)| (*node, vm.status)).collect();
+        let statuses: HashMap<NodeId, VmStatus> = vms.values().map(|(node, vm)| (*node, vm.status)).collect();
         self.shadow.vms = Some(vms);
-        for ((deed, text), nodes) in seen.into_iter().filter(|_| !first) {
+        for ((deed, text), nodes) in seen {
             self.note_seen(deed, text, &nodes);
         }
         let settled = |node: &NodeId| {
             statuses.get(node) == Some(&VmStatus::Running)
-                || self.shadow.views.get(node).is_some_and(|view| view.power != Power::PoweringUp)
+                || self
+                    .shadow
+                    .views
+                    .get(node)
+                    .is_some_and(|view| !matches!(view.power, Power::PoweringUp | Power::On))
         };
         let ended = self.shadow.creates.iter().filter(|(_, nodes)| nodes.iter().all(settled));
         for serial in ended.map(|(serial, _)| *serial).collect::<Vec<_>>() {
@@ -153,17 +185,16 @@ impl Service {
         let Some(mut nodes) = self.shadow.creates.remove(&serial) else { return };
         nodes.sort_unstable();
         let known = self.shadow.vms.iter().flat_map(HashMap::values);
-        let vms: Vec<gce::Vm> = known
-            .filter(|(node, ..)| nodes.binary_search(node).is_ok())
-            .map(|(_, vm, _)| vm.clone())
-            .collect();
+        let vms: Vec<gce::Vm> =
+            known.filter(|(node, _)| nodes.binary_search(node).is_ok()).map(|(_, vm)| vm.clone()).collect();
         let failure = (vms.len() < nodes.len())
             .then(|| Failure::new(FailureClass::Cancelled, "the other manager made no VM"));
         let _ = self.sender.send(Message::Created(serial, gce::Outcome { vms, failure, taken: Vec::new() }));
     }
 
     fn note_seen(&mut self, deed: Deed, reason: String, nodes: &[NodeId]) {
-        let nodes = nodes.iter().map(|node| self.engine.fleet().node_name(*node)).collect();
+        let nodes: BTreeSet<&NodeId> = nodes.iter().collect();
+        let nodes = nodes.into_iter().map(|node| self.engine.fleet().node_name(*node)).collect();
         let (at, kind) = (Time::now(), deed.seen());
         self.enter(Entry { at, kind, pool: None, nodes, jobs: Vec::new(), reason, attempt: None });
     }

@@ -67,6 +67,7 @@ impl Handle {
             prefix: reservation_prefix(policy),
             interval: policy.slurm.poll_interval.to_std(),
             service,
+            patient: policy.serving.shadow,
             hurry: false,
             details: None,
             addresses: BTreeMap::new(),
@@ -95,6 +96,8 @@ struct Worker {
     prefix: String,
     interval: Duration,
     service: Sender,
+    /// A shadow only polls: its commands have no effect, so it would ask for readings without end.
+    patient: bool,
     hurry: bool,
     /// Present while a reading is wanted.
     details: Option<BTreeSet<String>>,
@@ -117,7 +120,8 @@ impl Worker {
             let hurried = self.hurry || !self.restarts.is_empty();
             let interval =
                 if hurried { HURRIED_POLL.max(cost * 4).min(self.interval) } else { self.interval };
-            let pause = if self.details.is_some() { gap } else { interval };
+            let wanted = if self.details.is_some() { gap } else { interval };
+            let pause = if self.patient { self.interval } else { wanted };
             let due = last_read.map_or_else(Instant::now, |at| at + pause);
             match timeout_at(due, inbox.recv()).await {
                 Ok(Some(work)) => {

@@ -242,6 +242,7 @@ impl Teardown {
                 None => others.push(vm.name),
             }
         }
+        self.vms.sort_by_key(|(node, _)| *node);
         self.listed_at = Instant::now();
         Ok(others)
     }

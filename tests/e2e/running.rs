@@ -90,12 +90,12 @@ fn a_shadow_changes_nothing_and_the_cut_over_restarts_no_job() {
         run(&format!("{CURL} -X DELETE {API}/instances/t-a-1"));
         until_compared("t-a-1", "power_down", "same");
         until_compared("t-a-1", "delete", "same");
+        assert_eq!(events("--kind would_power_down --node t-a-1").len(), 1, "a wish is told once");
         let shown = run("ebbtide shadow");
         assert!(
             shown.contains("spot in us-central1-a") && shown.contains("on-demand in us-central1-a"),
             "{shown}"
         );
-        println!("{shown}");
         assert_the_clients_refuse_changes();
         shadow.kill().and_then(|()| shadow.wait()).unwrap();
 
@@ -144,7 +144,7 @@ fn teardown_waits_for_jobs_and_removes_what_we_own_and_nothing_else() {
         for kind in ["instanceGroupManagers", "resourcePolicies", "instanceTemplates"] {
             assert!(list["resources"].to_string().contains(kind), "{list}");
         }
-        println!("{}", run("ebbtide teardown --dry-run"));
+        assert!(run("ebbtide teardown --dry-run").contains("delete 5 VMs: t-a-[0-2],t-flex-[0-1]"));
         assert!(refused("echo yes | ebbtide teardown").0.contains("nothing has changed"));
         assert_eq!((vms().len(), slurm_node("t-a-0", "reason")), (7, "none".into()));
 

@@ -33,9 +33,9 @@ pub(super) fn render(overview: &Overview) -> String {
         @if status.role != Role::Standby {
             h2 { "Pools" } (pools(&status.pools))
             h2 { "Waiting jobs" } (waiting(&overview.waiting))
-            h2 { "Nodes" } (maps(status))
             h2 { "Start-up times" } (start_up(&overview.start_up))
             h2 { "This month's cost" } (cost(overview))
+            h2 { "Nodes" } (maps(status))
         }
     };
     live_page(&format!("ebbtide: cluster {}", status.cluster), &headline(overview), head, body)
@@ -131,12 +131,14 @@ fn maps(status: &Status) -> Markup {
     let drawn = |node: &&NodeStatus| status.nodes.len() <= MAX_CELLS || node.state != NodeState::Off;
     let shown: Vec<&NodeStatus> = status.nodes.iter().filter(drawn).take(MAX_CELLS).collect();
     html! {
-        div.legend.key { @for state in NodeState::ALL { span { i class=(state.name()) {} (state.name()) } } }
+        div.legend.key {
+            @for name in NodeState::ALL.map(NodeState::name).into_iter().chain(["drained"]) { span { i class=(name) {} (name) } }
+        }
         @for pool in &status.pools {
             @let cells: Vec<_> = shown.iter().filter(|node| node.pool == pool.name).collect();
             h3 { (pool.name) }
             div.map.dense[cells.len() > ROOMY_NODES] role="img" aria-label="The nodes, which are also listed below" {
-                @for node in cells { i class=(node.state.name()) title={ (node.name) ": " (describe(node)) } {} }
+                @for node in cells { i class=(look(node)) title={ (node.name) ": " (describe(node)) } {} }
             }
             details id={ "list-" (pool.name) } { summary { "As hostlists" } (lists(&status.nodes, &pool.name)) }
         }
@@ -144,6 +146,10 @@ fn maps(status: &Status) -> Markup {
             p.note { "The map has " (shown.len()) " of the nodes, and none that is off. The lists have them all." }
         }
     }
+}
+
+fn look(node: &NodeStatus) -> &'static str {
+    if node.state == NodeState::Off && node.drain.is_some() { "drained" } else { node.state.name() }
 }
 
 fn describe(node: &NodeStatus) -> String {

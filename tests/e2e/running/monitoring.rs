@@ -35,7 +35,7 @@ fn check_the_page(waiting: u32) {
     {
         assert!(dom.contains(wanted), "no {wanted:?} in {}", dom.replace("<i class=\"off\"", ""));
     }
-    assert_eq!(dom.matches("<i class=\"off\" title=").count(), 4999 + 2);
+    assert_eq!(dom.matches("<i class=\"off\" title=").count(), 4999 + 1);
     assert!(!dom.contains("<td><img") && dom.contains("id=\"stale\" hidden"));
 }
 
