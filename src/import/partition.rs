@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::draft::{Draft, PartitionDraft};
 use super::fates;
+use super::functions::whole;
 use super::settings::Settings;
 use crate::machines::Capacity;
 use crate::time::Span;
@@ -69,7 +70,7 @@ pub(super) fn read(
 pub(super) fn install(draft: &mut Draft, partitions: Vec<Partition>, cluster: &mut Settings<'_>) {
     let parameters = cluster.section("cloud_parameters");
     let [resume_timeout, suspend_timeout] = ["resume_timeout", "suspend_timeout"].map(|key| {
-        let stated = parameters.as_ref().and_then(|all| super::functions::whole(&all.peek(key).ok()?).ok());
+        let stated = parameters.as_ref().and_then(|all| whole(&all.peek(key).ok()?).ok());
         Span::from_secs(stated.unwrap_or(DEFAULT_SECS).into())
     });
     parameters.into_iter().for_each(|parameters| parameters.finish(fates::IN_SLURM_CONF));

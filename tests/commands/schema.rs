@@ -142,8 +142,8 @@ fn the_committed_schema_is_the_loaders() {
 
 #[test]
 fn the_schema_accepts_every_example_and_refuses_a_typo() {
-    const COUNT_ERRORS: &str = "import json, sys, jsonschema
-schema = json.load(open(sys.argv[1]))
+    const LIST_ERRORS: &str = "import json, sys, jsonschema
+schema = json.loads(sys.argv[1])
 jsonschema.Draft7Validator.check_schema(schema)
 for policy in sys.argv[2:]:
     print([error.message for error in jsonschema.Draft7Validator(schema).iter_errors(json.loads(policy))])";
@@ -157,7 +157,7 @@ for policy in sys.argv[2:]:
     let python = env::var_os("EBBTIDE_TEST_PYTHON")
         .map_or(Path::new(ROOT).join("target/venv/bin/python"), PathBuf::from);
     let mut command = Command::new(python);
-    command.args(["-c", COUNT_ERRORS]).arg(Path::new(ROOT).join(FILE));
+    command.args(["-c", LIST_ERRORS, &derived()]);
     let output = command
         .args(texts.iter().map(|text| json!(text.parse::<toml::Table>().unwrap()).to_string()))
         .output()

@@ -9,7 +9,7 @@ use super::Report;
 use crate::policy::locate::{self, HookSettings};
 use crate::policy::{Policy, Pool};
 use crate::report::Boot;
-use crate::service::control::{self, Request, Status};
+use crate::service::control::{self, Request, Role, Status};
 use crate::slurm::{Client, Settings};
 use crate::store::journal::Journal;
 use crate::time::{Span, Time};
@@ -73,6 +73,10 @@ fn check_service(policy: &Policy, report: &mut Report) {
             return report.error("service", cause, cure);
         }
     };
+    if status.role == Role::Shadow {
+        let cure = "at the cut-over, stop it and run `sudo systemctl enable --now ebbtide`";
+        report.error("service", "only a shadow is running, which starts no VM", cure);
+    }
     if status.policy.applied != policy.digest {
         let cause = format!(
             "the service has version {} of the policy, and the file {}",

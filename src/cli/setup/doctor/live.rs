@@ -13,7 +13,7 @@ use uuid::Uuid;
 
 use super::Report;
 use crate::cli::BadInput;
-use crate::cloud::FailureClass;
+use crate::cloud::{Failure, FailureClass};
 use crate::gce::{Attempt, Client, Create, Found, TRIAL_INFIX};
 use crate::machines::Capacity;
 use crate::policy::{FLEX_RUN_RANGE, Policy, Pool, Rung};
@@ -142,13 +142,17 @@ impl<'a> Trial<'a> {
                 },
             }
         }
-        let in_doubt = failure.as_ref().is_some_and(|failure| failure.class == FailureClass::Unknown);
         let (name, zone, project) = (&self.name, &tried.zone, &self.policy.cloud.project);
         let by_hand = format!("gcloud compute instances delete {name} --zone {zone} --project {project}");
         // Whatever the create said, only the cloud knows whether there is a VM.
-        let absent =
-            failure.is_some() && matches!(client.get(zone, name).await, Ok(Found::Absent | Found::Foreign));
-        if !absent && (failure.is_none() || in_doubt || *stop.borrow()) {
+        let exists = match &failure {
+            None => true,
+            Some(failure) => {
+                let found = client.get(zone, name).await;
+                found.map_or(failure.class == FailureClass::Unknown, |found| matches!(found, Found::Ours(_)))
+            }
+        };
+        if exists {
             match client.delete(zone, name, self.rung().kind).await {
                 Ok(()) => tried.delete_s = lap("Deleted"),
                 Err(error) => {
@@ -178,7 +182,7 @@ impl<'a> Trial<'a> {
         client: &Client,
         stop: &watch::Receiver<bool>,
         zone: &mut String,
-    ) -> Option<crate::cloud::Failure> {
+    ) -> Option<Failure> {
         use FailureClass::{ReservationFull, ReservationMissing, Stockout, Unknown};
         let mut failure = None;
         for next in &self.rung().zones {

@@ -8,7 +8,7 @@ use std::path::Path;
 use super::Report;
 use crate::cli::output;
 use crate::cli::setup::slurm_conf::SlurmConf;
-use crate::policy::Policy;
+use crate::policy::{Policy, Pool};
 use crate::slurm::conf::{INCLUDE_FILE, Site};
 use crate::slurm::{Client, Settings, hostlist};
 
@@ -63,7 +63,7 @@ pub(super) async fn check(policy: &Policy, sandboxed: bool, report: &mut Report)
         let check = if HOOKS.contains(&key) { "hooks" } else { "slurm-conf" };
         report.error(check, cause, format!("make the Include of {INCLUDE_FILE} the last line"));
     }
-    let names = |pool: &crate::policy::Pool| -> Vec<String> {
+    let names = |pool: &Pool| -> Vec<String> {
         (0..pool.size()).map(|index| format!("{}-{}-{index}", policy.cluster, pool.name)).collect()
     };
     let nodes: BTreeSet<String> = policy.pools.iter().flat_map(names).collect();
