@@ -101,7 +101,7 @@ fn s17_a_busy_static_pool_goes_through_maintenance_without_losing_a_job() {
 #[test]
 fn nodes_share_a_fence_and_an_idle_dynamic_one_dodges_its_window() {
     let pool = "machine_type = \"g2-standard-4\"\nnode_count_static = 2\nidle_timeout = \"1h\"\nmaintenance.response = \"fence\"";
-    let cloud = "[maintenance]\nevery = \"1h\"\nnotice = \"59m35s\"\nlasts = \"3s\"";
+    let cloud = "[maintenance]\nevery = \"1h\"\nnotice = \"59m20s\"\nlasts = \"3s\"";
     sandbox(policy("", pool), cloud, || {
         run("srun -N3 true");
         until("the dynamic node has gone", || vms() == ["t-a-0", "t-a-1"]);
@@ -113,6 +113,7 @@ fn nodes_share_a_fence_and_an_idle_dynamic_one_dodges_its_window() {
 
         let id = hold_job("-w t-a-0 -t 5");
         until_job(id, "RUNNING");
+        until_node("t-a-0", "busy");
         assert!(run("ebbtide maintenance start --idle-only --dry-run").contains("Left out, busy: t-a-0"));
         run("ebbtide maintenance start --max-unavailable 100%");
         until("the idle one has begun", || kinds("t-a-1").contains(&"maintenance_begun".into()));
