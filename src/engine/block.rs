@@ -170,6 +170,13 @@ impl Engine {
         if self.paused_since.is_some() {
             return;
         }
+        let is_up = |id: NodeId| {
+            let node = &self.nodes[id];
+            node.view.power == Power::On || node.role == Role::Surplus || node.kept_drain.is_some()
+        };
+        if self.fleet.nodes_of(pool).all(is_up) {
+            return self.close_breaker(pool, "no node is left to try, or to keep closed");
+        }
         let usable = |id: &NodeId| {
             let node = &self.nodes[*id];
             node.view.power == Power::Off

@@ -78,6 +78,13 @@ impl Engine {
         }
     }
 
+    /// During a pause Slurm may have come to use the VM that had lost.
+    pub(super) fn doubt_duplicates(&mut self) {
+        let unsent =
+            |other: &&mut Duplicate| matches!(other.state, State::DeleteAt(_)) && other.failures == 0;
+        self.duplicates.values_mut().filter(unsent).for_each(|other| other.state = State::Undecided);
+    }
+
     pub(super) fn review_duplicates(&mut self) {
         for duplicate in self.duplicates.values_mut() {
             match duplicate.state {

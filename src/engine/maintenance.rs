@@ -281,7 +281,9 @@ impl Engine {
         if !self.due(id, away.asked_at + START_SHOWS_WITHIN) {
             return;
         }
-        if !pending {
+        if !pending && self.nodes[id].is_sick() && !self.nodes[id].view.unresponsive {
+            self.mark_back(id, "the cloud did not act on the report of its host");
+        } else if !pending {
             // It may be over already.
             self.vm_mut(id).away = Some(Away { begun: true, over_at: Some(now), ..away });
             self.touch(id);
@@ -357,6 +359,7 @@ impl Engine {
         } else {
             self.vm_mut(id).away = None;
             self.nodes[id].idle_since = self.now;
+            self.touch_upkeep(self.nodes[id].pool);
             self.memory_changed = true;
             self.touch(id);
         }

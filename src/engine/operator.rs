@@ -38,6 +38,7 @@ impl Engine {
             Operation::Pause(pause) if pause != self.paused_since.is_some() => {
                 self.paused_since = pause.then_some(self.now);
                 (0..self.pools.len() as u16).for_each(|pool| self.start_afresh(PoolId(pool)));
+                self.doubt_duplicates();
                 self.schedule_sweep();
                 self.out.read_slurm = true;
             }

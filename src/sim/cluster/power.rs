@@ -145,6 +145,11 @@ impl Cluster {
         (node.state.power, node.state.unresponsive, node.start_asked) = (Power::On, false, false);
         (node.host, node.answers, node.timer_at, node.last_busy) = (Some(vm.id), true, Time::NEVER, self.now);
         (node.address, node.booted_at) = (vm.address, Some(booted_at));
+        // The agent lifts its own drain before it lets slurmd start.
+        if node.state.mark == Mark::Unhealthy {
+            (node.state.drain, node.state.mark) =
+                (false, if node.state.down { Mark::Slurm } else { Mark::None });
+        }
         let (stopping, busy) = (node.state.stopping, node.state.busy);
         if stopping {
             self.ask_power_loop(id);

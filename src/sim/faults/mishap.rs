@@ -140,7 +140,7 @@ impl Plan {
                 );
             }
             Mishap::Maintenance => {
-                sim.audit().upkeep.threatened.insert(id);
+                sim.audit().threaten(id);
                 let (starts_in, lasts) = (dice.seconds(0..=120), dice.seconds(10..=300));
                 return apply(sim, Event::Maintenance { vm, starts_in, lasts, can_reschedule: false });
             }

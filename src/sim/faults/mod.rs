@@ -179,7 +179,7 @@ pub fn run(seeds: Range<u64>, done: impl Fn() + Sync) -> Findings {
     });
     let one = |seed| {
         SEED.set(Some(seed));
-        let audit = play(seed, false);
+        let audit = play(Plan::draw(seed, has_upkeep(seed)), false);
         SEED.set(None);
         done();
         Findings {
@@ -193,12 +193,21 @@ pub fn run(seeds: Range<u64>, done: impl Fn() + Sync) -> Findings {
 
 /// One seed's inputs and all that happened in it, up to its violation if it has one.
 pub fn narrate(seed: u64) -> (Vec<String>, Option<Violation>) {
-    let audit = play(seed, true);
+    let audit = play(Plan::draw(seed, has_upkeep(seed)), true);
     (audit.story.unwrap_or_default(), audit.violation)
 }
 
-fn play(seed: u64, narrated: bool) -> Box<Audit> {
-    let mut plan = Plan::draw(seed);
+fn has_upkeep(seed: u64) -> bool {
+    seed.is_multiple_of(2)
+}
+
+/// A seed with the faults of upkeep or without them, whichever it would have had.
+#[cfg(test)]
+pub(super) fn replay(seed: u64, upkeep: bool) -> Option<Violation> {
+    play(Plan::draw(seed, upkeep), false).violation
+}
+
+fn play(mut plan: Plan, narrated: bool) -> Box<Audit> {
     let mut sim = Simulation::new(plan.setup.clone()).expect("a plan has prices, and jobs that fit");
     let mut audit = Audit::new(sim.service.engine.fleet().node_count());
     audit.story = narrated.then(|| plan.describe());

@@ -99,7 +99,7 @@ struct Draft {
 }
 
 impl Plan {
-    pub fn draw(seed: u64) -> Plan {
+    pub fn draw(seed: u64, upkeep: bool) -> Plan {
         let mut draft = Draft {
             dice: Dice(ChaCha8Rng::seed_from_u64(seed)),
             policy: String::new(),
@@ -107,7 +107,7 @@ impl Plan {
             features: Vec::new(),
             misconfigured: Vec::new(),
             extras: Dice(ChaCha8Rng::seed_from_u64(!seed)),
-            upkeep: seed.is_multiple_of(2).then(|| Dice(ChaCha8Rng::seed_from_u64(seed.rotate_left(32) ^ 1))),
+            upkeep: upkeep.then(|| Dice(ChaCha8Rng::seed_from_u64(seed.rotate_left(32) ^ 1))),
             missing_reservations: Vec::new(),
         };
         draft.write_cloud();

@@ -1,6 +1,6 @@
 //! The faults and checks of maintenance, rollouts, repairs, holds, pauses and caps.
 //!
-//! They have dice of their own and come in half of the seeds, so the other half keeps what it once found.
+//! They come in the even seeds, and have dice of their own, so a seed can be replayed without them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -100,7 +100,7 @@ fn inflict(sim: &mut Simulation, dice: &mut Dice, name: &str, id: NodeId) -> boo
             }
             "cancelled maintenance" => world::Event::CancelMaintenance { vm },
             "maintenance of a pool" | "maintenance of a node" => {
-                sim.audit().upkeep.threatened.insert(id);
+                sim.audit().threaten(id);
                 world::Event::Maintenance { vm, starts_in, lasts, can_reschedule }
             }
             _ => return false,
@@ -211,6 +211,11 @@ impl Simulation {
 }
 
 impl Audit {
+    /// The node has been given a window, so its jobs may be requeued.
+    pub fn threaten(&mut self, id: NodeId) {
+        self.upkeep.threatened.insert(id);
+    }
+
     pub(super) fn see_upkeep(&mut self, now: Time, action: &Action, engine: &Engine, cluster: &Cluster) {
         let (changes_cloud, touched) = match action {
             Action::Delete(targets) => {

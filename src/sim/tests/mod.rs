@@ -7,6 +7,7 @@ mod nodes;
 mod reservations;
 mod scheduling;
 mod seeds;
+mod upkeep;
 
 use std::path::Path;
 use std::sync::Arc;

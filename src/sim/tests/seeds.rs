@@ -3,9 +3,11 @@
 use crate::sim::faults;
 
 fn passes(seeds: &[u64]) {
-    for &seed in seeds {
-        assert_eq!(faults::run(seed..seed + 1, || ()).failures, [].into());
-    }
+    seeds.iter().for_each(|&seed| assert_eq!(faults::replay(seed, false), None, "seed {seed}"));
+}
+
+fn passes_with_upkeep(seeds: &[u64]) {
+    seeds.iter().for_each(|&seed| assert_eq!(faults::replay(seed, true), None, "seed {seed}"));
 }
 
 #[test]
@@ -58,4 +60,19 @@ fn spares_are_not_started_in_a_loop_in_a_closed_pool() {
 #[test]
 fn a_vm_is_not_replaced_while_its_reset_may_be_on_its_way() {
     passes(&[15717, 80233]);
+}
+
+#[test]
+fn a_duplicate_is_judged_again_after_a_pause() {
+    passes_with_upkeep(&[1136, 1494, 1800, 2476, 3108, 3224, 3296]);
+}
+
+#[test]
+fn a_node_whose_host_could_not_be_reported_is_replaced() {
+    passes_with_upkeep(&[22, 2048, 2338, 2560, 2820, 2866, 2986, 3132, 3984, 4154, 4178, 4508]);
+}
+
+#[test]
+fn an_open_breaker_with_no_node_to_try_holds_up_no_rollout() {
+    passes_with_upkeep(&[4052]);
 }
