@@ -123,6 +123,17 @@ fn boots_and_idle_time_equal_the_theory_at_each_timeout() {
 }
 
 #[test]
+fn maintenance_at_a_weeks_notice_costs_the_kth_log_no_job() {
+    let Some(log) = shared("KTH-SP2.swf.gz") else { return };
+    let scenario = format!("{ROOT}/simulations/responses-to-maintenance.toml --cores-per-node 1");
+    let losses: Vec<[f64; 3]> = (["ahead", "nothing"].par_iter())
+        .map(|variant| Site::new("").json(&format!("{scenario} --variant {variant}"), Some(&log)))
+        .map(|found| [&found["requeues"], &found["failed"], &found["node_s"]["lost"]].map(number))
+        .collect();
+    assert!(losses[0] == [0.0; 3] && losses[1][0] > 50.0, "{losses:?}");
+}
+
+#[test]
 fn waits_follow_erlang_c_within_five_percent() {
     let scenario = "policy = 'policy.toml'\nscheduler = 'fcfs'\nseed = 1\n\
                     [workload]\njobs = 1_000_000\njobs_per_hour = 8\nclass = [{ run.mean = '1h' }]";

@@ -31,6 +31,10 @@ impl Client {
         self.jobs("--states=CONFIGURING").await
     }
 
+    pub async fn pending_jobs(&self) -> Result<Vec<JobRow>, Error> {
+        self.jobs("--states=PENDING").await
+    }
+
     pub(super) async fn jobs_on(&self, hostlist: &str) -> Result<Vec<JobRow>, Error> {
         self.jobs(&format!("--nodelist={hostlist}")).await
     }

@@ -26,12 +26,6 @@ impl Client {
         Ok(self.run("squeue", &args).await?.lines().filter_map(parse).collect())
     }
 
-    /// How many pending jobs Slurm holds back for a maintenance reservation.
-    pub async fn jobs_behind_fences(&self) -> Result<usize, Error> {
-        let text = self.run("squeue", &["-a", "-h", "--states=PENDING", "-O", "Reason:"]).await?;
-        Ok(text.lines().filter(|reason| reason.contains("Reserved for maintenance")).count())
-    }
-
     /// Writes to the job's comment, and to its output or terminal.
     pub async fn warn_job(&self, id: u32, text: &str) -> Result<(), Error> {
         let message = format!("{REASON_PREFIX}{}", one_line(text, MAX_WARNING));

@@ -11,8 +11,9 @@ use super::maintenance::{heading, windows};
 use super::when::Clock;
 use crate::cli::{block_on, load_policy, output};
 use crate::engine::{MaintenanceStage, NodeState, is_at_risk};
+use crate::policy::Policy;
 use crate::service::upkeep::Window;
-use crate::slurm::{Client, RunningJob, hostlist};
+use crate::slurm::{Client, JobRow, RunningJob, hostlist};
 use crate::time::{Span, Time};
 
 /// List the jobs that maintenance will hit, with their owners and the work at risk
@@ -77,16 +78,28 @@ fn hits(
     jobs.iter().filter_map(hit).collect()
 }
 
+/// Whether a pending job could use the window's nodes, but would reach into it.
+fn is_fenced_out(job: &JobRow, window: &Window, policy: &Policy) -> bool {
+    let partitions = job.partition.split(',').filter_map(|name| policy.partition(name));
+    let mut pools = partitions.flat_map(|partition| &partition.pools).map(|index| &policy.pools[*index].name);
+    window.starts.is_some_and(|starts| is_at_risk(job.limit.map(|limit| Time::now() + limit), starts))
+        && pools.any(|pool| window.nodes.iter().any(|node| node.pool == *pool))
+}
+
 impl Impact {
     pub fn run(self, flag: Option<&Path>) -> anyhow::Result<ExitCode> {
         let clock = Clock::of_site(flag);
         let until = self.until.map(|text| clock.parse(&text, Time::now(), true)).transpose()?;
         let mut windows = windows(flag)?;
         windows.retain(|window| window.starts.is_some_and(|at| until.is_none_or(|until| at <= until)));
-        let slurm =
-            load_policy(flag).map_or(Client::from_environment(), |loaded| Client::new(&loaded.policy));
+        let policy = load_policy(flag)?.policy;
+        let slurm = Client::new(&policy);
         let (running, pending) =
-            block_on(async { Ok((slurm.running_jobs().await?, slurm.jobs_behind_fences().await?)) })?;
+            block_on(async { Ok((slurm.running_jobs().await?, slurm.pending_jobs().await?)) })?;
+        let pending = pending
+            .iter()
+            .filter(|job| windows.iter().any(|window| is_fenced_out(job, window, &policy)))
+            .count();
         let expand = |job: RunningJob| Ok((job.clone(), hostlist::expand(&job.nodes)?));
         let jobs = running.into_iter().map(expand).collect::<anyhow::Result<Vec<_>>>()?;
         let mut counted = BTreeSet::new();
@@ -113,7 +126,7 @@ impl Impact {
         let idle =
             early.filter(|node| (node.state, node.stage) == (NodeState::Idle, MaintenanceStage::Waiting));
         parts.push(format!(
-            "At risk: {}. Idle and able to go now: {}. Waiting for a window to pass: {}.",
+            "At risk: {}. Idle and able to go now: {}. Too long to start there first: {}.",
             output::count(counted.len(), "job"),
             output::count(idle.count(), "node"),
             output::count(pending, "pending job"),

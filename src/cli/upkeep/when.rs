@@ -27,8 +27,8 @@ impl Clock {
     /// A day with no time stands for its end if `whole_day`, and else for its start.
     pub fn parse(&self, text: &str, now: Time, whole_day: bool) -> Result<Time, BadInput> {
         let local = || {
-            let (day, clock) =
-                text.trim().split_once([' ', 'T']).filter(|(day, _)| !day.is_empty()).unwrap_or((text, ""));
+            let separator = if text.contains(' ') || !text.starts_with('2') { ' ' } else { 'T' };
+            let (day, clock) = text.split_once(separator).unwrap_or((text, ""));
             let today = self.zoned(now).date();
             let named = DAYS.iter().position(|name| day.len() >= 3 && name.starts_with(&day.to_lowercase()));
             let date = match named.and_then(|index| Weekday::from_monday_zero_offset(index as i8).ok()) {
