@@ -264,6 +264,17 @@ mod tests {
         }
     }
 
+    #[test]
+    fn fuzz_blueprint_expressions() {
+        let samples = [
+            "n$(vars.n)-$(vars.zone) \\$(x) $(1 + vars.n * 2 - 6 / -2 % 5)",
+            "$(vars.sizes.big[1] > 8 && !false ? \"a)${vars.n}\" : net.link)",
+            "((merge({a = 1, \"b\": 2}, {b = max(3, element(flatten([[1], vars.sizes.big]), 2))})))",
+            "$(format(\"%s-%d\", substr(replace(lower(\"C2é\"), \"c\", \"n\"), 0, 3), try(vars.sizes.small, 30)))",
+        ];
+        crate::fuzz::run_on_text("blueprint-expressions", &samples, |text| value(text).is_ok());
+    }
+
     const TOKENS: &str = "$( $( ) ) ( (( )) [ ] { } \" ${ $${ \\ , . : = ? ! - + * / % == <= && || 0 1 9e9 1.5 é \n \
         vars vars.n vars.ping vars.sizes big module net.link true null try( join( replace( format( \"%s\" substr( \
         element( lookup( merge( flatten( split( max( \"\" []";

@@ -51,6 +51,8 @@ fn files_past_their_limits_are_refused() {
     let simulate = format!("{EBBTIDE} simulate --policy policy");
     assert_each(here, &format!("{simulate} --trace job.swf --cloud %"), 2, &toml("4 MiB", "4 MiB"));
     assert_each(here, &format!("{simulate} %"), 2, &toml("4 MiB", "as TOML"));
+    let yaml = [("/dev/zero", "4 MiB"), ("/dev/stdin", "4 MiB"), ("bomb", "UTF-8"), ("json", "32 levels")];
+    assert_each(here, &format!("{EBBTIDE} import %"), 2, &yaml);
     let long = "over the limit";
     let traces = [("/dev/zero", long), ("-", long), ("bomb", long), ("json", "64 levels")];
     assert_each(here, &format!("{simulate} --trace %"), 2, &traces);

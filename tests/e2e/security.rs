@@ -27,6 +27,7 @@ fn an_ordinary_user_can_change_nothing_on_the_controller_or_on_a_node() {
             ("ebbtide reload", NOT_TRUSTED),
             ("ebbtide breaker reset a", NOT_TRUSTED),
             ("ebbtide serve", "state directory"),
+            ("ebbtide teardown --yes --force", ""),
             ("scontrol update nodename=t-a-1 state=power_up", "Invalid user id"),
         ];
         for (command, words) in on_controller {

@@ -32,6 +32,13 @@ async fn the_validator_names_each_planted_mistake() {
         exchange("POST", "regions/us-east1/resourcePolicies?colour=red", distant, 200, json!({"id": "x"})),
         exchange("PUT", "zones/us-east1-b/instances", Value::Null, 200, json!({})),
         exchange("GET", "zones/us-east1-b/instances/Bad", Value::Null, 404, json!({"error": "gone"})),
+        exchange(
+            "GET",
+            "aggregated/instances?fields=items/*/instances(id,hue)&filter=size>3",
+            Value::Null,
+            200,
+            json!({})
+        ),
     ]);
     let output = run_validator(&planted).await;
     assert_eq!(output.status.code(), Some(1));
@@ -44,7 +51,9 @@ async fn the_validator_names_each_planted_mistake() {
         "no such method",
         "path.instance: Bad",
         "not Google's error envelope",
-        "checked 4 exchanges, 8 violations",
+        "query.fields: items/*/instances/hue",
+        "query.filter: size",
+        "checked 5 exchanges, 10 violations",
     ] {
         assert!(printed(&output).contains(finding), "{finding} is not in {}", printed(&output));
     }

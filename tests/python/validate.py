@@ -61,6 +61,15 @@ class Api:
                 matches.append((method, values))
         return min(matches, key=lambda match: len(match[1]), default=None)
 
+    def descend(self, schema: Json, path: list[str]) -> Json:
+        """Give the schema at the end of a path, or None. Arrays are passed through."""
+        while schema is not None and ("$ref" in schema or "items" in schema):
+            schema = schema.get("items") or self.document["schemas"][schema["$ref"]]
+        if schema is None or not path:
+            return schema
+        field = schema.get("properties", {}).get(path[0], schema.get("additionalProperties"))
+        return self.descend(field, path[1:])
+
     def check(self, schema: Json, value: Json, at: str) -> Iterator[str]:
         if "$ref" in schema:
             schema = self.document["schemas"][schema["$ref"]]
@@ -111,6 +120,34 @@ def check_parameters(api: Api, method: Json, variables: dict[str, str], query: s
             yield from check_scalar(known[name], text, f"query.{name}")
 
 
+def mask_paths(mask: str) -> Iterator[list[str]]:
+    """Give each path that a mask such as `a(b,c/d),e` selects."""
+    prefixes: list[list[str]] = [[]]
+    for name, mark in re.findall(r"([^(),]*)([(),]|$)", mask):
+        path = prefixes[-1] + re.split(r"[/.]", name)
+        if mark == "(":
+            prefixes.append(path)
+        elif name:
+            yield path
+        if mark == ")":
+            prefixes.pop()
+
+
+def check_selectors(api: Api, reply: Json, query: str) -> Iterator[str]:
+    """Google refuses a mask or a filter that names a field which does not exist."""
+    parameters = dict(parse_qsl(query))
+    for path in mask_paths(parameters.get("fields", "")):
+        if api.descend(reply, path) is None:
+            yield f"query.fields: {'/'.join(path)} does not exist"
+    item = api.descend(reply, ["items"])
+    if scoped := api.descend(reply, ["items", "*"]):
+        item = next(field for name, field in scoped["properties"].items() if name != "warning")
+    unquoted = re.sub(r"\"[^\"]*\"|'[^']*'", "", parameters.get("filter", ""))
+    for name in re.findall(r"([\w.]+)\s*(?:[!<>]?=|[<>:]| eq | ne )", unquoted):
+        if item and api.descend(item, name.split(".")) is None:
+            yield f"query.filter: {name} does not exist"
+
+
 def check_error(status: int, reply: Json) -> Iterator[str]:
     """The description has no schema for errors; this is the documented envelope."""
     match reply:
@@ -139,6 +176,7 @@ def violations(exchange: Json) -> Iterator[str]:
         return
     method, variables = found
     yield from check_parameters(api, method, variables, url.query)
+    yield from check_selectors(api, method.get("response"), url.query)
     if "request" in method:
         yield from api.check(method["request"], exchange["request"], "request")
     elif exchange["request"]:
