@@ -118,3 +118,39 @@ fn a_node_that_boots_sick_drains_itself_without_slurmd_and_joins_when_it_is_well
         until("it takes jobs", || slurm_node("t-a-0", "StateComplete") == "idle+cloud");
     });
 }
+
+/// Sick nodes are replaced after this pause, in which a shared cause would show.
+fn hasty(policy: String) -> String {
+    policy.replace("[pool.a]", "retry_after = ['1s']\n[pool.a]")
+}
+
+#[test]
+fn a_sick_node_gets_a_new_vm_and_takes_jobs_again() {
+    sandbox(hasty(checked("node_count_static = 1", "interval = '1s'")), "", || {
+        until_node("t-a-0", "idle");
+        sicken("t-a-0");
+        until("it has a new VM", || lifetimes().len() == 2);
+        cure("t-a-0");
+        until_job(sbatch("", "true"), "COMPLETED");
+        assert_eq!((lifetimes().len(), slurm_node("t-a-0", "Reason").as_str()), (2, "none"));
+        assert_eq!((events("--kind unhealthy").len(), events("--kind health_alarm").len()), (1, 0));
+    });
+}
+
+#[test]
+fn a_pool_that_fails_as_a_whole_raises_the_alarm_keeps_its_vms_and_recovers() {
+    sandbox(hasty(checked("node_count_static = 3", "interval = '1s'")), "", || {
+        let nodes = ["t-a-0", "t-a-1", "t-a-2"];
+        nodes.iter().for_each(|node| until_node(node, "idle"));
+        // So that the service learns of them together, however loaded the machine is.
+        kill_service();
+        sicken("all");
+        nodes.iter().for_each(|node| until_reason(node, REASON));
+        revive_service();
+        until("the alarm is raised", || !events("--kind health_alarm").is_empty());
+        pass_polls(4);
+        cure("all");
+        until_job(sbatch("-N3", "true"), "COMPLETED");
+        assert_eq!((lifetimes().len(), events("--kind health_alarm").len()), (3, 1));
+    });
+}
