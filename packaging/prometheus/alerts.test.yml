@@ -8,6 +8,7 @@ tests:
     input_series:
       - { series: 'ebbtide_active{job="ebbtide",instance="a"}', values: 1x9 0x30 }
       - { series: 'ebbtide_active{job="ebbtide",instance="b"}', values: 0x12 1x27 }
+      - { series: ebbtide_paused, values: 1x30 0x9 }
       - { series: 'ebbtide_readable{source="cloud"}', values: 1x9 0x3 1x26 }
       - { series: 'ebbtide_pool_closed{pool="p"}', values: 0x9 1x9 0x20 }
       - { series: 'ebbtide_policy_current{job="ebbtide",instance="a"}', values: 1x9 0x30 }
@@ -23,6 +24,9 @@ tests:
       - { series: 'ebbtide_active{job="ebbtide",instance="b"}', values: 1x70 0x20 }
       - { series: 'up{job="ebbtide",instance="c"}', values: 0x90 }
       - { series: 'ebbtide_readable{source="cloud"}', values: 0x90 }
+      - { series: 'ebbtide_health_alarm{pool="p"}', values: 1x90 }
+      - { series: 'ebbtide_rollout_halted{pool="p"}', values: 1x90 }
+      - { series: ebbtide_paused, values: 1x90 }
       - { series: 'ebbtide_breaker_open{pool="p"}', values: 1x90 }
       - { series: 'ebbtide_pool_closed{pool="p"}', values: 1x90 }
       - { series: 'ebbtide_capacity_wait_seconds{pool="p"}', values: 7200+60x90 }
@@ -44,3 +48,6 @@ tests:
           - { labels: '{alertname="EbbtideNodesFailing"}', value: 1 }
           - { labels: '{alertname="EbbtideDeleteFailing"}', value: 1 }
           - { labels: '{alertname="EbbtidePolicyNotApplied"}', value: 1 }
+          - { labels: '{alertname="EbbtideHealthAlarm"}', value: 1 }
+          - { labels: '{alertname="EbbtideRolloutHalted"}', value: 1 }
+          - { labels: '{alertname="EbbtideLeftPaused"}', value: 1 }

@@ -62,6 +62,25 @@ groups:
         annotations:
           summary: A VM of pool {{ $labels.pool }} cannot be deleted, and is still paid for. Run `ebbtide events --kind delete_failed`.
 
+      - alert: EbbtideHealthAlarm
+        expr: ebbtide_health_alarm == 1
+        labels: { severity: critical }
+        annotations:
+          summary: So many nodes of pool {{ $labels.pool }} are unhealthy that none is replaced. Run `ebbtide status`.
+
+      - alert: EbbtideRolloutHalted
+        expr: ebbtide_rollout_halted == 1
+        labels: { severity: warning }
+        annotations:
+          summary: The rollout of pool {{ $labels.pool }} has halted. `ebbtide status` says why.
+
+      - alert: EbbtideLeftPaused
+        expr: ebbtide_paused == 1
+        for: 1h
+        labels: { severity: warning }
+        annotations:
+          summary: The service has been paused for an hour, so no VM comes or goes. Run `ebbtide unpause`.
+
       - alert: EbbtidePolicyNotApplied
         expr: ebbtide_policy_current == 0 and ebbtide_active == 1
         for: 1h

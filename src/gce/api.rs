@@ -3,7 +3,6 @@
 //! Every try of a call is the same request, so a mutation keeps its `requestId`.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
 use std::sync::OnceLock;
 use std::time::Duration;
 
@@ -45,8 +44,7 @@ impl Connections {
     }
 
     fn to(&self, url: &Url) -> reqwest::Result<&reqwest::Client> {
-        let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-        if host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback()) {
+        if crate::net::is_loopback(url) {
             return Ok(&self.direct);
         }
         if let Some(remote) = self.remote.get() {

@@ -20,6 +20,13 @@ fn until_in_charge(controller: &str) {
     until(&format!("the service on {controller} acts"), || status(controller)["ready"] == true);
 }
 
+/// Whether it is paused, and the nodes that it holds.
+fn restraints(controller: &str) -> (Value, Vec<String>) {
+    let status = status(controller);
+    let held = status["nodes"].as_array().unwrap().iter().filter(|node| node["held_until"].is_string());
+    (status["paused"].clone(), held.map(|node| text(&node["name"])).collect())
+}
+
 fn history(controller: &str) -> String {
     run(&on(controller, "ebbtide events"))
 }
@@ -43,7 +50,7 @@ fn until_saved() {
 }
 
 #[test]
-fn a_create_survives_the_loss_of_the_primary_and_the_hand_back() {
+fn a_create_a_hold_and_a_pause_survive_the_take_over_and_the_hand_back() {
     let pool = "zones = [\"us-central1-a\", \"us-central1-b\"]\nnode_count_dynamic_max = 5";
     let policy = policy("orphan_grace = \"8s\"", pool);
     let setup = Setup { policy, cloud: "[timing]\nprovision = \"12s\"", options: &["--backup"] };
@@ -52,11 +59,16 @@ fn a_create_survives_the_loss_of_the_primary_and_the_hand_back() {
             text(&status("backup")["standby_reason"]).ends_with("in charge is primary")
         });
         assert!(run(&on("backup", "ebbtide status")).contains("on standby"));
-        let (said, code) = refused(&on("backup", "ebbtide breaker reset a"));
+        let (said, code) = refused(&on("backup", "ebbtide pause"));
         assert!(said.contains("on standby") && code == 1, "{said}");
         assert!(run("ebbtide slurm-conf --apply --dry-run").contains("on backup"));
 
+        let debugged = hold_job("-w t-a-4");
+        until_job(debugged, "RUNNING");
+        run("ebbtide hold t-a-4 --for 1h");
+        finish(debugged);
         let first = start_a_create("t-a-[0-1]");
+        run("ebbtide pause");
         until_saved();
         run(
             "cd $EBBTIDE_SANDBOX; touch service.hold slurmctld.hold; kill -9 $(cat service.pid slurmctld.pid)",
@@ -66,8 +78,12 @@ fn a_create_survives_the_loss_of_the_primary_and_the_hand_back() {
         post(json!({ "kind": "release" }));
         until_in_charge("backup");
         until_job(first, "RUNNING");
+        assert_eq!(restraints("backup"), (json!(true), vec!["t-a-4".to_owned()]));
 
+        run(&on("backup", "ebbtide unpause"));
+        until("the pool is open", || !run("sinfo -h -n t-a-[2-3] -O statecomplete:").contains("drain"));
         let second = start_a_create("t-a-[2-3]");
+        run(&format!("{}; {}", on("backup", "ebbtide hold t-a-0 --for 1h"), on("backup", "ebbtide pause")));
         run("cd $EBBTIDE_SANDBOX; rm service.hold slurmctld.hold");
         until_in_charge("primary");
         assert_eq!(status("backup")["role"], "standby");
@@ -79,11 +95,16 @@ fn a_create_survives_the_loss_of_the_primary_and_the_hand_back() {
         );
         assert!(history("backup").contains("stood down"));
 
+        assert_eq!(restraints("primary"), (json!(true), vec!["t-a-0".to_owned(), "t-a-4".to_owned()]));
+
+        run("ebbtide unpause");
         for id in [first, second] {
             assert_eq!(restarts(id), 0);
             finish(id);
         }
+        until_only(&["t-a-0", "t-a-4"]);
+        run("ebbtide release t-a-0,t-a-4");
         until_only(&[]);
-        assert_eq!((lifetimes().len(), calls("POST", "bulkInsert").len()), (4, 2));
+        assert_eq!((lifetimes().len(), calls("POST", "bulkInsert").len()), (5, 3));
     });
 }

@@ -1,5 +1,6 @@
 //! Prometheus metrics. A label is a pool, a zone or a kind, and never a node or a job.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::AtomicU64;
 
 use prometheus_client::encoding::text::encode;
@@ -10,7 +11,7 @@ use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
 use super::overview::Overview;
-use crate::engine::{NodeState, Outcome, What};
+use crate::engine::{NodeState, Outcome, RolloutState, What};
 use crate::service::control::{PoolStatus, Role};
 use crate::store::journal::Entry;
 use crate::time::Time;
@@ -99,6 +100,7 @@ pub(super) fn render(overview: &Overview, counters: &Counters) -> String {
     sheet.flag("policy_current", "The policy in force is the one in the file", current);
     if status.role != Role::Standby {
         sheet.flag("ready", "Slurm and the cloud have both been read since it began to act", status.ready);
+        sheet.flag("paused", "An operator has stopped all changes in the cloud", status.paused);
         let sources = [("slurm", &status.slurm_error), ("cloud", &status.cloud_error)];
         let readable =
             sources.map(|(source, error)| (labels([("source", source)]), f64::from(error.is_none())));
@@ -135,6 +137,17 @@ fn describe_fleet(sheet: &mut Sheet, overview: &Overview) {
     by_pool("breaker_open", "Its VMs do not register, so it makes none", &|pool| {
         pool.breaker.is_some().into()
     });
+    by_pool("health_alarm", "So many of its nodes are unhealthy that none is replaced", &|pool| {
+        pool.health_alarm.into()
+    });
+    by_pool("rollout_halted", "Its rollout has stopped on a failure", &|pool| {
+        pool.rollout.as_ref().is_some_and(|rollout| rollout.state == RolloutState::Halted).into()
+    });
+    by_pool("nodes_due_maintenance", "Nodes in a coming or open window", &|pool| {
+        let due =
+            overview.windows.iter().flat_map(|window| &window.nodes).filter(|node| node.pool == pool.name);
+        due.map(|node| &node.name).collect::<BTreeSet<_>>().len() as f64
+    });
     by_pool("nodes_unknown_to_slurm", "Nodes that slurm.conf lacks", &|pool| pool.unknown_to_slurm.into());
     let waiting = |pool: &PoolStatus| -> Vec<_> {
         overview.waiting.iter().filter(|job| job.pool == pool.name).collect()
@@ -166,12 +179,11 @@ fn describe_fleet(sheet: &mut Sheet, overview: &Overview) {
     });
     sheet.gauges("vms", "VMs by zone and kind of capacity", vms);
     // Several pools may draw on one reservation.
-    let reservations: std::collections::BTreeMap<_, _> =
-        (status.pools.iter().flat_map(|pool| &pool.reservations))
-            .filter_map(|one| {
-                Some((labels([("reservation", &one.name), ("zone", &one.zone)]), one.total.zip(one.free)?))
-            })
-            .collect();
+    let reservations: BTreeMap<_, _> = (status.pools.iter().flat_map(|pool| &pool.reservations))
+        .filter_map(|one| {
+            Some((labels([("reservation", &one.name), ("zone", &one.zone)]), one.total.zip(one.free)?))
+        })
+        .collect();
     let slots = |pick: fn(&(u32, u32)) -> u32| {
         reservations.iter().map(move |(key, counts)| (key.clone(), pick(counts).into()))
     };

@@ -6,6 +6,7 @@ use crate::engine::NodeState;
 use crate::report::latency::{self, Group, Grouping};
 use crate::service::Service;
 use crate::service::control::{Status, Why};
+use crate::service::upkeep::Window;
 use crate::slurm::hostlist;
 use crate::time::Time;
 
@@ -17,6 +18,7 @@ pub(in crate::service) struct Overview {
     pub status: Status,
     /// Oldest job first.
     pub waiting: Vec<WaitingJob>,
+    pub windows: Vec<Window>,
     pub start_up: Vec<Group>,
     /// USD by pool, this month.
     pub spent: Option<BTreeMap<String, f64>>,
@@ -60,6 +62,7 @@ impl Service {
         };
         Box::new(Overview {
             waiting: self.waiting_jobs(&status),
+            windows: self.windows(),
             start_up: self.policy.pools.iter().map(timed).collect(),
             spent: self.money.spend().map(|spend| spend.pools.clone()),
             status,

@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use maud::{Markup, PreEscaped, html};
 
 use super::overview::{BOOTS_TIMED, JOBS_EXPLAINED, Overview, WaitingJob};
-use crate::engine::NodeState;
+use crate::engine::{NodeState, RolloutState};
 use crate::report::PHASES;
 use crate::report::html::{live_page, number, table, usd};
 use crate::report::latency::Group;
 use crate::service::control::{NodeStatus, PoolStatus, Role, Status};
+use crate::service::upkeep::Window;
 use crate::slurm::hostlist;
 use crate::time::{Span, Time};
 
@@ -17,6 +18,7 @@ use crate::time::{Span, Time};
 const ROOMY_NODES: usize = 400;
 /// In a larger cluster the nodes that are off get no cell, and the rest get so many between them.
 const MAX_CELLS: usize = 10_000;
+const WINDOWS_LISTED: usize = 20;
 const STORY_LINES: usize = 6;
 
 pub(super) fn render(overview: &Overview) -> String {
@@ -33,6 +35,7 @@ pub(super) fn render(overview: &Overview) -> String {
         @if status.role != Role::Standby {
             h2 { "Pools" } (pools(&status.pools))
             h2 { "Waiting jobs" } (waiting(&overview.waiting))
+            h2 { "Coming maintenance" } (maintenance(&overview.windows))
             h2 { "Start-up times" } (start_up(&overview.start_up))
             h2 { "This month's cost" } (cost(overview))
             h2 { "Nodes" } (maps(status))
@@ -65,6 +68,11 @@ fn warnings(overview: &Overview) -> Vec<String> {
     let (status, mut lines) = (&overview.status, overview.problems());
     lines
         .extend((status.role == Role::Shadow).then(|| "This is a shadow, which changes nothing.".to_owned()));
+    lines.extend(
+        status
+            .paused
+            .then(|| "The service is paused, and makes and deletes no VM until ebbtide unpause.".to_owned()),
+    );
     lines.extend(status.policy.error.iter().map(|error| format!("The edited policy is refused: {error}")));
     for pool in &status.pools {
         let name = &pool.name;
@@ -78,6 +86,20 @@ fn warnings(overview: &Overview) -> Vec<String> {
         lines.extend(pool.breaker.iter().map(|open| {
             let (failures, trial) = (open.failures, moment(open.trial_at));
             format!("Jobs pend for pool {name}: {failures} VMs in a row never registered. One is tried at {trial}.")
+        }));
+        lines.extend(
+            pool.health_alarm
+                .then(|| format!("So many nodes of pool {name} are unhealthy that none is replaced.")),
+        );
+        lines
+            .extend(pool.rollout.iter().filter(|rollout| rollout.state != RolloutState::Done).map(|rollout| {
+            let left =
+                status.nodes.iter().filter(|node| node.pool == *name && node.old_template.is_some()).count();
+            let why = rollout.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+            let (to, state) = (&rollout.to, format!("{:?}", rollout.state).to_lowercase());
+            format!(
+                "The rollout of {to} to pool {name} is in state {state}{why}. VMs still to replace: {left}."
+            )
         }));
         let unknown = Some(pool.unknown_to_slurm).filter(|count| *count > 0);
         lines.extend(unknown.map(|count| {
@@ -155,7 +177,8 @@ fn look(node: &NodeStatus) -> &'static str {
 fn describe(node: &NodeStatus) -> String {
     let vm = node.capacity.zip(node.zone.as_ref()).map(|(kind, zone)| format!("{kind} in {zone}"));
     let drain = node.drain.as_ref().map(|reason| format!("drained: {reason}"));
-    [Some(node.state.name().to_owned()), vm, drain].into_iter().flatten().collect::<Vec<_>>().join(", ")
+    let hold = node.held_until.map(|until| format!("held until {}", moment(until)));
+    [Some(node.state.name().to_owned()), vm, drain, hold].into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
 fn lists(nodes: &[NodeStatus], pool: &str) -> Markup {
@@ -167,6 +190,35 @@ fn lists(nodes: &[NodeStatus], pool: &str) -> Markup {
         vec![text, names.len().to_string(), hostlist::compress(names)]
     };
     table(&["state", "count", "nodes"], groups.into_iter().map(row))
+}
+
+fn maintenance(windows: &[Window]) -> Markup {
+    let row = |window: &Window| {
+        let [starts, ends] = [window.starts, window.ends].map(|at| at.map(moment).unwrap_or_default());
+        let busy = window.nodes.iter().filter(|node| node.state == NodeState::Busy).count();
+        let cause = match (&window.reason, window.starts) {
+            (Some(reason), _) => format!("the site's: {reason}"),
+            (None, None) => "over; the nodes are on their way back".to_owned(),
+            (None, _) if window.can_start_early => "Google's; may be started early".to_owned(),
+            (None, _) => "Google's".to_owned(),
+        };
+        vec![
+            starts,
+            ends,
+            hostlist::compress(window.nodes.iter().map(|node| &node.name)),
+            busy.to_string(),
+            cause,
+        ]
+    };
+    html! {
+        @if windows.is_empty() { p { "None is announced." } } @else {
+            (table(&["from", "until", "nodes", "busy now", "window"], windows.iter().take(WINDOWS_LISTED).map(row)))
+            p.note {
+                @if windows.len() > WINDOWS_LISTED { "And " (windows.len() - WINDOWS_LISTED) " more. " }
+                code { "ebbtide maintenance impact" } " lists the jobs at risk."
+            }
+        }
+    }
 }
 
 fn start_up(pools: &[Group]) -> Markup {

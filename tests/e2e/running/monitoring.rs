@@ -30,9 +30,15 @@ fn query(expression: &str) -> String {
 fn check_the_page(waiting: u32) {
     let dom = browser::dom(format!("http://{SITE}/"));
     let waits = format!("Job {waiting}, for t-big-0: waiting");
-    for wanted in
-        ["data-refreshed=", &waits, "out of stock", "Next: ask for spot again", "t-a-[0-1]", "&lt;img src=x"]
-    {
+    for wanted in [
+        "data-refreshed=",
+        &waits,
+        "out of stock",
+        "Next: ask for spot again",
+        "t-a-[0-1]",
+        "the site's: &lt;b&gt;new switch",
+        "&lt;img src=x",
+    ] {
         assert!(dom.contains(wanted), "no {wanted:?} in {}", dom.replace("<i class=\"off\"", ""));
     }
     assert_eq!(dom.matches("<i class=\"off\" title=").count(), 4999 + 1);
@@ -124,7 +130,11 @@ fn the_page_the_metrics_and_the_groups_show_the_cluster() {
         let (running, waiting) = (hold_job("-p a -w t-a-[0-1]"), sbatch("-p big -w t-big-0", "true"));
         until_job(running, "RUNNING");
         until("the stockout is known", || story(waiting).contains(&"spot a stockout".to_owned()));
-        until("the page has caught up", || run(&format!("curl -sf {SITE}/")).contains("Busy: 2."));
+        run("ebbtide maintenance schedule t-a-2 --at 2d --for 1h --reason '<b>new switch'");
+        until("the page has caught up", || {
+            let page = run(&format!("curl -sf {SITE}/"));
+            ["Busy: 2.", "new switch"].iter().all(|text| page.contains(text))
+        });
         check_the_page(waiting);
         check_the_metrics();
         check_the_groups();
