@@ -14,6 +14,19 @@ hostname "$0"
 [ "$0" = primary ] || mount --bind "$EBBTIDE_SANDBOX/$0-state" "$EBBTIDE_SANDBOX/state"
 exec "$@"' "$@""#;
 
+/// Slurm 23.11 and later take a node's address from its first registration. On loopback the route
+/// chooses where a call comes from, so each VM has the routes to the controllers until it has registered.
+const SLURMD_IN_TURN: &str = r#"exec 9>registration.lock && flock 9
+own=$(sed -n '2s/ .*//p' /etc/hosts)
+for address in ADDRESSES; do ip route replace local "$address" dev lo src "$own" table local; done
+slurmd "$@" 9>&- &
+for _ in $(seq 100); do
+    sleep 0.3
+    sinfo -h -n "$(hostname)" -O statecomplete: 2>&1 | grep -qE 'powering_up|rror' || break
+done
+exec 9>&-
+wait"#;
+
 pub(super) struct Controller {
     /// `None` for the sandbox's own.
     pub host: Option<&'static str>,
@@ -48,6 +61,8 @@ impl Controller {
 pub(super) fn prepare(dir: &Path) -> io::Result<String> {
     fs::create_dir(dir.join("backup-state"))?;
     write_script(&dir.join("on"), ON)?;
+    let addresses = BOTH.map(|controller| controller.address).join(" ");
+    write_script(&dir.join("slurmd-in-turn"), &SLURMD_IN_TURN.replace("ADDRESSES", &addresses))?;
     let (mut lines, mut hosts) = (String::new(), fs::read_to_string(dir.join("hosts"))?);
     for Controller { host, address } in BOTH {
         let host = host.unwrap_or_default();

@@ -25,7 +25,8 @@ cd "$EBBTIDE_SANDBOX" && hostname "$name" && mount --bind "vms/$name" vm && moun
 if [ -e vm/agent.env ]; then
     (set -a && . vm/agent.env && ebbtide agent boot && { ebbtide agent watch & }) >>"agent-$name.log" 2>&1 || exec sleep infinity
 fi
-slurmd -D -f "$PWD/node.conf" -L "$PWD/slurmd-$name.log" "$@"
+[ -e slurmd-in-turn ] && slurmd=./slurmd-in-turn || slurmd=slurmd
+$slurmd -D -f "$PWD/node.conf" -L "$PWD/slurmd-$name.log" "$@"
 sleep infinity
 "#;
 

@@ -189,6 +189,7 @@ impl Teardown {
         }
         let busy = self.busy_nodes();
         Ok(match () {
+            () if !busy.is_empty() && self.force => Some("Ending the jobs.".into()),
             () if !busy.is_empty() => Some(format!("Waiting for the jobs on {}.", hostlist::compress(busy))),
             () if !all_released => Some("Waiting for Slurm to suspend the nodes.".into()),
             () if !self.vms.is_empty() => Some(format!("VMs still to go: {}.", self.vms.len())),
