@@ -134,6 +134,22 @@ fn maintenance_at_a_weeks_notice_costs_the_kth_log_no_job() {
 }
 
 #[test]
+fn a_learned_timeout_stays_near_perfect_foresight() {
+    let Some(expected) = shared("expected-elastic.json") else { return };
+    let expected: Value = serde_json::from_str(&fs::read_to_string(expected).unwrap()).unwrap();
+    [("KTH-SP2.swf.gz", 1.15), ("NASA-iPSC-1993-3.1-cln.swf.gz", 1.50)].par_iter().for_each(|(log, most)| {
+        let pool = "node_count_dynamic_max = 1000\nidle_timeout = 'auto'\nrestart_cost = '300s'";
+        let site = Site::new(pool).with("cloud.toml", NO_DELAYS);
+        let found =
+            site.json("--cloud cloud.toml --scheduler easy --cores-per-node 1", shared(log).as_deref());
+        let overhead = number(&found["node_s"]["idle"]) + 300.0 * number(&found["boots"]);
+        let ratio = overhead / number(&expected[log]["offline_overhead_node_s"]);
+        println!("{log}: {ratio:.4} times the optimum");
+        assert!((1.0..=*most).contains(&ratio), "{log}: {ratio}");
+    });
+}
+
+#[test]
 fn waits_follow_erlang_c_within_five_percent() {
     let scenario = "policy = 'policy.toml'\nscheduler = 'fcfs'\nseed = 1\n\
                     [workload]\njobs = 1_000_000\njobs_per_hour = 8\nclass = [{ run.mean = '1h' }]";

@@ -38,13 +38,7 @@ impl Selection {
                 BadInput(format!("there is no pool {name:?}; `ebbtide status` lists the pools")).into()
             );
         }
-        let cure = || {
-            format!(
-                "cannot read the journal in {}; start the service, or try sudo",
-                policy.state_dir.display()
-            )
-        };
-        let journal = Journal::open_read_only(&policy.state_dir).with_context(cure)?;
+        let journal = super::money::open_journal(&policy.state_dir)?;
         let mut boots =
             journal.boots(self.since.unwrap_or(Time::EPOCH), self.until.unwrap_or(Time::NEVER))?;
         boots.retain(|boot| self.includes(&boot.pool));

@@ -27,7 +27,7 @@ impl Service {
         }
         self.notifier.consider(&self.policy, &self.batch.entries);
         // A full disk must not stop the cluster: Slurm and the cloud still hold the truth.
-        let stored = self.journal.write(&take(&mut self.batch)).and(self.remember());
+        let stored = self.journal.write(take(&mut self.batch)).and(self.remember());
         if let Err(error) = stored {
             self.warn_once(format!(
                 "cannot write to {}, so history is being lost: {error:#}",

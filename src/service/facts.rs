@@ -284,7 +284,7 @@ impl Service {
         vms.iter().filter_map(|vm| self.fact(vm)).collect()
     }
 
-    fn fact(&mut self, vm: &gce::Vm) -> Option<VmFact> {
+    pub(super) fn fact(&mut self, vm: &gce::Vm) -> Option<VmFact> {
         let Some(node) = self.engine.node_named(&vm.name) else {
             self.warn_once(format!(
                 "VM {} has this cluster's labels but is of no pool, so it is left alone",

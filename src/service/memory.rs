@@ -11,6 +11,7 @@ impl Service {
         let changed = self.engine.take_memory();
         let fleet = self.engine.fleet();
         let mut file = self.memory.clone();
+        file.spend = self.money.spend().cloned().or(file.spend);
         if let Some(memory) = changed {
             let drain = |&(node, note)| (fleet.node_name(node), self.notes.text(note).to_owned());
             file.kept_drains = memory.kept_drains.iter().map(drain).collect();

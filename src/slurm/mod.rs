@@ -10,6 +10,7 @@ mod jobs;
 mod nodes;
 pub mod resume_file;
 mod running;
+mod runs;
 mod settings;
 
 pub use census::Census;
@@ -19,6 +20,7 @@ pub use controllers::Controllers;
 pub use jobs::JobRow;
 pub use nodes::{Base, NodeDetail, NodeRow, State};
 pub use running::RunningJob;
+pub use runs::{RunRow, RunState};
 pub use settings::{Settings, Version};
 
 /// Starts the reason of every drain or down of ours, which is how we know them again.

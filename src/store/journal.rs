@@ -2,22 +2,28 @@
 //!
 //! Slurm and the cloud hold the truth, so the service can do without it; only history is lost.
 
-use std::fs;
+use std::cell::RefCell;
+use std::mem::take;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail};
-use rusqlite::{Connection, ErrorCode, OpenFlags, params};
+use anyhow::Context;
+use rusqlite::{Connection, OpenFlags, params};
 use serde::{Deserialize, Serialize};
 
+use super::database;
+use super::records::Changes;
 use crate::machines::Capacity;
 use crate::report::Boot;
 use crate::slurm::hostlist;
 use crate::time::Time;
 
-const VERSION: u32 = 1;
+const MAX_BACKLOG: usize = 100_000;
+/// A large backlog is dear to try.
+const BACKLOG_PAUSE: Duration = Duration::from_secs(2);
 pub const MAX_EVENTS_PER_QUERY: u32 = 100_000;
 
-const SCHEMA: &str = "
+pub(super) const SCHEMA: &str = "
     CREATE TABLE intents (serial INTEGER PRIMARY KEY, intent TEXT NOT NULL);
     CREATE TABLE events (
         id INTEGER PRIMARY KEY, at INTEGER NOT NULL, kind TEXT NOT NULL, pool TEXT,
@@ -79,75 +85,109 @@ pub struct Batch {
     pub closed: Vec<u64>,
     /// Each replaces the record of the same VM.
     pub boots: Vec<Boot>,
+    pub records: Changes,
 }
 
-pub struct Journal(Connection);
-
-fn path(state_dir: &Path) -> PathBuf {
-    state_dir.join("journal.db")
-}
-
-fn version_of(connection: &Connection, path: &Path) -> anyhow::Result<u32> {
-    let version = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
-    if version > VERSION {
-        bail!(
-            "{} is from a newer release of ebbtide (format {version}); install that release again",
-            path.display()
-        );
-    }
-    Ok(version)
+pub struct Journal {
+    path: PathBuf,
+    /// `None` while the disk does not let it be opened.
+    connection: Option<Connection>,
+    /// What a query said on finding it damaged. The next write sets it aside.
+    damage: RefCell<Option<String>>,
+    /// Where damaged files went, until the service has heard.
+    set_aside: Vec<PathBuf>,
+    /// Records that could not be written yet. A VM whose end was lost would be billed for ever.
+    backlog: Changes,
+    failed_at: Option<Instant>,
 }
 
 impl Journal {
-    /// Opens or creates it. A damaged one is set aside, never overwritten.
-    pub fn open(state_dir: &Path) -> anyhow::Result<Journal> {
-        let path = path(state_dir);
-        let damaged = |error: &anyhow::Error| {
-            let code = error.downcast_ref::<rusqlite::Error>().and_then(rusqlite::Error::sqlite_error_code);
-            matches!(code, Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt))
-        };
-        let opened = match Journal::open_at(&path) {
-            Err(error) if damaged(&error) => {
-                let aside = state_dir.join(format!("journal.damaged-{}.db", Time::now().secs()));
-                tracing::error!(%error, "the journal is damaged; it is kept as {}", aside.display());
-                let _ = fs::rename(path.with_extension("db-wal"), aside.with_extension("db-wal"));
-                fs::rename(&path, aside)?;
-                Journal::open_at(&path)
-            }
-            result => result,
-        };
-        opened.with_context(|| format!("cannot open {}", path.display()))
+    fn new(path: PathBuf, connection: Option<Connection>) -> Journal {
+        Journal {
+            path,
+            connection,
+            damage: RefCell::default(),
+            set_aside: Vec::new(),
+            backlog: Changes::default(),
+            failed_at: None,
+        }
     }
 
-    fn open_at(path: &Path) -> anyhow::Result<Journal> {
-        let connection = Connection::open(path)?;
-        let version = version_of(&connection, path)?;
-        // A commit survives the death of the process at once. After a power cut, the cloud is asked anyway.
-        connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")?;
-        if version == 0 {
-            connection.execute_batch(&format!("BEGIN; {SCHEMA} PRAGMA user_version = {VERSION}; COMMIT;"))?;
+    /// Opens or creates it. A damaged one is set aside, never overwritten. A full disk is no error.
+    pub fn open(state_dir: &Path) -> anyhow::Result<Journal> {
+        let mut journal = Journal::new(database::path(state_dir), None);
+        match journal.mend() {
+            Err(error) if !database::is_disk_trouble(&error) => {
+                Err(error.context(format!("cannot open {}", journal.path.display())))
+            }
+            _ => Ok(journal),
         }
-        let journal = Journal(connection);
-        journal.intents()?;
-        Ok(journal)
     }
 
     pub fn open_read_only(state_dir: &Path) -> anyhow::Result<Journal> {
-        let path = path(state_dir);
-        let connection = Connection::open_with_flags(&path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
-        version_of(&connection, &path)?;
-        Ok(Journal(connection))
+        let path = database::path(state_dir);
+        let (connection, _) = database::connect(&path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+        Ok(Journal::new(path, Some(connection)))
     }
 
-    pub fn write(&mut self, batch: &Batch) -> anyhow::Result<()> {
-        if batch.entries.is_empty()
-            && batch.opened.is_empty()
-            && batch.closed.is_empty()
-            && batch.boots.is_empty()
-        {
+    /// Sees to it that a sound file is open.
+    fn mend(&mut self) -> anyhow::Result<()> {
+        let damage = match self.damage.take() {
+            None if self.connection.is_some() => return Ok(()),
+            None => match database::open(&self.path) {
+                Err(error) if database::is_damage(&error) => error.to_string(),
+                opened => return opened.map(|connection| self.connection = Some(connection)),
+            },
+            Some(damage) => damage,
+        };
+        self.connection = None;
+        let aside = database::set_aside(&self.path)?;
+        tracing::error!(error = damage, "the journal is damaged; it is kept as {}", aside.display());
+        self.set_aside.push(aside);
+        self.connection = Some(database::open(&self.path)?);
+        Ok(())
+    }
+
+    /// The names of the damaged files that have made way for empty ones since the last call.
+    pub fn take_set_aside(&mut self) -> Vec<PathBuf> {
+        take(&mut self.set_aside)
+    }
+
+    /// Runs a query, and takes note if it finds damage.
+    pub(super) fn read<T>(&self, query: impl FnOnce(&Connection) -> anyhow::Result<T>) -> anyhow::Result<T> {
+        let connection =
+            self.connection.as_ref().context("the journal cannot be opened; is its disk full?")?;
+        query(connection).inspect_err(|error| {
+            if database::is_damage(error) {
+                self.damage.replace(Some(error.to_string()));
+            }
+        })
+    }
+
+    pub fn write(&mut self, mut batch: Batch) -> anyhow::Result<()> {
+        let Batch { entries, opened, closed, boots, records } = &mut batch;
+        self.backlog.0.extend(take(&mut records.0));
+        let with_records =
+            !self.backlog.0.is_empty() && self.failed_at.is_none_or(|at| at.elapsed() >= BACKLOG_PAUSE);
+        let is_empty = entries.is_empty() && opened.is_empty() && closed.is_empty() && boots.is_empty();
+        if is_empty && !with_records && self.damage.borrow().is_none() {
             return Ok(());
         }
-        let transaction = self.0.transaction()?;
+        let records = if with_records { take(&mut self.backlog) } else { Changes::default() };
+        let mut attempt = || {
+            self.mend()?;
+            self.read(|connection| Journal::insert(connection, &batch, &records))
+        };
+        let written =
+            attempt().or_else(|error| if database::is_damage(&error) { attempt() } else { Err(error) });
+        if with_records && written.is_err() && records.0.len() <= MAX_BACKLOG {
+            (self.backlog, self.failed_at) = (records, Some(Instant::now()));
+        }
+        written
+    }
+
+    fn insert(connection: &Connection, batch: &Batch, records: &Changes) -> anyhow::Result<()> {
+        let transaction = connection.unchecked_transaction()?;
         for intent in &batch.opened {
             let mut insert = transaction.prepare_cached("INSERT OR REPLACE INTO intents VALUES (?, ?)")?;
             insert.execute(params![intent.serial as i64, serde_json::to_string(intent)?])?;
@@ -178,12 +218,15 @@ impl Journal {
             let mut link = transaction.prepare_cached("INSERT OR IGNORE INTO event_jobs VALUES (?, ?)")?;
             entry.jobs.iter().try_for_each(|job| link.execute(params![job, id]).map(drop))?;
         }
+        records.write(&transaction)?;
         Ok(transaction.commit()?)
     }
 
     pub fn intents(&self) -> anyhow::Result<Vec<Intent>> {
-        let mut select = self.0.prepare("SELECT intent FROM intents ORDER BY serial")?;
-        let texts = select.query_map([], |row| row.get(0))?.collect::<Result<Vec<String>, _>>()?;
+        let texts = self.read(|connection| {
+            let mut select = connection.prepare("SELECT intent FROM intents ORDER BY serial")?;
+            Ok(select.query_map([], |row| row.get(0))?.collect::<Result<Vec<String>, _>>()?)
+        })?;
         Ok(texts.iter().filter_map(|text| serde_json::from_str(text).ok()).collect())
     }
 
@@ -202,15 +245,22 @@ impl Journal {
     }
 
     fn select_boots(&self, condition: &str, values: impl rusqlite::Params) -> anyhow::Result<Vec<Boot>> {
-        let mut select = self.0.prepare_cached(&format!("SELECT boot FROM boots WHERE {condition}"))?;
-        select
-            .query_map(values, |row| row.get::<_, String>(0))?
-            .map(|text| Ok(serde_json::from_str(&text?)?))
-            .collect()
+        self.read(|connection| {
+            let mut select =
+                connection.prepare_cached(&format!("SELECT boot FROM boots WHERE {condition}"))?;
+            select
+                .query_map(values, |row| row.get::<_, String>(0))?
+                .map(|text| Ok(serde_json::from_str(&text?)?))
+                .collect()
+        })
     }
 
     /// Matching events, oldest first.
     pub fn events(&self, query: &Query) -> anyhow::Result<Vec<Entry>> {
+        self.read(|connection| Journal::select_events(connection, query))
+    }
+
+    fn select_events(connection: &Connection, query: &Query) -> anyhow::Result<Vec<Entry>> {
         // The narrowest index leads, so that a year of history costs no more than a day's.
         let (source, order) = match query {
             Query { job: Some(_), .. } => {
@@ -221,7 +271,7 @@ impl Journal {
             }
             _ => ("events", "id"),
         };
-        let mut select = self.0.prepare_cached(&format!(
+        let mut select = connection.prepare_cached(&format!(
             "SELECT at, kind, pool, nodes, jobs, reason, attempt FROM {source}
              WHERE (?1 IS NULL OR EXISTS (SELECT 1 FROM event_nodes WHERE node = ?1 AND event = id))
                AND (?3 IS NULL OR pool = ?3) AND (?4 IS NULL OR kind = ?4) AND (?5 IS NULL OR at >= ?5)
@@ -249,51 +299,12 @@ impl Journal {
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn entry(at: i64, node: &str, job: u32) -> Entry {
-        let (kind, reason) = ("failed".into(), "it's \"gone\"; DROP TABLE events".into());
-        Entry {
-            at: Time::from_secs(at),
-            kind,
-            pool: None,
-            nodes: vec![node.into()],
-            jobs: vec![job],
-            reason,
-            attempt: None,
+impl Drop for Journal {
+    /// After a clean stop, `journal.db` alone holds everything. A reader's attempt just fails.
+    fn drop(&mut self) {
+        if let Some(connection) = self.connection.as_ref().filter(|_| self.damage.borrow().is_none()) {
+            let _ = connection.busy_timeout(Duration::ZERO);
+            let _ = connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)");
         }
-    }
-
-    #[test]
-    fn events_are_found_by_node_job_and_time_after_a_restart() {
-        let dir = tempfile::tempdir().unwrap();
-        let entries = vec![entry(1, "c-a-1", 7), entry(2, "c-a-10", 7), entry(3, "c-a-1", 8)];
-        Journal::open(dir.path())
-            .unwrap()
-            .write(&Batch { entries: entries.clone(), ..Batch::default() })
-            .unwrap();
-        let journal = Journal::open(dir.path()).unwrap();
-        let times = |query: Query| -> Vec<i64> {
-            journal.events(&query).unwrap().iter().map(|e| e.at.secs()).collect()
-        };
-        let all = Query { limit: 9, ..Query::default() };
-        assert_eq!(journal.events(&all).unwrap(), entries);
-        assert_eq!(times(Query { node: Some("c-a-1".into()), ..all.clone() }), [1, 3]);
-        assert_eq!(times(Query { node: Some("c-a-1".into()), job: Some(7), ..all.clone() }), [1]);
-        assert_eq!(times(Query { since: Some(Time::from_secs(2)), ..all.clone() }), [2, 3]);
-        assert_eq!(times(Query { limit: 1, ..all }), [3]);
-    }
-
-    #[test]
-    fn a_damaged_journal_is_kept_and_a_newer_one_is_refused() {
-        let dir = tempfile::tempdir().unwrap();
-        fs::write(path(dir.path()), "not a database, but long enough to be taken for one").unwrap();
-        Journal::open(dir.path()).unwrap().0.pragma_update(None, "user_version", VERSION + 1).unwrap();
-        let names: Vec<_> =
-            fs::read_dir(dir.path()).unwrap().map(|entry| entry.unwrap().file_name()).collect();
-        assert!(names.iter().any(|name| name.to_string_lossy().contains("damaged")), "{names:?}");
-        assert!(format!("{:#}", Journal::open(dir.path()).err().unwrap()).contains("newer release"));
     }
 }

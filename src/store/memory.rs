@@ -1,12 +1,13 @@
 //! `memory.json`: the little that neither Slurm nor the cloud knows. It outlives the loss of the database.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
 use crate::engine::{Exposure, Rollout, VmMemory};
+pub use crate::report::cost::Spend;
 use crate::time::Time;
 
 const VERSION: u32 = 1;
@@ -40,19 +41,6 @@ pub struct Window {
     pub ends: Time,
     pub reason: String,
     pub begun: bool,
-}
-
-/// What the month had cost at `as_of`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Spend {
-    /// The month's start, or when counting began if that is later.
-    pub since: Time,
-    pub as_of: Time,
-    /// USD, by pool.
-    pub pools: BTreeMap<String, f64>,
-    /// Budgets whose warning has been given, and those whose limit has been reached. The cluster's is `*`.
-    pub warned: BTreeSet<String>,
-    pub reached: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

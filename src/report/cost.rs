@@ -1,1 +1,0 @@
-//! What the live cluster has cost.

@@ -1,0 +1,19 @@
+//! What the live cluster has cost, and how that stands against its budgets.
+
+mod budget;
+mod month;
+mod page;
+mod records;
+mod shares;
+mod statement;
+#[cfg(test)]
+mod tests;
+
+pub use budget::{Alert, Budgets, Spend, Standing, State};
+pub use month::Month;
+pub use page::page;
+pub use records::{Records, Run, Stint, Term, is_coverable, price_of};
+pub use statement::{Grouping, Price, Row, Statement};
+
+pub const ESTIMATE: &str =
+    "These are estimates at the stated prices, without disks, network or licences. Google's bill may differ.";

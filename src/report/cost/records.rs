@@ -1,0 +1,152 @@
+//! What the service records for the ledger, and the part of each record that falls in a period.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::machines::Capacity;
+use crate::policy::{Policy, Pool, Rung, prices};
+use crate::report::{Tariff, Usage, VmLife};
+use crate::time::{Span, Time};
+
+/// The rules for a VM's first minute need its whole life, so a shorter one is never divided between periods.
+const UNDIVIDED: Span = Span::from_mins(1);
+
+/// One stretch for which a VM was billed at one price.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stint {
+    pub vm: u64,
+    pub node: String,
+    pub pool: String,
+    pub machine_type: String,
+    pub capacity: Capacity,
+    /// The [`Term`]s' name for the reservation that it is in.
+    pub reservation: Option<String>,
+    /// USD per hour. `None` is unknown, never free.
+    pub price: Option<f64>,
+    /// A commitment of its pool would cover it.
+    pub coverable: bool,
+    pub start: Time,
+    pub ready_at: Option<Time>,
+    pub staging: Span,
+    /// When we asked for its deletion.
+    pub stopping_at: Option<Time>,
+    pub end: Option<Time>,
+    /// A change of price begins or ends it.
+    pub partial: bool,
+    /// It went while the service was down, so `end` is only when it was last seen.
+    pub end_unseen: bool,
+}
+
+/// A time for which a reservation, or else the pool's commitment, had one size and price.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Term {
+    pub reservation: Option<String>,
+    pub pool: String,
+    pub price: Option<f64>,
+    pub coverable: bool,
+    pub size: u32,
+    pub start: Time,
+    pub end: Option<Time>,
+}
+
+/// One run of a job. A requeue begins another.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    pub job: u32,
+    pub submitted: Time,
+    pub start: Time,
+    pub end: Option<Time>,
+    /// The end of its time limit, while it runs.
+    pub deadline: Option<Time>,
+    pub lost: bool,
+    pub cpus: u32,
+    pub nodes: Vec<String>,
+    pub user: String,
+    pub account: String,
+    pub name: String,
+}
+
+#[derive(Debug, Default)]
+pub struct Records {
+    pub stints: Vec<Stint>,
+    pub terms: Vec<Term>,
+    pub runs: Vec<Run>,
+    /// What has no end is billed up to this time.
+    pub as_of: Time,
+}
+
+/// What two periods share. If that is nothing, the range is empty and has no length.
+pub(super) fn overlap(a: &Range<Time>, b: &Range<Time>) -> Range<Time> {
+    let start = a.start.max(b.start);
+    start..a.end.min(b.end).max(start)
+}
+
+pub(super) fn length(period: &Range<Time>) -> Span {
+    period.end - period.start
+}
+
+/// USD per hour for a VM. Its label says which `rung` made it, unless the policy has changed since.
+pub fn price_of(pool: &Pool, rung: Option<u8>, capacity: Capacity, machine_type: &str) -> Option<f64> {
+    let suits = |rung: &&Rung| rung.kind == capacity && rung.machine_type == machine_type;
+    let rung =
+        rung.and_then(|rung| pool.rungs.get(usize::from(rung))).into_iter().chain(&pool.rungs).find(suits);
+    rung.map_or_else(|| prices::list(machine_type)?.of(capacity), |rung| rung.price)
+}
+
+pub fn is_coverable(pool: &Pool, capacity: Capacity, price: Option<f64>) -> bool {
+    price.is_some_and(|price| pool.commitment.covers(capacity, price))
+}
+
+impl Records {
+    /// Gives today's price to whatever had none at the time.
+    pub fn fill_prices(&mut self, policy: &Policy) {
+        for stint in self.stints.iter_mut().filter(|stint| stint.price.is_none()) {
+            let pool = policy.pool(&stint.pool);
+            stint.price = pool.and_then(|pool| price_of(pool, None, stint.capacity, &stint.machine_type));
+        }
+        for term in self.terms.iter_mut().filter(|term| term.price.is_none()) {
+            let mut rungs = policy.pool(&term.pool).into_iter().flat_map(|pool| &pool.rungs);
+            term.price = rungs.find(|rung| rung.kind == Capacity::Reservation).and_then(|rung| rung.price);
+        }
+    }
+}
+
+impl Stint {
+    /// Its bill for the period, with no jobs yet.
+    pub(super) fn life(&self, period: &Range<Time>, as_of: Time) -> Option<VmLife> {
+        let whole = self.start..self.end.unwrap_or(as_of).max(self.start);
+        let billed = match self.end {
+            Some(end) if length(&whole) < UNDIVIDED => {
+                (period.start < end && end <= period.end).then_some(whole.clone())
+            }
+            _ => Some(overlap(&whole, period)).filter(|billed| !billed.is_empty()),
+        }?;
+        let within = |at: Time| at.clamp(billed.start, billed.end);
+        let staged = self
+            .ready_at
+            .map_or(Span::ZERO, |ready| length(&overlap(&(ready - self.staging..ready), &billed)));
+        Some(VmLife {
+            tariff: Tariff { capacity: self.capacity, usd_per_hour: self.price.unwrap_or(0.0) },
+            running_since: billed.start,
+            ready_at: self.ready_at.map(within),
+            staging: staged,
+            stopping_since: self.stopping_at.map_or(billed.end, within),
+            end: billed.end,
+            preempted: self.capacity == Capacity::Spot && self.stopping_at.is_none() && !self.end_unseen,
+            partial: self.partial || self.end.is_none() || billed != whole,
+            usage: Usage::default(),
+        })
+    }
+}
+
+impl Term {
+    /// The same for each term of one reservation or commitment.
+    pub fn name(&self) -> String {
+        self.reservation.clone().unwrap_or_else(|| format!("commitment of {}", self.pool))
+    }
+
+    pub(super) fn during(&self, period: &Range<Time>, as_of: Time) -> Range<Time> {
+        overlap(&(self.start..self.end.unwrap_or(as_of)), period)
+    }
+}

@@ -1,0 +1,161 @@
+//! Statements and budgets from records made by hand. A VM costs a dollar a second.
+
+use super::*;
+use crate::machines::Capacity;
+use crate::policy::Policy;
+use crate::report::Part;
+use crate::time::{Span, Time};
+
+fn at(seconds: i64) -> Time {
+    Time::from_secs(seconds)
+}
+
+/// It is ready 10 s after its start, and takes no time to go.
+fn vm(node: &str, start: i64, end: Option<i64>) -> Stint {
+    Stint {
+        vm: 1,
+        node: node.into(),
+        pool: "a".into(),
+        machine_type: "n2-standard-2".into(),
+        capacity: Capacity::OnDemand,
+        reservation: None,
+        price: Some(3600.0),
+        coverable: true,
+        start: at(start),
+        ready_at: Some(at(start + 10)),
+        staging: Span::ZERO,
+        stopping_at: end.map(at),
+        end: end.map(at),
+        partial: false,
+        end_unseen: false,
+    }
+}
+
+fn run(job: u32, cpus: u32, start: i64, end: Option<i64>) -> Run {
+    let (submitted, start, end, nodes) = (at(0), at(start), end.map(at), vec!["n".into()]);
+    let [user, account, name] = ["ann", "cfd", "mesh"].map(String::from);
+    Run { job, submitted, start, end, deadline: None, lost: false, cpus, nodes, user, account, name }
+}
+
+fn term(reservation: Option<&str>, price: f64, size: u32) -> Term {
+    let (reservation, pool, price) = (reservation.map(String::from), "a".into(), Some(price));
+    Term { coverable: reservation.is_some(), reservation, pool, price, size, start: at(0), end: None }
+}
+
+fn statement(records: &Records, from: i64, to: i64) -> Statement {
+    Statement::of(records, at(from)..at(to), Grouping::Job)
+}
+
+#[test]
+fn jobs_share_a_vm_by_their_cpus_and_one_alone_pays_for_all_of_it() {
+    let runs = vec![
+        run(1, 1, 5, Some(200)),
+        run(2, 3, 100, Some(300)),
+        Run { lost: true, ..run(3, 9, 250, Some(400)) },
+    ];
+    let found =
+        statement(&Records { stints: vec![vm("n", 0, Some(500))], runs, ..Records::default() }, 0, 900);
+    let rows: Vec<_> = found.rows.iter().map(|row| (row.name.as_str(), row.cost_usd.total)).collect();
+    assert_eq!(rows, [("2", 175.0), ("1", 115.0), ("(no job)", 110.0), ("3", 100.0)]);
+    let parts = [Part::Busy, Part::Lost, Part::Booting, Part::Idle].map(|part| found.cost_usd[part]);
+    assert_eq!((parts, found.cost_usd.total), ([290.0, 100.0, 10.0, 100.0], 500.0));
+    assert_eq!(found.leading_rows(1).last().unwrap().cost_usd.total, 325.0);
+}
+
+#[test]
+fn two_periods_sum_to_the_whole_wherever_it_is_cut() {
+    let reserved =
+        Stint { capacity: Capacity::Reservation, reservation: Some("r".into()), ..vm("r", 40, None) };
+    let staged = Stint { staging: Span::from_secs(6), ..vm("n", 100, Some(300)) };
+    let preempted = Stint { capacity: Capacity::Spot, stopping_at: None, ..vm("s", 0, Some(50)) };
+    let stints = vec![vm("n", 20, Some(45)), staged, reserved, preempted];
+    let (terms, runs) = (vec![term(Some("r"), 3600.0, 2)], vec![run(1, 1, 150, Some(250))]);
+    let records = Records { stints, terms, runs, as_of: at(400) };
+    let whole = statement(&records, 0, 400).cost_usd;
+    assert_eq!((whole.total, whole[Part::UnusedReservation]), (60.0 + 200.0 + 800.0, 440.0));
+    for cut in 1..400 {
+        let [first, second] = [statement(&records, 0, cut), statement(&records, cut, 400)];
+        let sums = Part::ALL.map(|part| first.cost_usd[part] + second.cost_usd[part]);
+        assert_eq!(sums, Part::ALL.map(|part| whole[part]), "cut at {cut}");
+    }
+}
+
+#[test]
+fn commitments_give_the_planners_hand_check() {
+    let vms = (0..20)
+        .map(|node| Stint { price: Some(10.0), ..vm("n", 0, Some(if node < 10 { 86_400 } else { 21_600 })) });
+    let stints: Vec<Stint> = vms.collect();
+    let cost = |size| {
+        let records = Records {
+            stints: stints.clone(),
+            terms: vec![term(None, 6.0, size)],
+            runs: vec![],
+            as_of: at(86_400),
+        };
+        statement(&records, 0, 86_400).cost_usd.total.round()
+    };
+    assert_eq!([0, 10, 20].map(cost), [3000.0, 2040.0, 2880.0]);
+}
+
+#[test]
+fn an_unknown_price_is_told_and_not_taken_for_free() {
+    let stints = vec![Stint { price: None, ..vm("n", 0, Some(100)) }];
+    let found = statement(&Records { stints, ..Records::default() }, 0, 100);
+    assert!(found.node_s.total == 100.0 && found.notes[1].contains("price of pool a is not known"));
+}
+
+fn policy(top: &str, pool: &str) -> Result<Policy, String> {
+    let body = "machine_type = 'n2-standard-2'\ninstance_template = 't'\nzones = ['a-b-c']";
+    let text = format!(
+        "version = 1\ncluster = 'c'\ncloud.project = 'p'\n{top}\n[pool.b]\n{body}\n[pool.a]\n{body}\n{pool}"
+    );
+    Policy::parse("p".as_ref(), &text).map(|loaded| loaded.policy).map_err(|error| error.to_string())
+}
+
+#[test]
+fn a_budget_warns_once_caps_on_what_is_committed_and_opens_only_on_full_knowledge() {
+    let policy = policy("budget.monthly = 5000", "budget.monthly = 1000").unwrap();
+    let (mut spend, day) = (Spend::default(), 86_400);
+    let mut review = |spent: f64, left: Option<i64>, complete| {
+        spend.pools.insert("a".into(), spent);
+        let job = |id| Run { deadline: left.map(|left| at(day + left)), ..run(id, 1, 0, None) };
+        let records = Records {
+            stints: vec![vm("n", 0, None)],
+            terms: vec![],
+            runs: vec![job(1), job(2)],
+            as_of: at(day),
+        };
+        let (budgets, alerts) = Budgets::review(&policy, &mut spend, &records, complete);
+        let capped: Vec<bool> = budgets.pools.iter().map(|pool| budgets.cap_on(pool).is_some()).collect();
+        (alerts.iter().map(|alert| alert.kind).collect::<Vec<_>>(), capped, budgets.cluster.forecast_usd)
+    };
+    assert_eq!(review(700.0, Some(99), true), (vec![], vec![false, false], 31.0 * 700.0));
+    assert_eq!(review(700.0, Some(100), true).0, ["budget_warning"]);
+    assert_eq!(review(700.0, Some(300), true), (vec!["budget_cap"], vec![false, true], 31.0 * 700.0));
+    assert_eq!(review(800.0, None, false), (vec![], vec![false, true], 31.0 * 800.0));
+    assert_eq!(review(800.0, None, true).0, ["budget_open"]);
+    let (alerts, capped, _) = review(5000.0, None, true);
+    assert_eq!((alerts, capped), (vec!["budget_warning", "budget_cap", "budget_cap"], vec![true, true]));
+}
+
+#[test]
+fn a_budget_needs_every_price() {
+    let error =
+        policy("budget.monthly = 9", "capacity = [{ kind = 'spot', machine_type = 'n2-standard-4' }]");
+    assert!(error.unwrap_err().contains("spot price of n2-standard-4 is not known"));
+}
+
+#[test]
+fn months_follow_the_sites_clock() {
+    let (zone, now) = (
+        jiff::tz::TimeZone::get("America/Los_Angeles").unwrap(),
+        Time::parse("2027-01-01T07:00:00Z").unwrap(),
+    );
+    let month = |text| {
+        Month::parse(text, now, &zone)
+            .map(|month| format!("{month} {} {}", month.period.start, month.period.end))
+    };
+    assert_eq!(month("11").unwrap(), "2026-11 2026-11-01T07:00:00Z 2026-12-01T08:00:00Z");
+    assert!(month("1").unwrap().starts_with("2026-01") && month("2026-13").is_none());
+    assert_eq!(Month::of(now, &zone).to_string(), "2026-12");
+}

@@ -1,0 +1,187 @@
+//! The live ledger and the budgets. It listens to the service's messages, and needs no timer of its own.
+
+mod jobs;
+mod meter;
+mod tally;
+mod terms;
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::Service;
+use super::control::Reply;
+use crate::engine::{Lessons, PoolId};
+use crate::report::cost::{Budgets, Records, Spend};
+use crate::slurm::RunRow;
+use crate::time::{Span, Time};
+
+/// The note in the journal of when the VMs were last seen.
+pub const LAST_SEEN: &str = "last_seen";
+const MAX_BEAT: Span = Span::from_mins(1);
+const POLLS_PER_BEAT: i64 = 6;
+const PRUNE_EVERY: Span = Span::from_hours(1);
+const PRUNE_PAUSE: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+pub(super) struct Money {
+    /// The cloud has been read, and the journal's open records have been taken up.
+    is_open: bool,
+    meter: meter::Meter,
+    terms: terms::Terms,
+    jobs: jobs::Jobs,
+    tally: tally::Tally,
+    /// The version of the policy whose prices and budgets are in force.
+    digest: String,
+    last_beat: Time,
+    last_pruned: Time,
+    lessons: HashMap<PoolId, Lessons>,
+}
+
+impl Money {
+    /// The month's cost. `None` until the cloud and the month's history have been read.
+    pub fn spend(&self) -> Option<&Spend> {
+        self.tally.spend.as_ref()
+    }
+
+    /// At most a minute old. `None` until the cloud has been read.
+    pub fn standing(&self) -> Option<&Budgets> {
+        self.tally.budgets.as_ref()
+    }
+}
+
+pub(super) enum Message {
+    /// With when the reading began.
+    Runs(Time, Result<Vec<RunRow>, String>),
+    /// What was billed between the last spend that is remembered and the start.
+    Recalled(Records),
+    Prune,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    /// Answered with whether Slurm has been asked for its jobs since then. If not, it soon will be.
+    JobsRead(Time),
+    Budgets,
+}
+
+impl Service {
+    /// Sees each message before it is acted on.
+    pub(super) fn meter(&mut self, message: &super::Message) {
+        use super::Message::{Inventory, Reservation, SlurmSettings};
+        match message {
+            Inventory(inventory) => self.open_ledger(&inventory.vms),
+            SlurmSettings(settings) => self.money.jobs.note_settings(settings),
+            Reservation(as_of, id, state) => self.see_reservation(*as_of, *id, *state),
+            _ => self.meter_cloud(message),
+        }
+        if !self.money.is_open {
+            return;
+        }
+        let now = Time::now();
+        let beat = (self.policy.slurm.poll_interval * POLLS_PER_BEAT)
+            .min(MAX_BEAT)
+            .min(self.money.jobs.longest_pause());
+        if self.money.digest != self.policy.digest {
+            self.money.digest.clone_from(&self.policy.digest);
+            self.reprice(now);
+            self.revise_terms(now);
+        } else if (self.money.last_beat..self.money.last_beat + beat).contains(&now) {
+            return;
+        }
+        self.money.last_beat = now;
+        self.beat(now);
+    }
+
+    fn open_ledger(&mut self, vms: &[crate::gce::Vm]) {
+        self.money.is_open = true;
+        self.resume_meter(vms);
+        self.money.jobs.resume(self.journal.unfinished().unwrap_or_default(), self.journal.note(LAST_SEEN));
+        self.resume_tally();
+        for pool in self.policy.clone().pools.iter().filter(|pool| pool.auto_idle.is_some()) {
+            let lessons = self.journal.note(&lessons_note(&pool.name));
+            if let Some((pool, lessons)) = self.engine.fleet().pool(&pool.name).zip(lessons) {
+                self.engine.recall_lessons(pool, lessons);
+            }
+        }
+    }
+
+    fn beat(&mut self, now: Time) {
+        for path in self.journal.take_set_aside() {
+            self.log("journal_damaged", format!("history begins anew; the old file is {}", path.display()));
+            let (money, changes) = (&self.money, &mut self.batch.records);
+            money.meter.running().for_each(|stint| changes.put(stint));
+            money.terms.open.values().for_each(|term| changes.put(term));
+            money.jobs.running().for_each(|run| changes.put(run));
+            self.money.lessons.clear();
+        }
+        self.tidy_meter(now);
+        if self.money.jobs.is_due(self.money.meter.last_running()) {
+            self.read_runs();
+        }
+        self.review_budgets();
+        self.keep_lessons();
+        if self.money.last_pruned + PRUNE_EVERY <= now {
+            self.prune();
+        }
+    }
+
+    fn keep_lessons(&mut self) {
+        for pool in self.policy.pools.iter().filter(|pool| pool.auto_idle.is_some()) {
+            let Some(id) = self.engine.fleet().pool(&pool.name) else { continue };
+            if let Some(news) =
+                self.engine.lessons(id).filter(|news| self.money.lessons.get(&id) != Some(news))
+            {
+                self.batch.records.note(&lessons_note(&pool.name), news);
+                self.money.lessons.insert(id, news.clone());
+            }
+        }
+    }
+
+    /// A little at a time, so that the loop is never held up.
+    fn prune(&mut self) {
+        self.money.last_pruned = Time::now();
+        match self.journal.prune(Time::now() - self.policy.history.keep) {
+            Ok(false) => {}
+            Ok(true) => self.spawn(async |_| {
+                tokio::time::sleep(PRUNE_PAUSE).await;
+                Some(super::Message::Money(Message::Prune))
+            }),
+            Err(error) => self.warn_once(format!("old history cannot be removed: {error:#}")),
+        }
+    }
+
+    pub(super) fn take_money(&mut self, message: Message) {
+        match message {
+            Message::Runs(as_of, rows) => self.take_runs(as_of, rows),
+            Message::Recalled(records) => self.take_recalled(records),
+            Message::Prune => return self.prune(),
+        }
+        self.review_budgets();
+    }
+
+    pub(super) fn answer_money(&mut self, request: Request, _trusted: bool) -> Reply {
+        if !self.money.is_open {
+            return Err("the service has not read Compute Engine yet; `ebbtide status` says why".into());
+        }
+        match request {
+            Request::JobsRead(since) => {
+                let is_read = self.money.jobs.tried_at >= since;
+                if !is_read {
+                    self.read_runs();
+                }
+                Ok(is_read.to_string())
+            }
+            Request::Budgets => {
+                self.review_budgets();
+                serde_json::to_string(&self.money.standing()).map_err(|error| error.to_string())
+            }
+        }
+    }
+}
+
+fn lessons_note(pool: &str) -> String {
+    format!("idle {pool}")
+}

@@ -1,0 +1,119 @@
+//! The journal as a file: opening it, setting a damaged one aside, copying it and pruning it.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail};
+use rusqlite::config::DbConfig;
+use rusqlite::{Connection, ErrorCode, OpenFlags, params};
+
+use super::journal::Journal;
+use crate::slurm::hostlist;
+use crate::time::Time;
+
+const VERSION: u32 = 1;
+/// Rows of each kind that one round of pruning removes. It takes a few milliseconds.
+const PRUNED_AT_ONCE: i64 = 500;
+
+pub(super) fn path(state_dir: &Path) -> PathBuf {
+    state_dir.join("journal.db")
+}
+
+fn code_of(error: &anyhow::Error) -> Option<ErrorCode> {
+    error.downcast_ref::<rusqlite::Error>()?.sqlite_error_code()
+}
+
+pub(super) fn is_damage(error: &anyhow::Error) -> bool {
+    matches!(code_of(error), Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt))
+}
+
+/// A full or failing disk, which may be mended while the service runs.
+pub(super) fn is_disk_trouble(error: &anyhow::Error) -> bool {
+    matches!(code_of(error), Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure))
+}
+
+/// Opens it, and changes nothing.
+pub(super) fn connect(path: &Path, flags: OpenFlags) -> anyhow::Result<(Connection, u32)> {
+    let connection = Connection::open_with_flags(path, flags)?;
+    // Closing it would otherwise write to a file that has turned out damaged, or is a newer release's.
+    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+    let version = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    if version > VERSION {
+        bail!(
+            "{} is from a newer release of ebbtide (format {version}); install that release again",
+            path.display()
+        );
+    }
+    Ok((connection, version))
+}
+
+/// Opens it for writing, or creates it.
+pub(super) fn open(path: &Path) -> anyhow::Result<Connection> {
+    let (connection, version) = connect(path, OpenFlags::default())?;
+    // A commit survives the death of the process at once. After a power cut, the cloud is asked anyway.
+    connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")?;
+    if version == 0 {
+        let schema = [super::journal::SCHEMA, super::records::SCHEMA].concat();
+        connection.execute_batch(&format!("BEGIN; {schema} PRAGMA user_version = {VERSION}; COMMIT;"))?;
+    }
+    connection.query_row("SELECT count(*) FROM intents", [], |_| Ok(()))?;
+    Ok(connection)
+}
+
+/// Renames the file and its log, which must be closed. Returns the new name.
+pub(super) fn set_aside(path: &Path) -> anyhow::Result<PathBuf> {
+    let aside = path.with_file_name(format!("journal.damaged-{}.db", Time::now().millis()));
+    let _ = fs::rename(path.with_extension("db-wal"), aside.with_extension("db-wal"));
+    let _ = fs::remove_file(path.with_extension("db-shm"));
+    fs::rename(path, &aside).context("cannot set the damaged journal aside")?;
+    Ok(aside)
+}
+
+impl Journal {
+    /// Copies it as it is at one instant, without holding up the service. `target` must not exist.
+    pub fn copy_to(&self, target: &Path) -> anyhow::Result<()> {
+        let file = tempfile::NamedTempFile::new_in(super::directory_of(target))?;
+        let name = std::path::absolute(file.path())?;
+        let name = name.to_str().context("the path is not valid UTF-8")?;
+        self.read(|connection| Ok(connection.execute("VACUUM INTO ?", [name])?))?;
+        file.as_file().sync_all()?;
+        file.persist_noclobber(target)?;
+        Ok(())
+    }
+
+    /// Removes some of what ended before `before`. Returns whether there may be more.
+    pub fn prune(&mut self, before: Time) -> anyhow::Result<bool> {
+        self.read(|connection| {
+            let transaction = connection.unchecked_transaction()?;
+            let oldest = params![before.millis(), PRUNED_AT_ONCE];
+            let events: Vec<(i64, String, String)> = transaction
+                .prepare_cached(
+                    "DELETE FROM events WHERE id IN (SELECT id FROM events WHERE at < ? LIMIT ?)
+                     RETURNING id, nodes, jobs",
+                )?
+                .query_map(oldest, |row| row.try_into())?
+                .collect::<Result<_, _>>()?;
+            for (id, nodes, jobs) in &events {
+                let mut unlink =
+                    transaction.prepare_cached("DELETE FROM event_nodes WHERE node = ? AND event = ?")?;
+                for node in hostlist::expand(nodes).unwrap_or_default() {
+                    unlink.execute(params![node, id])?;
+                }
+                let mut unlink =
+                    transaction.prepare_cached("DELETE FROM event_jobs WHERE job = ? AND event = ?")?;
+                for job in serde_json::from_str::<Vec<u32>>(jobs).unwrap_or_default() {
+                    unlink.execute(params![job, id])?;
+                }
+            }
+            let mut most = events.len();
+            for (table, time) in [("boots", "at"), ("records", "end")] {
+                let rows = format!("SELECT rowid FROM {table} WHERE {time} < ? LIMIT ?");
+                most = most.max(
+                    transaction.execute(&format!("DELETE FROM {table} WHERE rowid IN ({rows})"), oldest)?,
+                );
+            }
+            transaction.commit()?;
+            Ok(most as i64 == PRUNED_AT_ONCE)
+        })
+    }
+}

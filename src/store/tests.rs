@@ -1,0 +1,128 @@
+//! The journal on a real file.
+
+use std::fs;
+use std::os::unix::fs::FileExt;
+
+use super::database::path;
+use super::journal::{Batch, Entry, Journal, Query};
+use crate::report::cost::Term;
+use crate::time::{Span, Time};
+
+fn entry(at: i64, node: &str, job: u32) -> Entry {
+    let (kind, reason) = ("failed".into(), "it's \"gone\"; DROP TABLE events".into());
+    let (at, nodes, jobs) = (Time::from_secs(at), vec![node.into()], vec![job]);
+    Entry { at, kind, pool: None, nodes, jobs, reason, attempt: None }
+}
+
+fn batch(entries: impl IntoIterator<Item = Entry>) -> Batch {
+    Batch { entries: entries.into_iter().collect(), ..Batch::default() }
+}
+
+fn with_term(mut batch: Batch, start: i64, end: Option<i64>) -> Batch {
+    let (start, end) = (Time::from_secs(start), end.map(Time::from_secs));
+    batch.records.put(&Term {
+        reservation: None,
+        pool: "a".into(),
+        price: None,
+        coverable: false,
+        size: 1,
+        start,
+        end,
+    });
+    batch
+}
+
+fn times(journal: &Journal, query: Query) -> Vec<i64> {
+    let query = Query { limit: if query.limit == 0 { 9999 } else { query.limit }, ..query };
+    journal.events(&query).unwrap().iter().map(|entry| entry.at.secs()).collect()
+}
+
+fn terms(journal: &Journal) -> Vec<i64> {
+    journal
+        .lasting::<Term>(&(Time::EPOCH..Time::NEVER))
+        .unwrap()
+        .iter()
+        .map(|term| term.start.secs())
+        .collect()
+}
+
+fn pragma(journal: &Journal, statement: &str) {
+    journal.read(|connection| Ok(connection.execute_batch(&format!("PRAGMA {statement}"))?)).unwrap();
+}
+
+#[test]
+fn events_are_found_by_node_job_and_time_after_a_restart() {
+    let dir = tempfile::tempdir().unwrap();
+    let entries = [entry(1, "c-a-1", 7), entry(2, "c-a-10", 7), entry(3, "c-a-1", 8)];
+    Journal::open(dir.path()).unwrap().write(batch(entries.clone())).unwrap();
+    let (journal, all) = (Journal::open(dir.path()).unwrap(), Query { limit: 9, ..Query::default() });
+    assert_eq!(journal.events(&all).unwrap(), entries);
+    assert_eq!(times(&journal, Query { node: Some("c-a-1".into()), ..all.clone() }), [1, 3]);
+    assert_eq!(times(&journal, Query { node: Some("c-a-1".into()), job: Some(7), ..all.clone() }), [1]);
+    assert_eq!(times(&journal, Query { since: Some(Time::from_secs(2)), ..all.clone() }), [2, 3]);
+    assert_eq!(times(&journal, Query { limit: 1, ..all }), [3]);
+}
+
+#[test]
+fn a_journal_damaged_from_the_start_is_kept_as_it_was_and_a_newer_one_is_refused() {
+    let (dir, rubbish) =
+        (tempfile::tempdir().unwrap(), "not a database, but long enough to be taken for one");
+    fs::write(path(dir.path()), rubbish).unwrap();
+    let mut journal = Journal::open(dir.path()).unwrap();
+    assert_eq!(fs::read_to_string(&journal.take_set_aside()[0]).unwrap(), rubbish);
+    pragma(&journal, "user_version = 2");
+    drop(journal);
+    for opened in [Journal::open(dir.path()), Journal::open_read_only(dir.path())] {
+        assert!(format!("{:#}", opened.err().unwrap()).contains("newer release"));
+    }
+}
+
+#[test]
+fn damage_that_a_read_or_a_write_finds_later_loses_no_new_entry() {
+    for reads_first in [true, false] {
+        let dir = tempfile::tempdir().unwrap();
+        let mut journal = Journal::open(dir.path()).unwrap();
+        journal.write(batch((0..500).map(|at| entry(at, "c-a-1", 7)))).unwrap();
+        drop(journal);
+        // The first three pages hold the schema and the intents, which are read at start.
+        let file = fs::OpenOptions::new().write(true).open(path(dir.path())).unwrap();
+        file.write_all_at(&vec![0xff; file.metadata().unwrap().len() as usize - 2 * 4096], 2 * 4096).unwrap();
+        let damaged = fs::read(path(dir.path())).unwrap();
+        let mut journal = Journal::open(dir.path()).unwrap();
+        assert!(journal.take_set_aside().is_empty());
+        assert!(!reads_first || journal.events(&Query { limit: 1, ..Query::default() }).is_err());
+        journal.write(batch([entry(900, "c-a-1", 7)])).unwrap();
+        assert_eq!(times(&journal, Query::default()), [900]);
+        assert!(fs::read(&journal.take_set_aside()[0]).unwrap() == damaged);
+    }
+}
+
+#[test]
+fn records_wait_for_room_on_the_disk() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut journal = Journal::open(dir.path()).unwrap();
+    pragma(&journal, "max_page_count = 1");
+    assert!(journal.write(with_term(batch((0..500).map(|at| entry(at, "c-a-1", 7))), 5, Some(6))).is_err());
+    pragma(&journal, "max_page_count = 1000");
+    let deadline = Time::now() + Span::from_mins(1);
+    while terms(&journal).is_empty() && Time::now() < deadline {
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        journal.write(Batch::default()).unwrap();
+    }
+    assert_eq!((terms(&journal), journal.take_set_aside().len()), (vec![5], 0));
+}
+
+#[test]
+fn pruning_takes_old_history_with_its_links_and_leaves_what_has_not_ended() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut journal = Journal::open(dir.path()).unwrap();
+    let events = batch((0..1202).map(|at| entry(at, "c-a-1", 7)));
+    journal.write(with_term(with_term(with_term(events, 1, Some(9)), 2, Some(1300)), 3, None)).unwrap();
+    while journal.prune(Time::from_secs(1200)).unwrap() {}
+    assert_eq!((times(&journal, Query::default()), terms(&journal)), (vec![1200, 1201], vec![2, 3]));
+    let links = "SELECT (SELECT count(*) FROM event_nodes) + (SELECT count(*) FROM event_jobs)";
+    assert_eq!(
+        journal.read(|connection| Ok(connection.query_row(links, [], |row| row.get::<_, i64>(0))?)).unwrap(),
+        4
+    );
+}
