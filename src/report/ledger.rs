@@ -1,9 +1,10 @@
 //! Google's billing rules. Each billed second is in exactly one [`Part`], so the parts sum to the total.
 
+use std::collections::BTreeMap;
 use std::ops::Index;
 
 use serde::ser::{SerializeMap, Serializer};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{Cover, Usage};
 use crate::machines::Capacity;
@@ -77,6 +78,20 @@ impl Parts {
     pub(super) fn new(counts: [i128; PARTS], per_unit: f64) -> Parts {
         let total = counts.iter().sum::<i128>() as f64 / per_unit;
         Parts { total, amounts: counts.map(|count| count as f64 / per_unit) }
+    }
+
+    /// Of several runs' costs.
+    pub fn mean_of(all: &[Parts]) -> Parts {
+        let mean = |part| all.iter().map(|one| one[part]).sum::<f64>() / all.len() as f64;
+        Parts::new(Part::ALL.map(|part| (mean(part) * 10_000.0).round() as i128), 10_000.0)
+    }
+}
+
+impl<'de> Deserialize<'de> for Parts {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Parts, D::Error> {
+        let map = BTreeMap::<String, f64>::deserialize(deserializer)?;
+        let get = |key: &str| map.get(key).copied().unwrap_or(0.0);
+        Ok(Parts { total: get("total"), amounts: Part::ALL.map(|part| get(part.key())) })
     }
 }
 

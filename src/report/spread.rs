@@ -1,11 +1,11 @@
 //! The summary of a set of durations. Percentiles are exact, by nearest rank.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::time::Span;
 
 /// In seconds. All zero for an empty set.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Spread {
     pub total: f64,
     pub mean: f64,
@@ -29,6 +29,20 @@ impl Spread {
             p50: percentile(50),
             p95: percentile(95),
             max: percentile(100),
+        }
+    }
+
+    /// Each figure's mean over several runs.
+    pub fn mean_of(all: &[Spread]) -> Spread {
+        let mean = |figure: fn(&Spread) -> f64| {
+            (all.iter().map(figure).sum::<f64>() / all.len() as f64 * 1000.0).round() / 1000.0
+        };
+        Spread {
+            total: mean(|one| one.total),
+            mean: mean(|one| one.mean),
+            p50: mean(|one| one.p50),
+            p95: mean(|one| one.p95),
+            max: mean(|one| one.max),
         }
     }
 }

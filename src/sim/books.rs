@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::machines::Capacity;
 use crate::policy::Pool;
 use crate::policy::prices::Commitment;
-use crate::report::{Ledger, Load, Steps, Tariff};
+use crate::report::{Cover, Ledger, Load, Steps, Tariff};
 use crate::time::Time;
 
 #[derive(Clone, Default)]
@@ -41,22 +41,23 @@ impl Books {
     }
 }
 
-/// The whole bill, with each pool's commitment.
-pub(super) fn settle<'a>(
-    pools: impl IntoIterator<Item = &'a Pool>,
-    books: impl IntoIterator<Item = &'a Books>,
-    period: &Range<Time>,
-) -> Ledger {
-    let mut ledger = Ledger::default();
-    for (Pool { commitment, .. }, books) in pools.into_iter().zip(books) {
+/// Adds a pool's own ledger to `bill`, under a commitment.
+pub(super) fn commit(bill: &mut Ledger, own: &Ledger, commitment: &Commitment, cover: Cover) {
+    bill.absorb(&own.discounted(commitment, cover));
+    bill.add_commitment(cover);
+}
+
+/// The bill of these pools, each under the commitment that it has.
+pub(super) fn settle<'a>(pools: impl Iterator<Item = (&'a Pool, &'a Books)>, period: &Range<Time>) -> Ledger {
+    let mut bill = Ledger::default();
+    for (Pool { commitment, .. }, books) in pools {
         match commitment.price().filter(|_| commitment.count > 0) {
             Some(price) => {
                 let cover = books.load(commitment, period).cover(commitment.count, price);
-                ledger.absorb(&books.ledger.discounted(commitment, cover));
-                ledger.add_commitment(cover);
+                commit(&mut bill, &books.ledger, commitment, cover);
             }
-            None => ledger.absorb(&books.ledger),
+            None => bill.absorb(&books.ledger),
         }
     }
-    ledger
+    bill
 }

@@ -13,7 +13,7 @@ use crate::time::{Span, Time};
 /// The most jobs in one trace or workload: 1.6 GB of them.
 pub const MAX_JOBS: usize = 20_000_000;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Job {
     /// Attempts of a requeued job share one id.
     pub id: JobId,
@@ -159,6 +159,11 @@ impl Names {
 
     pub fn get(&self, name: Name) -> &str {
         &self.texts[name.index()]
+    }
+
+    /// By [`Name::index`].
+    pub fn all(&self) -> &[Box<str>] {
+        &self.texts
     }
 
     pub fn count(&self) -> usize {

@@ -2,10 +2,10 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::io;
 use std::ops::Range;
+use std::{fmt, io};
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::books::Books;
 use super::cluster::{Fate, JobResult, Scheduler};
@@ -35,14 +35,14 @@ pub struct Outcome {
     pub outage: Span,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Summary {
     pub scheduler: Scheduler,
     pub seed: u64,
     /// Those replayed, whatever their fate.
     pub jobs: u64,
     pub skipped: u64,
-    pub skipped_by_reason: BTreeMap<&'static str, u64>,
+    pub skipped_by_reason: BTreeMap<String, u64>,
     /// Lost a node and could not be requeued.
     pub failed: u64,
     /// Had not ended when the simulation gave up.
@@ -64,12 +64,19 @@ pub struct Summary {
     pub prices: Vec<Price>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Price {
     pub machine_type: String,
     pub capacity: Capacity,
     pub usd_per_hour: f64,
     pub source: String,
+}
+
+impl fmt::Display for Price {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Price { machine_type, capacity, usd_per_hour, source } = self;
+        write!(f, "Price: {machine_type} {capacity}, {usd_per_hour:.4} USD an hour ({source})")
+    }
 }
 
 #[derive(Serialize)]
@@ -87,7 +94,11 @@ struct Row<'a> {
     outcome: &'static str,
 }
 
-fn rounded(value: f64) -> f64 {
+pub(super) fn rough(seconds: f64) -> String {
+    Span::from_secs_f64(seconds).rough().to_string()
+}
+
+pub(super) fn rounded(value: f64) -> f64 {
     (value * 10_000.0).round() / 10_000.0
 }
 
@@ -95,9 +106,9 @@ impl Outcome {
     pub fn summary(&self) -> Summary {
         let count = |fate| self.results.iter().filter(|result| result.fate == fate).count() as u64;
         let mut skipped: BTreeMap<_, _> =
-            self.setup.trace.skipped.iter().map(|(why, n)| (why.key(), n)).collect();
+            self.setup.trace.skipped.iter().map(|(why, n)| (why.key().to_owned(), n)).collect();
         let too_large = count(Fate::TooLarge);
-        skipped.extend((too_large > 0).then_some((Skip::TooLarge.key(), too_large)));
+        skipped.extend((too_large > 0).then_some((Skip::TooLarge.key().to_owned(), too_large)));
         let (mut waits, mut slowdowns, mut last_end) = (Vec::new(), 0.0, self.first_arrival);
         for (job, result) in self.setup.trace.jobs.iter().zip(&self.results) {
             if result.fate == Fate::Completed {
@@ -162,7 +173,7 @@ impl Outcome {
     }
 }
 
-fn prices_of(policy: &Policy) -> Vec<Price> {
+pub(super) fn prices_of(policy: &Policy) -> Vec<Price> {
     let mut all = Vec::new();
     for rung in policy.pools.iter().flat_map(|pool| &pool.rungs) {
         let list = prices::list(&rung.machine_type).filter(|list| list.of(rung.kind) == rung.price);
@@ -179,9 +190,12 @@ fn prices_of(policy: &Policy) -> Vec<Price> {
 }
 
 impl Summary {
+    pub(super) fn too_large(&self) -> u64 {
+        self.skipped_by_reason.get(Skip::TooLarge.key()).copied().unwrap_or(0)
+    }
+
     /// Label, value, and whether the line is worth showing.
-    fn lines(&self) -> Vec<(String, String, bool)> {
-        let time = |seconds| Span::from_secs_f64(seconds).rough().to_string();
+    pub(super) fn lines(&self) -> Vec<(String, String, bool)> {
         let mut lines = Vec::new();
         let mut line = |label: &str, value: String, shown| lines.push((label.to_owned(), value, shown));
         line("Jobs", self.jobs.to_string(), true);
@@ -194,10 +208,10 @@ impl Summary {
         let Spread { mean, p50, p95, max, .. } = self.wait_s;
         for (label, seconds) in [("Wait, mean", mean), ("  median", p50), ("  p95", p95), ("  longest", max)]
         {
-            line(label, time(seconds), true);
+            line(label, rough(seconds), true);
         }
         line("Bounded slowdown", format!("{:.2}", self.bounded_slowdown_mean), true);
-        line("Makespan", time(self.makespan_s), true);
+        line("Makespan", rough(self.makespan_s), true);
         line("Boots", self.boots.to_string(), true);
         line("Node-hours billed", format!("{:.1}", self.node_s.total / 3600.0), true);
         for (label, seconds) in [
@@ -257,9 +271,7 @@ pub fn side_by_side(columns: &[(&str, &Summary)]) -> String {
             .skipped_by_reason
             .iter()
             .map(|(why, n)| format!("Skipped: {n} {}", why.replace('_', " ")));
-        let prices = summary.prices.iter().map(|Price { machine_type, capacity, usd_per_hour, source }| {
-            format!("Price: {machine_type} {capacity}, {usd_per_hour:.4} USD an hour ({source})")
-        });
+        let prices = summary.prices.iter().map(Price::to_string);
         for note in skips.chain(prices) {
             if !notes.contains(&note) {
                 notes.push(note);

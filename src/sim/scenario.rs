@@ -2,6 +2,7 @@
 //!
 //! A variant's tables are merged into the file's, key by key. Anything else, a list included, replaces.
 
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
@@ -11,8 +12,9 @@ use serde::Deserialize;
 use toml::{Table, Value};
 
 use super::cluster::{Scheduler, Settings};
-use super::job::Trace;
+use super::job::{MAX_JOBS, Trace};
 use super::simulation::Setup;
+use super::sweep::Setting;
 use super::trace::{self, Options};
 use super::workload::{self, Workload};
 use crate::policy::{Diagnostic, Loaded, Policy};
@@ -39,7 +41,7 @@ struct Keys {
     trace: Option<PathBuf>,
     columns: Option<String>,
     timezone: Option<String>,
-    workload: Option<Workload>,
+    workload: Option<Value>,
     scheduler: Scheduler,
     cores_per_node: Option<NonZeroU32>,
     seed: Option<u64>,
@@ -63,12 +65,22 @@ pub struct Variant {
     pub name: String,
     pub setup: Setup,
     pub warnings: Vec<Diagnostic>,
+    policy: PolicySource,
 }
 
-/// The runs that a scenario file describes, in its order. With no file, the overrides describe one.
-pub fn load(file: Option<&Path>, overrides: &Overrides) -> Result<Vec<Variant>, InputError> {
-    let table = file.map(read_table).transpose()?.unwrap_or_default();
-    expand(file.unwrap_or(Path::new("")), table, overrides)
+enum PolicySource {
+    File(PathBuf),
+    Text(String),
+}
+
+impl Variant {
+    /// As its author wrote it, unless it is part of a scenario.
+    pub fn policy_text(&self) -> Result<String, InputError> {
+        match &self.policy {
+            PolicySource::File(path) => std::fs::read_to_string(path).map_err(|error| blame(path, error)),
+            PolicySource::Text(text) => Ok(text.clone()),
+        }
+    }
 }
 
 fn read_table(file: &Path) -> Result<Table, InputError> {
@@ -88,32 +100,6 @@ fn read_table(file: &Path) -> Result<Table, InputError> {
     })
 }
 
-fn expand(file: &Path, mut base: Table, overrides: &Overrides) -> Result<Vec<Variant>, InputError> {
-    let unnamed = || Table::from_iter([(String::new(), Value::Table(Table::new()))]);
-    let changes = match base.remove("variant") {
-        None => unnamed(),
-        Some(Value::Table(changes)) if (1..=MAX_VARIANTS).contains(&changes.len()) => changes,
-        Some(_) => {
-            return Err(blame(file, format!("give 1 to {MAX_VARIANTS} variants, each as [variant.NAME]")));
-        }
-    };
-    for (key, path) in [("policy", &overrides.policy), ("cloud", &overrides.cloud)] {
-        if path.is_some() {
-            base.remove(key);
-        }
-    }
-    let mut reader = Reader { file, overrides, traces: Vec::new() };
-    let read = |(name, change): (String, Value)| {
-        let setup = reader.variant(base.clone(), change);
-        let (setup, warnings) = setup.map_err(|error| match name.as_str() {
-            "" => error,
-            _ => InputError(format!("variant `{name}`: {error}")),
-        })?;
-        Ok(Variant { name, setup, warnings })
-    };
-    changes.into_iter().map(read).collect()
-}
-
 fn merge(base: &mut Table, change: Table) {
     for (key, value) in change {
         match (base.get_mut(&key), value) {
@@ -123,14 +109,52 @@ fn merge(base: &mut Table, change: Table) {
     }
 }
 
-struct Reader<'a> {
-    file: &'a Path,
-    overrides: &'a Overrides,
-    /// Variants share a trace, which is read once.
-    traces: Vec<(PathBuf, Arc<Trace>)>,
+/// Makes the runs that a scenario file describes. With no file, the overrides describe one.
+pub struct Scenario {
+    file: PathBuf,
+    pub overrides: Overrides,
+    base: Table,
+    changes: Table,
+    /// Each is read or generated once, and shared.
+    traces: BTreeMap<String, Arc<Trace>>,
 }
 
-impl Reader<'_> {
+impl Scenario {
+    pub fn open(file: Option<&Path>, overrides: Overrides) -> Result<Scenario, InputError> {
+        let mut base = file.map(read_table).transpose()?.unwrap_or_default();
+        let file = file.unwrap_or(Path::new("the options")).to_owned();
+        let changes = match base.remove("variant") {
+            None => Table::from_iter([(String::new(), Value::Table(Table::new()))]),
+            Some(Value::Table(changes)) if (1..=MAX_VARIANTS).contains(&changes.len()) => changes,
+            Some(_) => {
+                return Err(blame(
+                    &file,
+                    format!("give 1 to {MAX_VARIANTS} variants, each as [variant.NAME]"),
+                ));
+            }
+        };
+        Ok(Scenario { file, overrides, base, changes, traces: BTreeMap::new() })
+    }
+
+    /// In the file's order. A file with no variants has one with no name.
+    pub fn names(&self) -> Vec<String> {
+        self.changes.keys().cloned().collect()
+    }
+
+    /// A variant with some keys set, and with a seed so many beyond its own.
+    pub fn variant(
+        &mut self,
+        name: &str,
+        settings: &[Setting],
+        later_seed: u64,
+    ) -> Result<Variant, InputError> {
+        let variant = self.table(name, settings).and_then(|table| self.read(name, table, later_seed));
+        variant.map_err(|error| match name {
+            "" => error,
+            _ => InputError(format!("variant `{name}`: {error}")),
+        })
+    }
+
     fn beside(&self, path: impl AsRef<Path>) -> PathBuf {
         self.file.parent().unwrap_or(Path::new("")).join(path)
     }
@@ -140,20 +164,32 @@ impl Reader<'_> {
         value.map_or(given.cloned(), |value| value.as_str().map(|path| self.beside(path)))
     }
 
-    fn variant(&mut self, mut table: Table, change: Value) -> Result<(Setup, Vec<Diagnostic>), InputError> {
-        let (file, overrides) = (self.file, self.overrides);
-        let Value::Table(change) = change else {
-            return Err(blame(file, "write it as a table, [variant.NAME]"));
+    fn table(&self, name: &str, settings: &[Setting]) -> Result<Table, InputError> {
+        let Some(Value::Table(change)) = self.changes.get(name) else {
+            return Err(blame(&self.file, "write it as a table, [variant.NAME]"));
         };
-        for (key, given) in [("policy", &overrides.policy), ("cloud", &overrides.cloud)] {
-            let patched = change.get(key).is_some_and(Value::is_table);
-            if let Some(path) = self.path(table.get(key), given.as_ref()).filter(|_| patched) {
-                table.insert(key.to_owned(), Value::Table(read_table(&path)?));
+        let mut table = self.base.clone();
+        let files = [("policy", &self.overrides.policy), ("cloud", &self.overrides.cloud)];
+        table.retain(|key, _| !files.iter().any(|(name, given)| *name == key && given.is_some()));
+        let open_files = |table: &mut Table, is_patched: &dyn Fn(&str) -> bool| {
+            for (key, given) in files.iter().filter(|(key, _)| is_patched(key)) {
+                if let Some(path) = self.path(table.get(*key), given.as_ref()) {
+                    table.insert((*key).to_owned(), Value::Table(read_table(&path)?));
+                }
             }
-        }
-        merge(&mut table, change);
+            Ok(())
+        };
+        open_files(&mut table, &|key| change.get(key).is_some_and(Value::is_table))?;
+        merge(&mut table, change.clone());
+        open_files(&mut table, &|key| settings.iter().any(|setting| setting.reaches_into(key)))?;
+        settings.iter().try_for_each(|setting| setting.apply(&mut table)).map_err(InputError)?;
+        Ok(table)
+    }
+
+    fn read(&mut self, name: &str, table: Table, later_seed: u64) -> Result<Variant, InputError> {
+        let (file, overrides) = (&self.file.clone(), &self.overrides.clone());
         let keys: Keys = table.try_into().map_err(|error| blame(file, error))?;
-        let Loaded { policy, warnings } = self.policy(keys.policy.as_ref())?;
+        let (Loaded { policy, warnings }, source) = self.policy(keys.policy.as_ref())?;
         let mut cloud = match (self.path(keys.cloud.as_ref(), overrides.cloud.as_ref()), &keys.cloud) {
             (Some(path), _) => CloudFile::load(path).map_err(|error| InputError(error.to_string()))?,
             (None, Some(inline)) => {
@@ -161,7 +197,7 @@ impl Reader<'_> {
             }
             (None, None) => CloudFile::default(),
         };
-        cloud.seed = overrides.seed.or(keys.seed).unwrap_or(cloud.seed);
+        cloud.seed = overrides.seed.or(keys.seed).unwrap_or(cloud.seed).wrapping_add(later_seed);
         let setup = Setup {
             policy: Arc::new(policy),
             trace: self.jobs(&keys, cloud.seed)?,
@@ -170,49 +206,69 @@ impl Reader<'_> {
             slurm: keys.slurm,
             cores_per_node: overrides.cores_per_node.or(keys.cores_per_node).map(NonZeroU32::get),
         };
-        Ok((setup, warnings))
+        Ok(Variant { name: name.to_owned(), setup, warnings, policy: source })
     }
 
-    fn policy(&self, value: Option<&Value>) -> Result<Loaded, InputError> {
-        let loaded = match (self.path(value, self.overrides.policy.as_ref()), value) {
-            (Some(path), _) => Policy::load(&path),
+    fn policy(&self, value: Option<&Value>) -> Result<(Loaded, PolicySource), InputError> {
+        let (loaded, source) = match (self.path(value, self.overrides.policy.as_ref()), value) {
+            (Some(path), _) => (Policy::load(&path), PolicySource::File(path)),
             (None, Some(Value::Table(inline))) => {
                 // The lines are those of the merged text, which nobody sees; each cause names its key.
                 let unplace = |all: &mut Vec<Diagnostic>| all.iter_mut().for_each(|one| one.line = None);
-                let mut loaded = Policy::parse(self.file, &inline.to_string());
+                let text = inline.to_string();
+                let file = self.overrides.policy.as_ref().unwrap_or(&self.file);
+                let mut loaded = Policy::parse(file, &text);
                 match &mut loaded {
                     Ok(loaded) => unplace(&mut loaded.warnings),
                     Err(error) => unplace(&mut error.0),
                 }
-                loaded
+                (loaded, PolicySource::Text(text))
             }
             (None, _) => {
-                return Err(blame(self.file, "it has no policy; add policy = \"FILE\" or a [policy] table"));
+                return Err(blame(&self.file, "it has no policy; add policy = \"FILE\" or a [policy] table"));
             }
         };
-        loaded.map_err(|error| InputError(error.to_string()))
+        Ok((loaded.map_err(|error| InputError(error.to_string()))?, source))
     }
 
     fn jobs(&mut self, keys: &Keys, seed: u64) -> Result<Arc<Trace>, InputError> {
         let path = match (&self.overrides.trace, &keys.trace, &keys.workload) {
             (Some(path), ..) => path.clone(),
             (None, Some(path), None) => self.beside(path),
-            (None, None, Some(workload)) => {
-                return workload::generate(workload, seed)
-                    .map(Arc::new)
-                    .map_err(|error| blame(self.file, error));
+            (None, None, Some(table)) => {
+                let file = self.file.clone();
+                return self.shared(format!("{seed} {table}"), || {
+                    let workload: Workload = table
+                        .clone()
+                        .try_into()
+                        .map_err(|error| blame(&file, format!("workload: {error}")))?;
+                    workload::generate(&workload, seed).map_err(|error| blame(&file, error))
+                });
             }
-            (None, ..) => return Err(blame(self.file, "give either trace = \"FILE\" or a [workload] table")),
+            (None, ..) => {
+                return Err(blame(&self.file, "give either trace = \"FILE\" or a [workload] table"));
+            }
         };
-        if let Some((_, trace)) = self.traces.iter().find(|(known, _)| *known == path) {
-            return Ok(trace.clone());
-        }
         let given = self.overrides.trace_options.clone();
         let columns = given.columns.or_else(|| keys.columns.clone());
         let options =
             Options { columns, timezone: given.timezone.or_else(|| keys.timezone.clone()), ..given };
-        let trace = Arc::new(trace::read(&path, &options).map_err(|error| blame(&path, error))?);
-        self.traces.push((path, trace.clone()));
-        Ok(trace)
+        self.shared(format!("{path:?}"), || trace::read(&path, &options).map_err(|error| blame(&path, error)))
+    }
+
+    fn shared(
+        &mut self,
+        key: String,
+        make: impl FnOnce() -> Result<Trace, InputError>,
+    ) -> Result<Arc<Trace>, InputError> {
+        if !self.traces.contains_key(&key) {
+            self.traces.insert(key.clone(), Arc::new(make()?));
+            if self.traces.values().map(|trace| trace.jobs.len()).sum::<usize>() > MAX_JOBS {
+                let cause =
+                    format!("its workloads together are over the limit of {MAX_JOBS} jobs; use fewer seeds");
+                return Err(blame(&self.file, cause));
+            }
+        }
+        Ok(self.traces[&key].clone())
     }
 }

@@ -158,7 +158,7 @@ impl Simulation {
             first_arrival: self.start,
             outage,
             results: self.cluster.into_results(),
-            ledger: books::settle(&self.setup.policy.pools, &self.meter.books, &period),
+            ledger: books::settle(self.setup.policy.pools.iter().zip(&self.meter.books), &period),
             books: self.meter.books,
             period,
             boots: self.meter.boots,

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use clap::Args;
 
-use super::simulate::progress_bar;
+use super::inputs::progress_bar;
 use crate::cli::output;
 use crate::sim::faults;
 

@@ -1,22 +1,47 @@
 //! Commands for planning. They need no Slurm and no credentials.
 
+mod compare;
 mod faults;
+mod inputs;
+mod plan;
 mod simulate;
 
 use std::path::Path;
 use std::process::ExitCode;
 
+use super::{BadInput, output};
+use crate::sim::SimError;
+use crate::sim::plan::Refusal;
+use crate::sim::sweep::Stopped;
+
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
     Simulate(simulate::Simulate),
+    Compare(compare::Compare),
+    Plan(plan::Plan),
     Faults(faults::Faults),
 }
 
 impl Command {
     pub fn run(self, policy: Option<&Path>) -> anyhow::Result<ExitCode> {
-        match self {
-            Command::Simulate(command) => command.run(policy),
-            Command::Faults(command) => command.run(),
-        }
+        let (json, result) = match self {
+            Command::Simulate(command) => (command.json, command.run(policy)),
+            Command::Compare(command) => (command.json, command.run(policy)),
+            Command::Plan(command) => (command.json, command.run(policy)),
+            Command::Faults(command) => return command.run(),
+        };
+        result.or_else(|error| {
+            let simulator = error.downcast_ref().is_some_and(|error| !matches!(error, SimError::Loop(_)));
+            match error.downcast_ref::<Stopped>() {
+                Some(stopped) if json => output::json(stopped),
+                Some(stopped) => output::text(&stopped.to_string()),
+                None if simulator || error.is::<Refusal>() => Err(BadInput(error.to_string()).into()),
+                None => Err(error),
+            }
+        })
     }
+}
+
+fn bullets(title: &str, lines: &[String]) -> String {
+    lines.iter().fold(format!("{title}\n"), |text, line| text + "- " + line + "\n")
 }

@@ -1,187 +1,148 @@
 //! `ebbtide simulate`.
 
 use std::fs::File;
-use std::num::NonZeroU32;
+use std::io::BufWriter;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Context;
-use clap::{ArgGroup, Args, ValueEnum};
-use indicatif::{ProgressBar, ProgressStyle};
+use clap::{ArgGroup, Args};
+use indicatif::ProgressBar;
 use rayon::prelude::*;
 use serde::Serialize;
 
+use super::compare;
+use super::inputs::{self, Batch, Inputs, progress_bar};
 use crate::cli::{BadInput, output};
-use crate::policy::locate;
-use crate::sim::scenario::{self, Overrides, Variant};
-use crate::sim::trace::{DateOrder, Options};
-use crate::sim::{Scheduler, Simulation, Summary, side_by_side};
+use crate::sim::actual::Actual;
+use crate::sim::sweep::{Comparison, Entry, Sweep};
+use crate::sim::{Outcome, Setup, SimError, Simulation, Summary, pages, side_by_side};
+
+const MANY: [&str; 5] = ["sweep", "seeds", "slurm", "work_dir", "dry_run"];
 
 /// Replay a job history, or a scenario, through the production engine
 ///
 /// Needs no Slurm and no credentials. Exits with 1 if some job could never run.
 #[derive(Args)]
-#[command(after_help = "Examples:\n  ebbtide simulate --policy ebbtide.toml --trace jobs.psv.gz\n  \
-                        ebbtide simulate simulations/static-or-autoscaled.toml")]
+#[command(
+    after_help = "Examples:\n  ebbtide simulate --policy ebbtide.toml --trace jobs.psv.gz --html report.html\n  \
+                        ebbtide simulate --trace jobs.psv.gz --sweep idle_timeout=1m,5m,30m --seeds 20\n  \
+                        ebbtide simulate simulations/static-or-autoscaled.toml"
+)]
 #[command(group = ArgGroup::new("jobs").required(true).multiple(true))]
 pub struct Simulate {
     /// A scenario file, which names a policy, a cloud and jobs; the options replace what it says
     #[arg(group = "jobs")]
     scenario: Option<PathBuf>,
-    /// The job history: sacct output, jobcomp/filetxt or SWF, gzipped or not; - is standard input
-    #[arg(long, value_name = "FILE", group = "jobs")]
-    trace: Option<PathBuf>,
-    /// The cloud file [default: unlimited stock, and typical timings]
-    #[arg(long, value_name = "FILE")]
-    cloud: Option<PathBuf>,
-    /// [default: slurm]
-    #[arg(long)]
-    scheduler: Option<Scheduler>,
-    /// Count every node as having this many processors
-    #[arg(long, value_name = "N")]
-    cores_per_node: Option<NonZeroU32>,
-    /// Seeds the cloud and a generated workload [default: the cloud file's]
-    #[arg(long, value_name = "N")]
-    seed: Option<u64>,
-    /// The columns of a trace that has no header, as given to `sacct --format`
-    #[arg(long, value_name = "A,B,…")]
-    columns: Option<String>,
-    /// The IANA zone of the trace's local times [default: UTC]
-    #[arg(long, value_name = "ZONE")]
-    timezone: Option<String>,
-    /// How to read a date such as 01/02/2024, if no other row settles it
-    #[arg(long)]
-    date_order: Option<Order>,
-    /// Run only this variant of the scenario
-    #[arg(long, value_name = "NAME", requires = "scenario")]
-    variant: Option<String>,
+    /// Try each value of a policy or cloud key, such as pool.cpu.idle_timeout=1m,5m or timing.boot=30s,2m;
+    /// several sweeps give every combination
+    #[arg(long, value_name = "KEY=A,B")]
+    sweep: Vec<Sweep>,
+    /// Set the waits and node-hours beside those that the trace records
+    #[arg(long, conflicts_with_all = MANY)]
+    compare_actual: bool,
     /// Write one CSV row for each job to this file
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", conflicts_with_all = MANY)]
     csv: Option<PathBuf>,
-    /// Print the summary as JSON; several variants come as `variants`, each with its `name`
+    /// Write a report that stands alone
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// Print the summary as JSON; several variants come as `variants`, and a sweep as `compare` prints it
     #[arg(long)]
-    json: bool,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Order {
-    DayFirst,
-    MonthFirst,
+    pub json: bool,
+    #[command(flatten)]
+    inputs: Inputs,
+    #[command(flatten)]
+    batch: Batch,
 }
 
 #[derive(Serialize)]
-struct Named<'a> {
-    name: &'a str,
+struct Shown<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<&'a str>,
     #[serde(flatten)]
     summary: &'a Summary,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    compare_actual: Option<&'a Actual>,
 }
 
 #[derive(Serialize)]
-struct Comparison<'a> {
-    variants: Vec<Named<'a>>,
+struct Variants<'a> {
+    variants: Vec<Shown<'a>>,
+}
+
+fn replay(setup: &Setup, bar: &ProgressBar) -> Result<Outcome, SimError> {
+    let mut shown = 0;
+    Simulation::new(setup.clone())?.run(|done| bar.inc((done - std::mem::replace(&mut shown, done)) as u64))
 }
 
 impl Simulate {
     pub fn run(self, policy: Option<&Path>) -> anyhow::Result<ExitCode> {
-        let variants = self.variants(policy)?;
-        report_remarks(&variants);
-        let csv = self.csv.as_ref().map(|path| {
-            File::create(path).map_err(|error| BadInput(format!("cannot write {}: {error}", path.display())))
-        });
-        let csv = csv.transpose()?;
+        [&self.html, &self.csv].into_iter().try_for_each(|path| inputs::check_place(path.as_ref()))?;
+        let mut source = self.inputs.open(self.scenario.as_deref(), policy)?;
+        if self.csv.is_some() || self.compare_actual {
+            source.only(if self.compare_actual { "--compare-actual" } else { "--csv" })?;
+        }
+        let entries = compare::entries(&mut source, &[], &self.sweep, self.batch.seeds.unwrap_or(1))?;
+        if !self.sweep.is_empty() || self.batch.is_asked_for() {
+            return compare::run(&entries, self.batch.runner(&self.inputs)?, self.html.as_deref(), self.json);
+        }
         let bar =
-            progress_bar(variants.iter().map(|variant| variant.setup.trace.jobs.len() as u64).sum(), "jobs");
-        let replay = |variant: &Variant| -> anyhow::Result<Summary> {
-            let simulation =
-                Simulation::new(variant.setup.clone()).map_err(|error| BadInput(error.to_string()))?;
-            let mut shown = 0;
-            let outcome =
-                simulation.run(|done| bar.inc((done - std::mem::replace(&mut shown, done)) as u64))?;
-            if let Some(file) = &csv {
-                outcome.write_jobs(file).context("cannot write the CSV file")?;
-            }
-            Ok(outcome.summary())
+            progress_bar(entries.iter().map(|entry| entry.setups[0].trace.jobs.len() as u64).sum(), "jobs");
+        let summaries = match &entries[..] {
+            [only] => vec![self.one(&only.setups[0], &bar)?],
+            several => self.several(several, &bar)?,
         };
-        let summaries: Vec<_> = match &variants[..] {
-            [only] => vec![replay(only)],
-            several => several.par_iter().map(replay).collect(),
-        };
+        compare::all_finished(&summaries)
+    }
+
+    fn one(&self, setup: &Setup, bar: &ProgressBar) -> anyhow::Result<Summary> {
+        if self.compare_actual && setup.trace.jobs.iter().all(|job| job.recorded_wait_s.is_none()) {
+            return Err(BadInput(
+                "--compare-actual needs recorded waits; give a trace that has Start times".into(),
+            )
+            .into());
+        }
+        let outcome = replay(setup, bar)?;
         bar.finish_and_clear();
-        let summaries = summaries.into_iter().collect::<anyhow::Result<Vec<_>>>()?;
-        let columns: Vec<_> = variants.iter().map(|variant| variant.name.as_str()).zip(&summaries).collect();
-        match &summaries[..] {
-            _ if !self.json => output::text(&side_by_side(&columns))?,
-            [only] => output::json(only)?,
-            _ => output::json(&Comparison {
-                variants: columns.iter().map(|&(name, summary)| Named { name, summary }).collect(),
-            })?,
-        };
-        let unfinished: u64 = summaries.iter().map(|summary| summary.unfinished).sum();
-        anyhow::ensure!(
-            unfinished == 0,
-            "{} never finished, and the cost includes five weeks or more of trying; check that the cloud has \
-             the stock, quota and reservations that the policy needs, and that the longest job fits a VM's life",
-            output::count(unfinished as usize, "job")
-        );
-        Ok(ExitCode::SUCCESS)
-    }
-
-    fn variants(&self, policy: Option<&Path>) -> Result<Vec<Variant>, BadInput> {
-        let date_order = self.date_order.map(|order| match order {
-            Order::DayFirst => DateOrder::DayFirst,
-            Order::MonthFirst => DateOrder::MonthFirst,
-        });
-        let overrides = Overrides {
-            policy: if self.scenario.is_some() {
-                policy.map(Path::to_owned)
-            } else {
-                Some(locate::find(policy))
-            },
-            cloud: self.cloud.clone(),
-            trace: self.trace.clone(),
-            trace_options: Options {
-                columns: self.columns.clone(),
-                timezone: self.timezone.clone(),
-                date_order,
-            },
-            scheduler: self.scheduler,
-            cores_per_node: self.cores_per_node,
-            seed: self.seed,
-        };
-        let mut variants = scenario::load(self.scenario.as_deref(), &overrides)
-            .map_err(|error| BadInput(error.to_string()))?;
-        let names = variants.iter().map(|variant| variant.name.as_str()).collect::<Vec<_>>().join(", ");
-        variants.retain(|variant| self.variant.as_ref().is_none_or(|name| *name == variant.name));
-        match variants.len() {
-            0 if names.is_empty() => {
-                Err(BadInput("the scenario has no variants; leave out --variant".into()))
-            }
-            0 => Err(BadInput(format!("the scenario has no such variant; it has {names}"))),
-            2.. if self.csv.is_some() => {
-                Err(BadInput(format!("--csv takes one run; add --variant with one of {names}")))
-            }
-            _ => Ok(variants),
+        let (summary, actual) = (outcome.summary(), self.compare_actual.then(|| Actual::of(&outcome)));
+        if let Some(path) = &self.csv {
+            let file = File::create(path)
+                .map_err(|error| BadInput(format!("cannot write {}: {error}", path.display())))?;
+            outcome.write_jobs(BufWriter::new(file)).context("cannot write the CSV file")?;
         }
-    }
-}
-
-/// The policy's warnings and the trace's notes, each once.
-fn report_remarks(variants: &[Variant]) {
-    let mut said = Vec::new();
-    for Variant { warnings, setup, .. } in variants {
-        let notes = setup.trace.notes.iter().map(|note| format!("note: {note}"));
-        for remark in warnings.iter().map(|warning| format!("warning: {warning}")).chain(notes) {
-            if !said.contains(&remark) {
-                eprintln!("{remark}");
-                said.push(remark);
-            }
+        if let Some(path) = &self.html {
+            inputs::write(path, pages::simulation(&outcome, actual.as_ref()))?;
         }
+        if self.json {
+            output::json(&Shown { name: None, summary: &summary, compare_actual: actual.as_ref() })?;
+        } else {
+            let beside = actual.map(|actual| {
+                format!("\n{}\n\n{}", output::table(&Actual::HEADER, actual.rows()), actual.note())
+            });
+            output::text(&(side_by_side(&[("", &summary)]) + &beside.unwrap_or_default()))?;
+        }
+        Ok(summary)
     }
-}
 
-/// Drawn on standard error, and only if that is a terminal.
-pub(super) fn progress_bar(length: u64, unit: &str) -> ProgressBar {
-    let template = format!("{{wide_bar}} {{human_pos}}/{{human_len}} {unit}, {{eta}} left");
-    ProgressBar::new(length)
-        .with_style(ProgressStyle::with_template(&template).expect("the template is valid"))
+    fn several(&self, entries: &[Entry], bar: &ProgressBar) -> anyhow::Result<Vec<Summary>> {
+        let each = entries.par_iter().map(|entry| Ok(replay(&entry.setups[0], bar)?.summary()));
+        let summaries = each.collect::<Result<Vec<_>, SimError>>()?;
+        bar.finish_and_clear();
+        if let Some(path) = &self.html {
+            compare::write_page(path, entries, &Comparison::new(entries, &summaries))?;
+        }
+        let columns: Vec<_> = entries.iter().map(|entry| entry.name.as_str()).zip(&summaries).collect();
+        if self.json {
+            let variants = columns.iter().map(|&(name, summary)| Shown {
+                name: Some(name),
+                summary,
+                compare_actual: None,
+            });
+            output::json(&Variants { variants: variants.collect() })?;
+        } else {
+            output::text(&side_by_side(&columns))?;
+        }
+        Ok(summaries)
+    }
 }

@@ -12,6 +12,7 @@ pub enum Mark {
     Chosen,
 }
 
+#[derive(Clone)]
 pub struct Point {
     pub x: f64,
     pub y: f64,
