@@ -7,6 +7,8 @@ use crate::machines::Capacity;
 use crate::report::html::number;
 use crate::world::{Delay, Event, Timing};
 
+const NO_SPOT: &str = "Preemption: assumed not to happen, as no Spot VM is bought.";
+
 fn delay(delay: Delay) -> String {
     match delay {
         Delay::Fixed(span) => span.to_string(),
@@ -41,9 +43,7 @@ pub(super) fn of(setup: &Setup) -> Vec<String> {
             cloud.faults.spot_lifetime,
             scripted(|event| matches!(event, Event::Preempt { .. } | Event::Faults(_))),
         ) {
-            _ if !buys(Capacity::Spot) => {
-                "Preemption: assumed not to happen, as no Spot VM is bought.".to_owned()
-            }
+            _ if !buys(Capacity::Spot) => NO_SPOT.to_owned(),
             (Some(life), _) => {
                 format!("Preemption: assumed, not measured: a Spot VM lasts {life} on average.")
             }
@@ -94,5 +94,8 @@ pub(super) fn common<'a>(setups: impl Iterator<Item = &'a Setup>) -> Vec<String>
         ..=8 => said,
         count => vec![format!("{subject}: assumed in {count} different ways, as the sweep says.")],
     };
+    for (_, said) in subjects.iter_mut().filter(|(_, said)| said.len() > 1) {
+        said.retain(|sentence| sentence != NO_SPOT);
+    }
     subjects.into_iter().flat_map(shorten).collect()
 }

@@ -48,7 +48,7 @@ fn frame(also_allowed: &str, title: &str, answer: &str, head: Markup, body: Mark
     page.into_string()
 }
 
-/// Columns that hold only figures are set to the right.
+/// Columns that hold only figures are set to the right, with anything in brackets beneath.
 pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> Markup {
     let rows: Vec<_> = rows.into_iter().collect();
     let is_figure = |cell: &String| {
@@ -65,7 +65,12 @@ pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> Ma
             thead { tr { @for (name, class) in header.iter().zip(&classes) { th class=[class] { (name) } } } }
             tbody {
                 @for row in &rows {
-                    tr { @for (cell, class) in row.iter().zip(&classes) { td class=[class] { (cell) } } }
+                    tr { @for (cell, class) in row.iter().zip(&classes) { td class=[class] {
+                        @match cell.split_once(" (").filter(|_| class.is_some()) {
+                            Some((figure, aside)) => { (figure) small { " (" (aside) } },
+                            None => (cell),
+                        }
+                    } } }
                 }
             }
         }

@@ -63,7 +63,9 @@ impl Render for Scatter<'_> {
             (plot.y_axis(&y, self.y_label))
             @if let Some((at, name)) = &self.x_rule {
                 path.rule.dashed d={ "M" (plot.x(*at)) " " (plot.top) "V" (plot.bottom) } {}
-                text x=(plot.x(*at)) y=(plot.top - 2.0) text-anchor="middle" { (name) }
+                text x=(plot.x(*at)) y=(plot.top + 14.0) text-anchor=(if plot.x(*at) > plot.left + 60.0 { "end" } else { "start" }) {
+                    "\u{a0}" (name) "\u{a0}"
+                }
             }
             @if let Some((at, name)) = &self.y_rule {
                 path.rule.dashed d={ "M" (plot.left) " " (plot.y(&y, *at)) "H" (plot.right) } {}

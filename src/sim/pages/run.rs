@@ -89,7 +89,7 @@ fn money(summary: &Summary) -> Markup {
     let kinds = summary.cost_usd_by_capacity.iter().map(|(kind, spent)| format!("{} on {kind}", usd(*spent)));
     html! {
         (bars("Cost (USD)", &parts))
-        p.note { "In all " (usd(cost.total)) ": " (kinds.collect::<Vec<_>>().join(", ")) "." }
+        p.note { "Spent: " (kinds.collect::<Vec<_>>().join(", ")) "." }
     }
 }
 

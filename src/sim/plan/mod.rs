@@ -4,7 +4,7 @@
 //! and term of one is priced from that same run.
 
 mod bill;
-mod edit;
+mod candidate;
 mod grid;
 mod words;
 
@@ -20,27 +20,11 @@ use super::{Setup, Summary, assumptions, demand};
 use crate::policy::prices::Term;
 use crate::report::{Parts, Spread};
 pub(super) use bill::PoolBill;
+pub use candidate::Candidate;
+use candidate::{best_of, cents, mark_frontier};
 use grid::Grid;
 pub use grid::{Refusal, Search, Shape};
 pub use words::Table;
-
-#[derive(Clone, Serialize)]
-pub struct Candidate {
-    #[serde(flatten)]
-    pub shape: Shape,
-    pub commit: u32,
-    pub term: Term,
-    /// Means over the seeds, as are the waits.
-    pub cost_usd: Parts,
-    pub wait_s: Spread,
-    cost_range_usd: Range,
-    /// It ran every job that any other did.
-    pub complete: bool,
-    /// With every seed.
-    pub meets_target: bool,
-    /// No complete candidate is both cheaper and quicker.
-    pub frontier: bool,
-}
 
 /// The answer at another level of demand.
 #[derive(Serialize)]
@@ -101,31 +85,6 @@ struct Tried<'a> {
 
 fn summaries(trials: &[Trial]) -> impl Iterator<Item = &Summary> {
     trials.iter().flat_map(|trial| &trial.summary)
-}
-
-/// Of equals, to the cent, the one that binds the buyer least.
-fn cheapest<'a>(candidates: impl IntoIterator<Item = &'a Candidate>) -> Option<&'a Candidate> {
-    candidates
-        .into_iter()
-        .min_by_key(|one| (cents(one), one.shape.reserve, one.commit, one.wait_s.total as u64))
-}
-
-fn best_of<'a>(candidates: impl IntoIterator<Item = &'a Candidate>) -> Option<Candidate> {
-    cheapest(candidates.into_iter().filter(|one| one.meets_target)).cloned()
-}
-
-fn cents(candidate: &Candidate) -> i64 {
-    (candidate.cost_usd.total * 100.0).round() as i64
-}
-
-fn mark_frontier(candidates: &mut [Candidate]) {
-    let mut order: Vec<_> = candidates.iter_mut().filter(|one| one.complete).collect();
-    order.sort_by_key(|one| ((one.wait_s.p95 * 1000.0) as u64, cents(one), one.shape.reserve, one.commit));
-    let mut least = i64::MAX;
-    for candidate in order {
-        candidate.frontier = cents(candidate) < least;
-        least = least.min(cents(candidate));
-    }
 }
 
 impl Planner {

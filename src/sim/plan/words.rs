@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use super::candidate::{cents, cheapest};
 use super::grid::{Grid, reservation_name};
-use super::{Candidate, Plan, cents, cheapest};
+use super::{Candidate, Plan};
 use crate::policy::prices::Term;
 use crate::report::html::{number, usd};
 use crate::sim::Summary;
@@ -122,8 +123,10 @@ impl Plan {
             ..2.0 => rough(self.period_s),
             days => format!("{} days", number(days, 0)),
         };
+        let demand =
+            if self.growth == 1.0 { String::new() } else { format!(" at {} times the demand", self.growth) };
         format!(
-            "For pool {}, {}: {period} of jobs then cost {}{against}, and 95% of them start within {}.",
+            "For pool {}{demand}, {}: {period} of jobs then cost {}{against}, and 95% of them start within {}.",
             self.pool,
             best.purchase(grid),
             usd(best.cost_usd.total),

@@ -1,73 +1,16 @@
 //! `ebbtide simulate` and `ebbtide faults`, as users run them: against right answers where those exist.
 
 use std::fs;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
+use std::path::Path;
+use std::process::Command;
 
 use rayon::prelude::*;
 use serde_json::Value;
-use tempfile::TempDir;
 
-const ROOT: &str = env!("CARGO_MANIFEST_DIR");
-const NO_DELAYS: &str = "timing = { provision = '0s', boot = '0s', delete = '0s' }";
+use crate::site::*;
+
 const XDMOD_COLUMNS: &str = "JobID,JobIDRaw,Cluster,Partition,QOS,Account,Group,GID,User,UID,Submit,Eligible,Start,\
     End,Elapsed,ExitCode,State,NNodes,NCPUS,ReqCPUS,ReqMem,ReqTRES,AllocTRES,Timelimit,NodeList,JobName";
-
-fn shared(name: &str) -> Option<PathBuf> {
-    let path = Path::new(ROOT).join("../shared/traces").join(name);
-    if !path.exists() {
-        println!("skipped: {} is not there", path.display());
-    }
-    path.exists().then_some(path)
-}
-
-fn policy(pool: &str) -> String {
-    format!(
-        "version = 1\ncluster = 'c'\ncloud.project = 'p'\n[pool.a]\nmachine_type = 'c2-standard-60'\n\
-         instance_template = 't'\nzones = ['us-central1-a']\n{pool}\n"
-    )
-}
-
-/// A directory with `policy.toml`, in which commands run.
-struct Site(TempDir);
-
-impl Site {
-    fn new(pool: &str) -> Site {
-        Site(TempDir::new().unwrap()).with("policy.toml", &policy(pool))
-    }
-
-    fn with(self, name: &str, text: &str) -> Site {
-        fs::write(self.0.path().join(name), text).unwrap();
-        self
-    }
-
-    fn run(&self, arguments: &str, trace: Option<&Path>) -> Output {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_ebbtide"));
-        command
-            .current_dir(self.0.path())
-            .env("EBBTIDE_POLICY", "policy.toml")
-            .args(arguments.split_whitespace());
-        command.args(trace.iter().flat_map(|path| [Path::new("--trace"), path])).output().unwrap()
-    }
-
-    fn json(&self, arguments: &str, trace: Option<&Path>) -> Value {
-        let output = self.run(&format!("simulate --json {arguments}"), trace);
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        serde_json::from_slice(&output.stdout).unwrap()
-    }
-
-    /// The message of a command that must exit with 2.
-    fn refusal(&self, arguments: &str) -> String {
-        let output = self.run(arguments, None);
-        let message = String::from_utf8(output.stderr).unwrap();
-        assert_eq!((output.status.code(), output.stdout.len()), (Some(2), 0), "{message}");
-        message
-    }
-}
-
-fn number(value: &Value) -> f64 {
-    value.as_f64().unwrap()
-}
 
 #[test]
 fn textbook_waits_equal_the_reference_on_every_row() {
@@ -196,11 +139,6 @@ fn every_scenario_gives_its_golden_result() {
     }
 }
 
-const SMALL: &str = "policy = 'policy.toml'\ncloud.timing.boot = { median = '1m', p95 = '3m' }\n\
-    cloud.faults.spot_lifetime = '3h'\n[workload]\njobs = 200\njobs_per_hour = 20\n\
-    class = [{ nodes = { min = 1, max = 4 }, run.mean = '10m' }, { cpus = 8, run.mean = '30s' }]\n";
-const SPOT_POOL: &str = "node_count_dynamic_max = 12\ncapacity = [{ kind = 'spot' }]";
-
 #[test]
 fn the_same_seed_gives_the_same_bytes_and_the_parts_sum_to_the_total() {
     let site = Site::new(SPOT_POOL).with("small.toml", SMALL);
@@ -221,7 +159,7 @@ fn the_same_seed_gives_the_same_bytes_and_the_parts_sum_to_the_total() {
 fn the_csv_has_a_row_for_each_job_and_agrees_with_the_summary() {
     let site = Site::new(SPOT_POOL).with("small.toml", SMALL);
     let summary = site.json("small.toml --csv jobs.csv", None);
-    let mut reader = csv::Reader::from_path(site.0.path().join("jobs.csv")).unwrap();
+    let mut reader = csv::Reader::from_path(site.path("jobs.csv")).unwrap();
     let column = reader.headers().unwrap().iter().position(|name| name == "wait_s").unwrap();
     let waits: Vec<f64> = reader.records().map(|row| row.unwrap()[column].parse().unwrap()).collect();
     assert_eq!(waits.len(), 200);
