@@ -16,9 +16,9 @@ use crate::sim::sweep::Stopped;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
-    Simulate(simulate::Simulate),
-    Compare(compare::Compare),
-    Plan(plan::Plan),
+    Simulate(Box<simulate::Simulate>),
+    Compare(Box<compare::Compare>),
+    Plan(Box<plan::Plan>),
     Faults(faults::Faults),
 }
 

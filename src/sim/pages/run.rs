@@ -37,10 +37,10 @@ fn means(steps: &mut Steps, start: Time, step: Span, count: usize) -> Vec<f64> {
     let mut means = vec![0.0; count];
     let index = |at: Time| (((at - start).millis() / step.millis()).max(0) as usize).min(count - 1);
     for (during, level) in steps.stretches() {
-        for at in index(during.start)..=index(during.end) {
+        for (at, mean) in means.iter_mut().enumerate().take(index(during.end) + 1).skip(index(during.start)) {
             let from = start + step * at as i64;
             let within = (during.end.min(from + step) - during.start.max(from)).max(Span::ZERO);
-            means[at] += level as f64 * within.secs_f64() / step.secs_f64();
+            *mean += level as f64 * within.secs_f64() / step.secs_f64();
         }
     }
     means
