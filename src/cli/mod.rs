@@ -3,6 +3,8 @@
 //! Exit codes: 0 done, 1 failed, 2 bad usage or input. With `--json`, standard output holds only the JSON.
 
 mod agent;
+#[cfg(test)]
+mod docs_tests;
 mod events;
 mod fleet;
 mod measure;

@@ -154,7 +154,8 @@ impl Engine {
         for id in nodes {
             let node = &mut self.nodes[id];
             let off = matches!(node.view.power, Power::Off | Power::PoweringDown);
-            let candidate = off && node.role != Role::Surplus && node.kept_drain.is_none();
+            let left_alone = node.kept_drain.is_some() || node.held_until.is_some();
+            let candidate = off && node.role != Role::Surplus && !left_alone;
             let blocked = candidate && allowance == 0 && !(node.summoned && trial == Some(id));
             allowance = allowance.saturating_sub(u32::from(candidate));
             if std::mem::replace(&mut node.blocked, blocked) != blocked {

@@ -66,6 +66,7 @@ impl Engine {
         }
         self.memory_changed = true;
         self.touch(id);
+        self.touch_pool(self.nodes[id].pool);
         self.touch_upkeep(self.nodes[id].pool);
     }
 

@@ -205,7 +205,10 @@ impl Audit {
             && rung.zones.iter().any(|zone| zone == fleet.zone_name(attempt.zone))
             && rung.reservation.as_ref() == create.reservation.map(|id| fleet.reservation(id).0);
         self.require(allowed, 6, now, || format!("the policy does not allow {create:?}"));
-        let fell_through = create.rung > 0 && self.misconfigured.contains(&create.pool);
+        // Under a cap, a paid rung is passed over without being asked.
+        let fell_through = create.rung > 0
+            && !self.upkeep.capped.contains(&create.pool)
+            && self.misconfigured.contains(&create.pool);
         self.require(!fell_through, 6, now, || {
             format!("a configuration error fell through to {}", rung.kind)
         });

@@ -76,3 +76,13 @@ fn a_node_whose_host_could_not_be_reported_is_replaced() {
 fn an_open_breaker_with_no_node_to_try_holds_up_no_rollout() {
     passes_with_upkeep(&[4052]);
 }
+
+#[test]
+fn a_spare_makes_way_for_a_node_whose_hold_has_ended() {
+    passes_with_upkeep(&[17974]);
+}
+
+#[test]
+fn a_cap_passes_over_a_misconfigured_rung_and_buys_nothing() {
+    passes_with_upkeep(&[6578, 7784, 10456, 17320, 18546, 19712, 19988]);
+}
