@@ -27,6 +27,7 @@ tests:
       - { series: 'ebbtide_health_alarm{pool="p"}', values: 1x90 }
       - { series: 'ebbtide_rollout_halted{pool="p"}', values: 1x90 }
       - { series: ebbtide_paused, values: 1x90 }
+      - { series: 'ebbtide_budget_used_ratio{pool="*"}', values: 0.5+0.005x90 }
       - { series: 'ebbtide_breaker_open{pool="p"}', values: 1x90 }
       - { series: 'ebbtide_pool_closed{pool="p"}', values: 1x90 }
       - { series: 'ebbtide_capacity_wait_seconds{pool="p"}', values: 7200+60x90 }
@@ -51,3 +52,4 @@ tests:
           - { labels: '{alertname="EbbtideHealthAlarm"}', value: 1 }
           - { labels: '{alertname="EbbtideRolloutHalted"}', value: 1 }
           - { labels: '{alertname="EbbtideLeftPaused"}', value: 1 }
+          - { labels: '{alertname="EbbtideBudgetNearlySpent"}', value: 1 }

@@ -74,6 +74,12 @@ groups:
         annotations:
           summary: The rollout of pool {{ $labels.pool }} has halted. `ebbtide status` says why.
 
+      - alert: EbbtideBudgetNearlySpent
+        expr: ebbtide_budget_used_ratio > 0.9
+        labels: { severity: warning }
+        annotations:
+          summary: Nine tenths of the monthly budget of pool {{ $labels.pool }} are spent. Run `ebbtide budget`.
+
       - alert: EbbtideLeftPaused
         expr: ebbtide_paused == 1
         for: 1h

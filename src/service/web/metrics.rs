@@ -12,6 +12,7 @@ use prometheus_client::registry::Registry;
 
 use super::overview::Overview;
 use crate::engine::{NodeState, Outcome, RolloutState, What};
+use crate::report::cost::Budgets;
 use crate::service::control::{PoolStatus, Role};
 use crate::store::journal::Entry;
 use crate::time::Time;
@@ -106,6 +107,7 @@ pub(super) fn render(overview: &Overview, counters: &Counters) -> String {
             sources.map(|(source, error)| (labels([("source", source)]), f64::from(error.is_none())));
         sheet.gauges("readable", "The latest reading succeeded", readable);
         describe_fleet(&mut sheet, overview);
+        overview.budgets.iter().for_each(|budgets| describe_money(&mut sheet, budgets));
     }
     for (pool, kind) in status.pools.iter().flat_map(|pool| ALERTED_KINDS.map(|kind| (pool, kind))) {
         drop(counters.events.get_or_create(&labels([("pool", &pool.name), ("kind", kind)])));
@@ -189,6 +191,22 @@ fn describe_fleet(sheet: &mut Sheet, overview: &Overview) {
     };
     sheet.gauges("reservation_slots", "VMs that a reservation holds", slots(|counts| counts.0));
     sheet.gauges("reservation_free_slots", "Those of them that nobody uses", slots(|counts| counts.1));
-    let spent = overview.spent.iter().flatten().map(|(pool, usd)| (labels([("pool", pool)]), *usd));
+}
+
+fn describe_money(sheet: &mut Sheet, budgets: &Budgets) {
+    let pools = budgets.pools.iter().map(|pool| (labels([("pool", &pool.name)]), pool));
+    let spent = pools.clone().map(|(key, pool)| (key, pool.spent_usd));
     sheet.gauges("month_cost_usd", "The estimated cost of this month so far", spent);
+    let forecast = pools.map(|(key, pool)| (key, pool.forecast_usd));
+    sheet.gauges("month_forecast_usd", "The forecast for the whole month", forecast);
+    // No pool has this name.
+    let all = budgets.pools.iter().map(|pool| (pool.name.as_str(), pool)).chain([("*", &budgets.cluster)]);
+    let used = all.filter_map(|(name, one)| {
+        Some((labels([("pool", name)]), one.spent_usd / one.monthly_usd.filter(|limit| *limit > 0.0)?))
+    });
+    sheet.gauges(
+        "budget_used_ratio",
+        "The share of a monthly budget that is spent; pool * is the cluster's",
+        used,
+    );
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::engine::NodeState;
+use crate::report::cost::Budgets;
 use crate::report::latency::{self, Group, Grouping};
 use crate::service::Service;
 use crate::service::control::{Status, Why};
@@ -20,8 +21,7 @@ pub(in crate::service) struct Overview {
     pub waiting: Vec<WaitingJob>,
     pub windows: Vec<Window>,
     pub start_up: Vec<Group>,
-    /// USD by pool, this month.
-    pub spent: Option<BTreeMap<String, f64>>,
+    pub budgets: Option<Budgets>,
 }
 
 /// A job that has nodes, and waits for their VMs.
@@ -64,7 +64,7 @@ impl Service {
             waiting: self.waiting_jobs(&status),
             windows: self.windows(),
             start_up: self.policy.pools.iter().map(timed).collect(),
-            spent: self.money.spend().map(|spend| spend.pools.clone()),
+            budgets: self.money.standing().cloned(),
             status,
         })
     }

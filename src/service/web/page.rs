@@ -7,6 +7,7 @@ use maud::{Markup, PreEscaped, html};
 use super::overview::{BOOTS_TIMED, JOBS_EXPLAINED, Overview, WaitingJob};
 use crate::engine::{NodeState, RolloutState};
 use crate::report::PHASES;
+use crate::report::cost::Standing;
 use crate::report::html::{live_page, number, table, usd};
 use crate::report::latency::Group;
 use crate::service::control::{NodeStatus, PoolStatus, Role, Status};
@@ -245,9 +246,21 @@ fn start_up(pools: &[Group]) -> Markup {
 }
 
 fn cost(overview: &Overview) -> Markup {
-    let Some(spent) = &overview.spent else {
+    let Some(budgets) = &overview.budgets else {
         return html! { p { "It is not known until the cloud has been read." } };
     };
-    let rows = spent.iter().map(|(pool, amount)| vec![pool.clone(), usd(*amount)]);
-    html! { (table(&["pool", "spent"], rows)) }
+    let row = |(name, one): (&str, &Standing)| {
+        let [spent, committed, forecast] = [one.spent_usd, one.committed_usd, one.forecast_usd].map(usd);
+        let state = one.monthly_usd.map(|_| format!("{:?}", one.state).to_lowercase()).unwrap_or_default();
+        vec![name.to_owned(), spent, committed, forecast, one.monthly_usd.map(usd).unwrap_or_default(), state]
+    };
+    let all = budgets
+        .pools
+        .iter()
+        .map(|pool| (pool.name.as_str(), pool))
+        .chain([("whole cluster", &budgets.cluster)]);
+    html! {
+        (table(&["pool", "spent", "committed by jobs", "forecast", "budget", ""], all.map(row)))
+        p.note { "An estimate for " (budgets.month) ", and not Google's bill. " code { "ebbtide cost" } " has its parts." }
+    }
 }

@@ -123,7 +123,7 @@ fn check_the_limits() {
 fn the_page_the_metrics_and_the_groups_show_the_cluster() {
     let pools = "\n[pool.big]\ninstance_template = \"tmpl\"\nmachine_type = \"n2-standard-2\"\nzones = [\"us-central1-a\"]\n\
                  node_count_dynamic_max = 5000\ncapacity = [{ kind = \"spot\", wait = \"1h\" }]\n\
-                 [http]\nallowed_hosts = [\"CTL.lab\"]";
+                 [budget]\nmonthly = 4321\n[http]\nallowed_hosts = [\"CTL.lab\"]";
     let cloud = "[[stock]]\nzone = \"us-central1-a\"\ncapacity = \"spot\"\ncount = 0";
     sandbox(policy("retry_after = [\"10m\"]", pools), cloud, || {
         run("scontrol update nodename=t-a-3 state=drain reason='<img src=x onerror=alert(1)>'");
@@ -133,7 +133,7 @@ fn the_page_the_metrics_and_the_groups_show_the_cluster() {
         run("ebbtide maintenance schedule t-a-2 --at 2d --for 1h --reason '<b>new switch'");
         until("the page has caught up", || {
             let page = run(&format!("curl -sf {SITE}/"));
-            ["Busy: 2.", "new switch"].iter().all(|text| page.contains(text))
+            ["Busy: 2.", "new switch", "$4,321"].iter().all(|text| page.contains(text))
         });
         check_the_page(waiting);
         check_the_metrics();
