@@ -60,7 +60,9 @@ impl Engine {
         });
         let steady = plain && view.mark == Mark::None && !view.unresponsive && !self.is_single_use(id);
         let node = &mut self.nodes[id];
-        (node.steady, node.asked) = (steady && node.role != Role::Surplus, None);
+        node.steady = steady && node.role != Role::Surplus;
+        // While the verdict on an idle node is pending, a command that had no effect keeps its pace.
+        node.asked = node.asked.filter(|_| node.awaits_reading);
     }
 
     fn notice_registration(&mut self, id: NodeId) {

@@ -48,9 +48,10 @@ impl Service {
         for (name, breaker) in &mut file.breakers {
             breaker.console = fleet.pool(name).and_then(|pool| self.consoles.get(&pool)).cloned();
         }
-        if file != self.memory {
-            self.memory = file;
+        if file != self.memory || self.memory_unsaved {
+            (self.memory, self.memory_unsaved) = (file, true);
             self.memory.save(&self.shared_dir)?;
+            self.memory_unsaved = false;
         }
         Ok(())
     }

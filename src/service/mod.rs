@@ -83,6 +83,8 @@ struct Service {
     batch: Batch,
     actions: Vec<Action>,
     memory: MemoryFile,
+    /// The last try to store it failed.
+    memory_unsaved: bool,
     /// Holds the memory, and is seen by a backup controller if there is one.
     shared_dir: PathBuf,
     notes: views::Notes,

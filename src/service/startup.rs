@@ -146,6 +146,7 @@ impl Service {
             slurm: slurm_worker::Handle::start(policy, sender.clone()),
             journal: Journal::open(dir)?,
             memory: load_memory(dir, &term.shared_dir)?,
+            memory_unsaved: false,
             shared_dir: term.shared_dir.clone(),
             spool: Spool::new(dir),
             policy: policy.clone(),

@@ -92,3 +92,12 @@ fn a_stockout_in_one_jobs_zone_does_not_close_the_pool() {
     );
     assert!(rig.run_to("10m").result(0).requeues <= 3);
 }
+
+#[test]
+fn a_power_down_that_has_no_effect_is_repeated_at_a_steady_pace_and_recorded_once() {
+    let mut rig = Rig::new("node_count_dynamic_max = 1\nidle_timeout = '5m'", "", &[job("0s", 1, "1m")]);
+    rig.run_to("5m").0.noise.odds[crate::sim::noise::Glitch::LostCommand as usize] = 1.0;
+    rig.run_to("15m").0.noise.odds.fill(0.0);
+    assert_eq!(rig.run_to("17m").deletions(), 1);
+    assert_eq!(rig.records().filter(|(_, record)| matches!(record.what, What::PowerDown(_))).count(), 1);
+}
