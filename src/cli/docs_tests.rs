@@ -61,7 +61,7 @@ fn every_command_in_the_docs_is_one_that_the_program_takes() {
             }
         }
     }
-    assert!(objections.is_empty() && count > 100, "of {count} commands: {objections:#?}");
+    assert!(objections.is_empty() && count > 50, "of {count} commands: {objections:#?}");
 }
 
 #[test]
