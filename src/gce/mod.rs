@@ -119,6 +119,7 @@ pub struct Vm {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[expect(clippy::large_enum_variant, reason = "nearly every VM that is looked up is ours")]
 pub enum Found {
     Ours(Vm),
     Foreign,

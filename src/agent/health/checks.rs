@@ -52,7 +52,7 @@ impl Node {
             let (by_id, home) = (self.surroundings.disks_by_id.clone(), self.home(config));
             add("local_ssd".into(), Box::new(move || local_ssd(&by_id, expected, &home)));
         }
-        for path in health.mounts.iter().cloned() {
+        for path in health.mounts.clone() {
             add(format!("mount {}", path.display()), Box::new(move || mount(&path)));
         }
         for check in &health.commands {
