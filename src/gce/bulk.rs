@@ -5,6 +5,7 @@ use serde_json::{Map, Value, json};
 use super::api::Call;
 use super::create::{Ending, preparing};
 use super::errors::{ApiError, Kind};
+use super::names::ATTEMPT_LABEL;
 use super::operations::{Operation, begun_since};
 use super::properties::{self, Policies, Terms};
 use super::reservations::block_suffix;
@@ -24,13 +25,14 @@ impl Client {
             None => Terms { policies: self.compact_placement(request).await?, ..Terms::default() },
         };
         let names: Map<String, Value> = attempt.names.iter().map(|name| (name.clone(), json!({}))).collect();
-        let body = json!({
+        let mut body = json!({
             "count": names.len().to_string(),
             "minCount": (request.min_count as usize).clamp(1, names.len()).to_string(),
             "perInstanceProperties": names,
             "sourceInstanceTemplate": self.template_path(&rung.template),
             "instanceProperties": properties::patch(&self.policy.cluster, request, &template, &terms),
         });
+        body["instanceProperties"]["labels"][ATTEMPT_LABEL] = json!(attempt.serial.to_string());
         let operation = self.send(&self.vms_call(attempt, "instances/bulkInsert").body(&body)).await?;
         self.finish_bulk(attempt, operation).await
     }

@@ -180,7 +180,12 @@ impl Client {
         let names = &attempt.names;
         let mut listed = BTreeMap::new();
         if names.len() > FEW_NAMES {
-            let vms = self.list_pool(&attempt.zone, &attempt.pool).await?;
+            // If the request made them all, the rest of a large pool need not be read.
+            let (label, value) = match made == Some(names.len()) && attempt.capacity != Capacity::FlexStart {
+                true => (names::ATTEMPT_LABEL, attempt.serial.to_string()),
+                false => (names::POOL_LABEL, attempt.pool.clone()),
+            };
+            let vms = self.list_labelled(&attempt.zone, label, &value).await?;
             listed.extend(vms.into_iter().map(|vm| (vm.name.clone(), vm)));
         }
         // A listing may still show a VM that was rolled back, or an earlier one of the same name.

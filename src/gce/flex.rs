@@ -38,7 +38,7 @@ impl Client {
         let terms = Terms { policies: self.compact_placement(request).await?, ..Terms::default() };
         let mut body = properties::patch(&self.policy.cluster, request, &template, &terms);
         body["name"] = json!(attempt.names[0]);
-        body["labels"]["ebbtide_attempt"] = json!(attempt.serial.to_string());
+        body["labels"][super::names::ATTEMPT_LABEL] = json!(attempt.serial.to_string());
         // Unlike a bulk create, an insert takes links.
         body["machineType"] = json!(format!("zones/{}/machineTypes/{}", attempt.zone, rung.machine_type));
         if let Policies::Ours(_, name) = &terms.policies {

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::api::{Call, Long, timestamp};
 use super::errors::ApiError;
-use super::names::{self, CLUSTER_LABEL, POOL_LABEL, ROLE_LABEL};
+use super::names::{self, CLUSTER_LABEL, ROLE_LABEL};
 use super::{Attempt, Client, Found, Listing, Vm, maintenance};
 use crate::cloud::{Failure, VmStatus};
 use crate::machines::{Capacity, region_of};
@@ -104,7 +104,8 @@ impl Instance {
 
     /// The waiting insert that it is, if it is one of ours and still queued.
     pub fn queued_attempt(&self, cluster: &str, zone: &str) -> Option<Attempt> {
-        if self.status != "PENDING" || !self.is_ours(cluster) {
+        let is_flex = self.labels.ebbtide_capacity == Capacity::FlexStart.name();
+        if self.status != "PENDING" || !is_flex || !self.is_ours(cluster) {
             return None;
         }
         Some(Attempt {
@@ -218,8 +219,13 @@ impl Client {
         super::sorted(scopes)
     }
 
-    pub(super) async fn list_pool(&self, zone: &str, pool: &str) -> Result<Vec<Vm>, ApiError> {
-        let filter = format!("{} AND (labels.{POOL_LABEL} = \"{pool}\")", self.label_filter());
+    pub(super) async fn list_labelled(
+        &self,
+        zone: &str,
+        label: &str,
+        value: &str,
+    ) -> Result<Vec<Vm>, ApiError> {
+        let filter = format!("{} AND (labels.{label} = \"{value}\")", self.label_filter());
         let call = Call::list(self.zone_path(zone, "instances")).with("filter", filter).urgent();
         let listed = self.list_all::<Instance>(call, FIELDS).await?;
         Ok(listed.into_iter().filter_map(|instance| instance.into_vm(&self.policy.cluster, zone)).collect())

@@ -7,6 +7,8 @@ use crate::policy::{Policy, Pool};
 pub(super) const CLUSTER_LABEL: &str = "slurm_cluster_name";
 pub(super) const ROLE_LABEL: &str = "slurm_instance_role";
 pub(super) const POOL_LABEL: &str = "slurm_nodeset";
+/// The serial of the request that made the VM. A group's members have none.
+pub(super) const ATTEMPT_LABEL: &str = "ebbtide_attempt";
 
 /// The infixes of `{cluster}-{pool}-{infix}-{suffix}`.
 pub(super) const GROUP: &str = "flex";

@@ -2,7 +2,7 @@
 //!
 //! A report can be forged by any user on its VM, so it only explains: the engine never sees one.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use tokio::sync::oneshot;
 
@@ -29,6 +29,8 @@ pub(super) struct Boots {
     /// What the cloud said of new VMs, until their record is opened.
     pub arrivals: HashMap<NodeId, VmFact>,
     open: HashMap<NodeId, Tracked>,
+    /// Those of `open` that may yet register. Every turn of the service looks at them.
+    unregistered: BTreeSet<NodeId>,
     /// Each VM's latest report, and when it was read.
     reports: HashMap<NodeId, (Time, Result<Report, String>)>,
     /// Callers of `stage status`, the nodes whose reports they wait for, and until when.
@@ -46,7 +48,7 @@ struct Tracked {
 impl Boots {
     /// Nodes whose registration is still to be timed.
     pub fn under_way(&self) -> impl Iterator<Item = NodeId> + '_ {
-        self.open.iter().filter(|(_, tracked)| tracked.boot.registered_at.is_none()).map(|(node, _)| *node)
+        self.unregistered.iter().copied()
     }
 }
 
@@ -142,13 +144,22 @@ impl Service {
     pub(super) fn track(&mut self, node: NodeId, boot: Boot) {
         let job = self.engine.node_status(node).job.map(|job| job.0);
         self.boots.reports.remove(&node);
+        self.boots.unregistered.remove(&node);
+        self.boots.unregistered.extend(boot.registered_at.is_none().then_some(node));
         self.boots.open.insert(node, Tracked { boot, job, asked_at: Time::LONG_AGO, told: None });
     }
 
     pub(super) fn amend(&mut self, node: NodeId, change: impl FnOnce(&mut Boot)) {
         if let Some(Tracked { boot, .. }) = self.boots.open.get_mut(&node) {
+            let before = boot.clone();
             change(boot);
-            self.batch.boots.push(boot.clone());
+            // When a deletion began is written with its end.
+            if (Boot { deleting_at: boot.deleting_at, ..before }) != *boot {
+                self.batch.boots.push(boot.clone());
+            }
+            if boot.registered_at.or(boot.deleting_at).or(boot.ended_at).is_some() {
+                self.boots.unregistered.remove(&node);
+            }
             if boot.ended_at.is_some() {
                 self.boots.open.remove(&node);
             }

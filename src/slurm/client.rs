@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::Duration;
 
+use rustix::fs::{Access, access};
 use tokio::process::Command;
 
 use crate::policy::Policy;
@@ -52,12 +53,21 @@ impl Client {
         self.conf.clone().unwrap_or_else(|| DEFAULT_CONF.into())
     }
 
+    /// Given a bare name and an environment, the standard library forks, which is dear in a large process.
+    fn locate(&self, program: &str) -> PathBuf {
+        let on_path = || {
+            let runs = |path: &PathBuf| path.is_file() && access(path, Access::EXEC_OK).is_ok();
+            env::split_paths(&env::var_os("PATH")?).map(|dir| dir.join(program)).find(runs)
+        };
+        self.bin_dir.as_ref().map(|dir| dir.join(program)).or_else(on_path).unwrap_or_else(|| program.into())
+    }
+
     /// Standard output, if the command succeeds.
     pub(super) async fn run<S: AsRef<OsStr>>(&self, program: &str, args: &[S]) -> Result<String, Error> {
         if self.read_only && !only_reads(program, args) {
             return Err(Error::Shadow);
         }
-        let mut command = Command::new(self.bin_dir.clone().unwrap_or_default().join(program));
+        let mut command = Command::new(self.locate(program));
         // Variables such as SINFO_PARTITION would hide nodes, and a hidden node looks like a removed one.
         command
             .env_clear()

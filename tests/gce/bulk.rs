@@ -26,6 +26,7 @@ async fn vms_keep_the_template_and_gain_our_labels() {
     let labels = json!({
         "team": "cfd", "site": "x", "slurm_cluster_name": "hpc", "slurm_instance_role": "compute",
         "slurm_nodeset": "a", "ebbtide_capacity": "on-demand", "ebbtide_rung": "0", "ebbtide_template": "t",
+        "ebbtide_attempt": "1",
     });
     assert_eq!((&raw["labels"], &raw["metadata"]["items"][0]), (&labels, &items[0]));
     assert_eq!(raw["metadata"]["items"][1]["key"], "ebbtide-agent");
