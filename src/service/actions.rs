@@ -11,10 +11,30 @@ use crate::slurm::{Reservation, conf, hostlist};
 use crate::store::journal::{AttemptEntry, Entry};
 use crate::time::Time;
 
+/// Each deletion ends by itself, but those of one turn make one event.
+fn join_deletions(actions: &mut Vec<Action>) {
+    actions.dedup_by(|next, kept| match (next, kept) {
+        (Action::Record(next), Action::Record(kept)) if kept.what == What::Deleted => {
+            let alike = (&next.what, next.pool, &next.jobs) == (&kept.what, kept.pool, &kept.jobs);
+            if alike {
+                kept.nodes.append(&mut next.nodes);
+            }
+            alike
+        }
+        _ => false,
+    });
+    for action in actions {
+        if let Action::Record(Record { what: What::Deleted, nodes, .. }) = action {
+            nodes.sort_unstable();
+        }
+    }
+}
+
 impl Service {
     pub(super) fn act(&mut self) {
         let mut actions = take(&mut self.actions);
         self.drop_repeats(&mut actions);
+        join_deletions(&mut actions);
         for action in &actions {
             match action {
                 Action::Record(record) => self.record(record),

@@ -98,6 +98,8 @@ pub struct Journal {
     set_aside: Vec<PathBuf>,
     /// Records that could not be written yet. A VM whose end was lost would be billed for ever.
     backlog: Changes,
+    /// Nor could the ends of these requests, which a restart would follow up again.
+    unclosed: Vec<u64>,
     failed_at: Option<Instant>,
 }
 
@@ -109,6 +111,7 @@ impl Journal {
             damage: RefCell::default(),
             set_aside: Vec::new(),
             backlog: Changes::default(),
+            unclosed: Vec::new(),
             failed_at: None,
         }
     }
@@ -167,12 +170,14 @@ impl Journal {
     pub fn write(&mut self, mut batch: Batch) -> anyhow::Result<()> {
         let Batch { entries, opened, closed, boots, records } = &mut batch;
         self.backlog.0.extend(take(&mut records.0));
-        let with_records =
-            !self.backlog.0.is_empty() && self.failed_at.is_none_or(|at| at.elapsed() >= BACKLOG_PAUSE);
+        self.unclosed.retain(|serial| opened.iter().all(|intent| intent.serial != *serial));
+        let is_behind = !(self.backlog.0.is_empty() && self.unclosed.is_empty());
+        let with_records = is_behind && self.failed_at.is_none_or(|at| at.elapsed() >= BACKLOG_PAUSE);
         let is_empty = entries.is_empty() && opened.is_empty() && closed.is_empty() && boots.is_empty();
         if is_empty && !with_records && self.damage.borrow().is_none() {
             return Ok(());
         }
+        closed.append(&mut self.unclosed);
         let records = if with_records { take(&mut self.backlog) } else { Changes::default() };
         let mut attempt = || {
             self.mend()?;
@@ -182,6 +187,9 @@ impl Journal {
             attempt().or_else(|error| if database::is_damage(&error) { attempt() } else { Err(error) });
         if with_records && written.is_err() && records.0.len() <= MAX_BACKLOG {
             (self.backlog, self.failed_at) = (records, Some(Instant::now()));
+        }
+        if written.is_err() && batch.closed.len() <= MAX_BACKLOG {
+            self.unclosed = batch.closed;
         }
         written
     }
@@ -196,7 +204,9 @@ impl Journal {
             transaction.prepare_cached("DELETE FROM intents WHERE serial = ?")?.execute([*serial as i64])?;
         }
         for boot in &batch.boots {
-            let mut insert = transaction.prepare_cached("INSERT OR REPLACE INTO boots VALUES (?, ?, ?)")?;
+            let mut insert = transaction.prepare_cached(
+                "INSERT INTO boots VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET boot = ?3",
+            )?;
             insert.execute(params![boot.vm as i64, boot.wanted_at.millis(), serde_json::to_string(boot)?])?;
         }
         for entry in &batch.entries {
@@ -269,6 +279,11 @@ impl Journal {
             Query { node: Some(_), .. } => {
                 ("event_nodes AS link JOIN events ON id = link.event AND link.node = ?1", "link.event")
             }
+            Query { since: Some(_), .. } => (
+                "(SELECT * FROM events
+                  WHERE id >= (SELECT min(id) FROM events INDEXED BY events_by_time WHERE at >= ?5))",
+                "id",
+            ),
             _ => ("events", "id"),
         };
         let mut select = connection.prepare_cached(&format!(

@@ -45,8 +45,10 @@ impl Changes {
     }
 
     pub(super) fn write(&self, connection: &Connection) -> rusqlite::Result<()> {
-        let mut insert =
-            connection.prepare_cached("INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?, ?)")?;
+        let mut insert = connection.prepare_cached(
+            "INSERT INTO records VALUES (?1, ?2, ?3, ?4, ?5)
+             ON CONFLICT DO UPDATE SET start = ?3, end = ?4, record = ?5",
+        )?;
         self.0.iter().try_for_each(|((kind, key), (period, text))| {
             insert.execute(params![kind, key, period.start.millis(), period.end.millis(), text]).map(drop)
         })

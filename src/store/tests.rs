@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::FileExt;
 
 use super::database::path;
-use super::journal::{Batch, Entry, Journal, Query};
+use super::journal::{Batch, Entry, Intent, Journal, Query};
 use crate::report::cost::Term;
 use crate::time::{Span, Time};
 
@@ -110,6 +110,21 @@ fn records_wait_for_room_on_the_disk() {
         journal.write(Batch::default()).unwrap();
     }
     assert_eq!((terms(&journal), journal.take_set_aside().len()), (vec![5], 0));
+}
+
+#[test]
+fn the_end_of_a_request_waits_for_room_too() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut journal = Journal::open(dir.path()).unwrap();
+    let (capacity, sent_at) = (crate::machines::Capacity::Spot, Time::EPOCH);
+    let intent = |serial| Intent { serial, nodes: Vec::new(), zone: "z".into(), capacity, sent_at };
+    journal.write(Batch { opened: vec![intent(1), intent(2)], ..Batch::default() }).unwrap();
+    pragma(&journal, "max_page_count = 1");
+    let large = batch((0..500).map(|at| entry(at, "c-a-1", 7)));
+    assert!(journal.write(Batch { closed: vec![1, 2], ..large }).is_err());
+    pragma(&journal, "max_page_count = 1000");
+    journal.write(Batch { opened: vec![intent(2)], ..Batch::default() }).unwrap();
+    assert_eq!(journal.intents().unwrap(), [intent(2)]);
 }
 
 #[test]

@@ -62,7 +62,11 @@ fn cost_agrees_with_the_emulator_through_a_restart_and_names_stay_text() {
         // Only past its first minute does a VM's cost depend on its life.
         until("a paid VM has run for over a minute", || now() > started + 62.0);
         finish(long);
-        until("the last deletion is known", || vms().len() == 1 && kinds("", "deleted").len() >= 2);
+        let deleted =
+            |event: &Value| (event["kind"] == "deleted").then(|| event["nodes"].as_array().unwrap().len());
+        until("the last deletion is known", || {
+            vms().len() == 1 && events("").iter().filter_map(deleted).sum::<usize>() >= 3
+        });
         until("no VM is being deleted", || ebbtide("status")["pools"][0]["states"]["deleting"].is_null());
 
         let options = format!("--since {since} --until {}", Time::now());

@@ -103,6 +103,18 @@ async fn a_large_stockout_does_not_look_up_every_name() {
 }
 
 #[tokio::test]
+async fn a_create_does_not_read_the_rest_of_its_pool() {
+    let rig = Rig::start(CPU, "limits = { page_size = 10 }").await;
+    rig.made(rig.request(1, 0..50)).await;
+    let count = async || rig.get("/emulator/calls").await.as_array().unwrap().len();
+    let before = count().await;
+    assert_eq!(rig.made(rig.request(2, 50..60)).await.len(), 10);
+    let calls = rig.get("/emulator/calls").await;
+    let reads = calls.as_array().unwrap()[before..].iter().filter(|call| call["method"] == "GET");
+    assert_eq!(reads.count(), 1, "{calls}");
+}
+
+#[tokio::test]
 async fn a_lagging_listing_hides_no_vm_and_no_address() {
     let faults =
         "faults = { listing_omits = 0.1, listing_omits_address = 0.1 }\nlimits = { page_size = 100 }";
