@@ -24,7 +24,9 @@ fn calls(line: &str) -> Vec<Vec<String>> {
         word.find_iter(line).map(|found| found.as_str()).take_while(|w| *w != "#").collect();
     let commands = words.split(|word| "|;&()<>".contains(*word));
     let call = |command: &[&str]| {
-        let start = command.iter().position(|word| !["$", "sudo"].contains(word) && !word.contains('='))?;
+        let start = command
+            .iter()
+            .position(|word| !["$", "sudo", "-u", "slurm"].contains(word) && !word.contains('='))?;
         (command[start] == "ebbtide")
             .then(|| command[start..].iter().map(|w| w.replace(['\'', '"'], "")).collect())
     };
