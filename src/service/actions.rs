@@ -45,7 +45,7 @@ impl Service {
                 _ => {}
             }
         }
-        self.notifier.consider(&self.policy, &self.batch.entries);
+        self.notifier.consider(&self.policy, &self.batch.entries, |job| self.upkeep.owner_of(job));
         // A full disk must not stop the cluster: Slurm and the cloud still hold the truth.
         let stored = self.journal.write(take(&mut self.batch)).and(self.remember());
         if let Err(error) = stored {

@@ -15,7 +15,12 @@ pub(super) struct Notifier {
 
 impl Notifier {
     /// Called with every turn's new entries.
-    pub fn consider(&mut self, policy: &Policy, entries: &[Entry]) {
+    pub fn consider<'a>(
+        &mut self,
+        policy: &Policy,
+        entries: &[Entry],
+        owner_of: impl Fn(u32) -> Option<&'a str>,
+    ) {
         let changed = self.settings != policy.notify;
         if !changed && self.settings.destinations.is_empty() {
             return;
@@ -25,6 +30,12 @@ impl Notifier {
             pool: entry.pool.clone(),
             nodes: entry.nodes.clone(),
             jobs: entry.jobs.clone(),
+            user: entry
+                .jobs
+                .first()
+                .filter(|_| entry.kind == "job_at_risk")
+                .and_then(|job| owner_of(*job))
+                .map(str::to_owned),
             ..Notice::new(&policy.cluster, &entry.kind, &entry.reason)
         };
         let is_told = |entry: &&Entry| KINDS.iter().any(|(kind, _)| *kind == entry.kind);

@@ -141,3 +141,32 @@ fn the_test_command_names_each_fault_and_never_the_url() {
         assert_eq!(ebbtide(&format!("[[notify]]\n{key} = 'https://127.0.0.1/{SECRET}'"), "check").1, 2);
     }
 }
+
+#[test]
+fn a_job_s_owner_is_mailed_once_of_maintenance_even_if_the_service_restarts() {
+    sandbox(policy("", "machine_type = 'g2-standard-4'"), "", || {
+        let hook = Webhook::start("hook.url", 200);
+        notify(
+            &(destination("hook.url", "") + "[[notify]]\ncommand = ['/usr/bin/tee', '-a', 'HERE/to-{user}']"),
+        );
+        let id = hold_job("-w t-a-0 -t 1800");
+        until_job(id, "RUNNING");
+        post(json!({ "kind": "maintenance", "vm": "t-a-0", "starts_in": "20h", "lasts": "1h" }));
+        let all_sent = || run("jq '.waiting | length' $EBBTIDE_SANDBOX/state/notifications.json") == "0";
+        until("both are told", || hook.answered(200).len() == 2 && all_sent());
+        kill_service();
+        revive_service();
+        until("the job is found again", || ebbtide("maintenance impact")["jobs"][0].is_object());
+        pass_polls(2);
+        post(json!({ "kind": "cancel-maintenance", "vm": "t-a-0" }));
+        let kinds = || hook.answered(200).iter().map(|told| text(&told["kind"])).collect::<Vec<_>>();
+        until("the end is told", || kinds().contains(&"maintenance_over".to_owned()));
+        assert_eq!(kinds(), ["maintenance_announced", "job_at_risk", "maintenance_over"]);
+        let mail = run("cat to-$(id -un)");
+        println!("{mail}");
+        assert!(
+            mail.matches("Details:").count() == 1 && mail.contains(&format!("job {id} may not")),
+            "{mail}"
+        );
+    });
+}
