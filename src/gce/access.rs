@@ -22,7 +22,7 @@ const FLEX_START: &str = "globalOperations.get instanceGroupManagers.create inst
     instanceGroupManagers.get instanceGroupManagers.list instanceGroupManagers.update instanceTemplates.create \
     instanceTemplates.delete instanceTemplates.list";
 const EXTRAS: &str =
-    "instances.getGuestAttributes instances.getSerialPortOutput instances.performMaintenance";
+    "instances.getGuestAttributes instances.getSerialPortOutput instances.performMaintenance instances.start";
 
 #[derive(Deserialize)]
 struct Granted {
