@@ -66,6 +66,13 @@ impl Engine {
             || reservation.is_some_and(|id| self.pools[node.pool].keeps_idle(id))
     }
 
+    /// Whether a sighting shows maintenance that may have ended since, so that the VM may be running a job.
+    pub(super) fn may_be_over(&self, fact: VmFact) -> bool {
+        let awaited =
+            || self.nodes[fact.node].vm.as_ref().and_then(|vm| vm.away).is_some_and(|away| !away.back);
+        fact.maintenance.is_some_and(|notice| notice.ongoing && notice.ends <= self.now) && !awaited()
+    }
+
     /// Takes in what a sighting says of maintenance. Returns whether the VM is away.
     pub(super) fn follow_notice(&mut self, fact: VmFact) -> bool {
         let (id, now, notice) = (fact.node, self.now, fact.maintenance);
@@ -274,8 +281,8 @@ impl Engine {
     /// We asked for the maintenance, and the cloud has shown no sign of it.
     fn await_start(&mut self, id: NodeId, away: Away) {
         let now = self.now;
-        let pending = self.notices.contains_key(&id);
-        if !pending && self.has_rebooted(id, away) {
+        let (pending, view) = (self.notices.contains_key(&id), self.nodes[id].view);
+        if self.has_rebooted(id, away) {
             return self.mark_back(id, "its host has been maintained");
         }
         if !self.due(id, away.asked_at + START_SHOWS_WITHIN) {
@@ -290,7 +297,7 @@ impl Engine {
         } else if away.starts >= MAX_STARTS || self.is_frozen(id) {
             self.vm_mut(id).refused = true;
             self.mark_back(id, "the cloud did not start its maintenance early, so it waits for its window");
-        } else if !self.nodes[id].view.busy && self.confirmed(id) {
+        } else if !view.busy && (view.drain || view.down) && self.confirmed(id) {
             let vm = self.vm_mut(id);
             vm.away = Some(Away { starts: away.starts + 1, asked_at: now, ..away });
             let target = vm.fact.target();

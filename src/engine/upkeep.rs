@@ -208,12 +208,12 @@ impl Engine {
             Some(Errand::Maintenance) => !self.wants_early_start(id),
             Some(Errand::Replace { vm, reason, .. }) if node.vm.as_ref().is_some_and(|v| v.fact.id == vm) => {
                 let begun = node.view.stopping || node.view.power != Power::On || node.asked.is_some();
-                let wanted = match reason {
-                    StopReason::Rollout => self.is_rolling(node.pool),
-                    StopReason::Unhealthy => node.view.mark == Mark::Unhealthy,
-                    _ => true,
-                };
-                !begun && (!wanted || self.is_frozen(id) || node.kept_drain.is_some())
+                let called_off = reason == StopReason::Rollout && !self.is_rolling(node.pool);
+                let recovered = reason == StopReason::Unhealthy
+                    && node.view.mark != Mark::Unhealthy
+                    && node.view.power == Power::On
+                    && !node.view.stopping;
+                recovered || (!begun && (called_off || self.is_frozen(id) || node.kept_drain.is_some()))
             }
             Some(Errand::Replace { canary, .. }) => {
                 let awaited = (canary && self.is_rolling(node.pool)) || node.role == Role::Static;

@@ -77,6 +77,9 @@ impl Engine {
     /// Takes in news of the VM that the node already has.
     pub(super) fn update(&mut self, fact: VmFact) {
         let (id, now) = (fact.node, self.now);
+        if self.may_be_over(fact) {
+            return;
+        }
         let leaving = matches!(self.vm_mut(id).phase, Phase::Stopped | Phase::Deleting(_));
         let away = !leaving && self.follow_notice(fact);
         let vm = self.vm_mut(id);

@@ -243,7 +243,9 @@ impl Audit {
             }
             Action::StartMaintenance(vm) | Action::ReportFaulty(vm) => {
                 let view = cluster.node(vm.node).view();
-                self.require(view.drain && !view.busy, 1, now, || format!("{action:?} on a node in service"));
+                self.require((view.drain || view.down) && !view.busy, 1, now, || {
+                    format!("{action:?} on a node in service")
+                });
                 if self.upkeep.sent.insert(vm.id) && matches!(action, Action::StartMaintenance(_)) {
                     self.take_out(now, vm.node, engine);
                 }

@@ -86,3 +86,13 @@ fn a_spare_makes_way_for_a_node_whose_hold_has_ended() {
 fn a_cap_passes_over_a_misconfigured_rung_and_buys_nothing() {
     passes_with_upkeep(&[6578, 7784, 10456, 17320, 18546, 19712, 19988]);
 }
+
+#[test]
+fn a_late_listing_of_maintenance_that_is_over_costs_no_vm() {
+    passes_with_upkeep(&[45520, 52118, 75382, 98852]);
+}
+
+#[test]
+fn a_node_that_has_been_away_is_not_sent_again_for_the_same_cause() {
+    passes_with_upkeep(&[51722, 70940, 81622, 82390, 89830]);
+}
