@@ -56,8 +56,10 @@ pub enum Command {
     Drain(Arc<str>),
     /// Put back someone else's drain, which a suspension cleared.
     RestoreDrain(NoteId),
-    /// Clear our own drain, or a DOWN state.
+    /// Clear our own drain, or a DOWN state, on a node that is up.
     Resume,
+    /// The same for one that is off. Resuming it would mark it as not responding.
+    Reopen,
     /// Start a node that is off, or restart Slurm's timer for one that is powering up.
     PowerUp,
     /// Suspend once idle; a job that slipped in finishes.

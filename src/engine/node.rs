@@ -50,6 +50,8 @@ pub(super) struct Node {
     /// The listing after which it was first seen up without a VM.
     pub vmless_since: Option<u32>,
     pub unresponsive_since: Time,
+    /// It has been suspended again to clear that flag, which is tried once.
+    pub mended: bool,
     /// When Slurm's resume timer last started.
     pub resumed_at: Time,
     /// When a renewal was sent that Slurm has shown no sign of. One that failed looks like one that is over.
@@ -161,6 +163,7 @@ impl Node {
             replacements: 0,
             vmless_since: None,
             unresponsive_since: Time::EPOCH,
+            mended: false,
             resumed_at: Time::LONG_AGO,
             unproven_renewal: None,
             oldest_boot: Time::LONG_AGO,

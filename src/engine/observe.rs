@@ -69,6 +69,7 @@ impl Engine {
             node.replacements = 0;
             node.summoned = false;
         }
+        node.mended &= view.unresponsive || view.power == Power::PoweringDown;
         if view.unresponsive && (!old.unresponsive || view.power != old.power || old.rebooting) {
             node.unresponsive_since = at;
         }

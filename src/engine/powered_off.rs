@@ -86,7 +86,7 @@ impl Engine {
         }
         let node = &self.nodes[id];
         if view.down || view.drain {
-            if self.ask(id, Command::Resume) {
+            if self.ask(id, Command::Reopen) {
                 self.note(id, Note::Resumed, "nothing keeps it out of service any more");
             }
         } else if (node.is_standing() || node.summoned || node.errand.is_some()) && !doomed && !view.stopping
@@ -102,6 +102,16 @@ impl Engine {
             };
             if self.ask(id, Command::PowerUp) {
                 self.note(id, Note::Started, why);
+            }
+        } else if view.unresponsive && !node.mended && node.vm.is_none() && !view.stopping {
+            // Slurm uses such a node until slurmctld next starts or is reconfigured, and never after that.
+            if self.ask(id, Command::PowerDown) {
+                self.nodes[id].mended = true;
+                self.note(
+                    id,
+                    Note::Resumed,
+                    "it is off and marked as not responding, which a suspension clears",
+                );
             }
         } else {
             self.nodes[id].asked = None;

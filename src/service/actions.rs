@@ -48,11 +48,13 @@ impl Service {
         self.notifier.consider(&self.policy, &self.batch.entries, |job| self.upkeep.owner_of(job));
         // A full disk must not stop the cluster: Slurm and the cloud still hold the truth.
         let stored = self.journal.write(take(&mut self.batch)).and(self.remember());
-        if let Err(error) = stored {
-            self.warn_once(format!(
+        if let Err(error) = stored
+            && self.warned.insert("storage".into())
+        {
+            tracing::warn!(
                 "cannot write to {}, so history is being lost: {error:#}",
                 self.policy.state_dir.display()
-            ));
+            );
         }
         actions.into_iter().for_each(|action| self.perform(action));
         let hurry =
@@ -103,6 +105,7 @@ impl Service {
             Command::Drain(reason) => set("drain", Some(&reason)),
             Command::RestoreDrain(note) => Order::RestoreDrain(self.notes.text(note).to_owned()),
             Command::Resume => set("resume", None),
+            Command::Reopen => set("idle", None),
             Command::PowerUp => set("power_up", None),
             Command::PowerDown => set("power_down", None),
             Command::Retire(reason) => set("power_down_asap", Some(&reason)),

@@ -144,3 +144,20 @@ fn topology_follows_the_vms_blocks_and_slurm_accepts_it() {
         },
     );
 }
+
+#[test]
+fn nodes_that_were_closed_while_off_can_be_used_after_slurmctld_restarts() {
+    sandbox(policy("", "node_count_dynamic_max = 2"), "", || {
+        let is = |name: &str, state: &str| slurm_node(name, "StateComplete") == state;
+        until("the service is ready", || ebbtide("status")["ready"] == true);
+        run("ebbtide hold t-a-0; scontrol update nodename=t-a-1 state=drain reason=mine");
+        until("the service has closed one", || slurm_node("t-a-0", "StateComplete").contains("drain"));
+        until("it has seen the other closed", || node("t-a-1")["drain"] == "mine");
+        run("ebbtide release t-a-0; scontrol update nodename=t-a-1 state=resume");
+        until("both are plainly off", || {
+            ["t-a-0", "t-a-1"].iter().all(|name| is(name, "idle+cloud+powered_down"))
+        });
+        restart_slurmctld();
+        until_job(sbatch("-N2", "true"), "COMPLETED");
+    });
+}

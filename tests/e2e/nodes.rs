@@ -182,12 +182,15 @@ fn s13_a_preemption_notice_signals_the_job_which_is_requeued_once() {
 
 #[test]
 fn s20_a_node_that_returns_with_a_blank_ssd_stages_before_it_takes_a_job() {
-    let pool = format!("machine_type = \"g2-standard-4\"\nnode_count_dynamic_max = 1\n{STAGE}");
+    let pool = format!(
+        "machine_type = \"g2-standard-4\"\nnode_count_dynamic_max = 1\nidle_timeout = \"1h\"\n{STAGE}"
+    );
     sandbox(policy("", &pool), "", || {
         let expected = upload_dataset();
         assert_eq!(run(&format!("srun {READ}")), expected);
-        // As an operator does before maintenance. Slurm then waits for the node to come back.
-        run("scontrol update nodename=t-a-0 state=down reason=maintenance");
+        // A dynamic node would otherwise give up its VM.
+        until_node("t-a-0", "idle");
+        run("ebbtide hold t-a-0");
         post(json!({ "kind": "download", "how": "hold", "object": "big", "after_bytes": 1000 }));
         post(json!({ "kind": "maintenance", "vm": "t-a-0", "starts_in": "0s", "lasts": "4s" }));
         until("the guest is off", || !try_run("pgrep -x slurmd").status.success());
@@ -197,11 +200,9 @@ fn s20_a_node_that_returns_with_a_blank_ssd_stages_before_it_takes_a_job() {
         until("the dataset is not advertised", || {
             ebbtide("stage status")["nodes"][0]["datasets"][0]["version"].is_null()
         });
+        until_node("t-a-0", "maintenance");
         post(json!({ "kind": "release" }));
-        until("slurmd is back", || {
-            run("grep -c 'slurmd started on' $EBBTIDE_SANDBOX/slurmd-t-a-0.log") == "2"
-        });
-        run("scontrol update nodename=t-a-0 state=resume");
+        until_node("t-a-0", "idle");
         assert_eq!((run(&format!("srun {READ}")), lifetimes().len()), (expected, 1));
     });
 }

@@ -58,7 +58,7 @@ impl Teardown {
             eprintln!("Everything of ours is gone.");
             if !holdings.nodes.is_empty() {
                 let nodes = compress(&holdings.nodes);
-                eprintln!("The nodes stay drained until: scontrol update nodename='{nodes}' state=resume");
+                eprintln!("The nodes stay drained until: scontrol update nodename='{nodes}' state=idle");
             }
             Ok(ExitCode::SUCCESS)
         })

@@ -16,7 +16,7 @@ impl Cluster {
         match *command {
             Command::Drain(_) => (state.drain, state.mark) = (true, Mark::Ours),
             Command::RestoreDrain(note) => (state.drain, state.mark) = (true, Mark::Admin(note)),
-            Command::Resume => {
+            Command::Resume | Command::Reopen => {
                 (state.down, state.drain, state.mark) = (false, false, Mark::None);
                 if state.power == Power::PoweringDown {
                     self.finish_powering_down(id);

@@ -180,7 +180,7 @@ impl Audit {
                     format!("{id:?} was failed, though its VM is well")
                 });
             }
-            Command::Resume => {
+            Command::Resume | Command::Reopen => {
                 let theirs = matches!(node.view().mark, Mark::Admin(_))
                     || drain.is_some_and(|one| one != Drain::Unseen);
                 self.require(!theirs, 2, now, || format!("an admin's drain on {id:?} was lifted"));
