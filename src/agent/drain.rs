@@ -34,9 +34,13 @@ impl Node {
         Ok(())
     }
 
+    /// Why the node is closed, if it is. Slurm 24.11 keeps the reason of a drain that was lifted.
     fn reason(&self, name: &str) -> Result<Option<String>> {
         let shown = self.slurm("scontrol", &["show", "node", name])?;
-        Ok(shown.lines().find_map(|line| line.trim_start().strip_prefix("Reason=")).map(str::to_owned))
+        let field = |key| shown.lines().find_map(|line| line.trim_start().strip_prefix(key));
+        let state = field("State=").and_then(|line| line.split(' ').next()).unwrap_or_default();
+        let closed = state.split('+').any(|flag| ["DRAIN", "DOWN", "FAIL"].contains(&flag));
+        Ok(field("Reason=").filter(|_| closed).map(str::to_owned))
     }
 
     pub(super) fn slurm(&self, program: &str, arguments: &[&str]) -> Result<String> {

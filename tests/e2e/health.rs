@@ -39,7 +39,7 @@ fn until_reason(node: &str, reason: &str) {
 
 #[test]
 fn s19_a_rebooted_node_that_reads_bad_for_a_while_keeps_its_vm_and_its_data() {
-    let pool = "node_count_static = 1\n\
+    let pool = "node_count_static = 1\nmachine_type = 'h4d-standard-192'\n\
                 stage = [{ name = 'meshes', source = 'gs://lab/meshes/' }]";
     sandbox(checked(pool, "interval = '1s'"), "[timing]\nprovision = '3s'", || {
         post(json!({ "kind": "bucket", "name": "lab" }));
@@ -51,11 +51,14 @@ fn s19_a_rebooted_node_that_reads_bad_for_a_while_keeps_its_vm_and_its_data() {
 
         post(json!({ "kind": "timing", "boot": "3s" }));
         sicken("booting");
-        let id = sbatch("--reboot -o out", "cat $EBBTIDE_DATA/meshes/m");
+        post(json!({ "kind": "maintenance", "vm": "t-a-0", "starts_in": "0s", "lasts": "4s" }));
+        until_node("t-a-0", "maintenance");
         await_bad_readings("t-a-0", 4);
+        let id = sbatch("-o out", "cat $EBBTIDE_DATA/meshes/m");
+        await_bad_readings("t-a-0", 2);
         assert_eq!(
-            (job(id, "State").as_str(), slurm_node("t-a-0", "Reason").as_str()),
-            ("CONFIGURING", "none")
+            (job(id, "State"), text(&node("t-a-0")["state"])),
+            ("PENDING".into(), "maintenance".into())
         );
         cure("booting");
         until_job(id, "COMPLETED");
@@ -73,7 +76,13 @@ fn an_idle_node_drains_itself_and_recovers_but_leaves_an_admin_s_drain_alone() {
         sicken("t-a-0");
         until_reason("t-a-0", REASON);
         cure("t-a-0");
-        until_reason("t-a-0", "none");
+        // Slurm 24.11 keeps the reason, which must not pass for a drain.
+        let is_drained = || slurm_node("t-a-0", "StateComplete").contains("drain");
+        until("it is open again", || !is_drained());
+        sicken("t-a-0");
+        until("it is closed again", is_drained);
+        cure("t-a-0");
+        until("it is open once more", || !is_drained());
 
         run("scontrol update nodename=t-a-0 state=drain reason=mine");
         sicken("t-a-0");
