@@ -24,8 +24,10 @@ impl Engine {
         let unexcused = sick.iter().filter(|id| self.nodes[**id].sick_since > Time::LONG_AGO).count();
         let state = &mut self.pools[pool].upkeep;
         state.repairs.retain(|at| *at + REMEMBERED_FOR > now);
-        let (failures, oldest) = ((unexcused + state.repairs.len()) as u32, state.repairs.first().copied());
-        let alarm = unexcused > 0 && failures >= config.upkeep.alarm_at.of(tally.in_use, FEWEST_FOR_ALARM);
+        let failures = (unexcused + state.repairs.len()) as u32;
+        // It lasts while any of them is sick, as a shared cause does not let go of all at once.
+        let alarm = unexcused > 0
+            && (state.alarm || failures >= config.upkeep.alarm_at.of(tally.in_use, FEWEST_FOR_ALARM));
         if !std::mem::replace(&mut state.alarm, alarm) && alarm {
             let text = format!(
                 "{failures} health checks failed within {REMEMBERED_FOR}, so no node is replaced; mend the \
@@ -35,7 +37,6 @@ impl Engine {
             self.record_for(pool, &sick, super::What::Note(Note::HealthAlarm, text.into()));
         }
         if alarm {
-            oldest.inspect(|at| _ = self.upkeep_due(pool, *at + REMEMBERED_FOR));
             return;
         }
         let limit = config.upkeep.max_unavailable.of(tally.in_use, 1);

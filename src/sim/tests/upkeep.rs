@@ -76,8 +76,9 @@ fn sick_nodes_are_replaced_within_the_limit_until_too_many_are() {
     assert_eq!(rig.run_to("10m").deletions(), 2);
     sicken(&mut rig, [2, 3]);
     assert_eq!((rig.run_to("50m").deletions(), rig.notes(Note::HealthAlarm).len()), (2, 1));
+    assert_eq!(rig.run_to("3h").deletions(), 2, "the alarm outlasts the repairs that led to it");
     rig.0.tell(engine::Event::ResetBreaker(PoolId(0)));
-    assert_eq!(rig.run_to("60m").deletions(), 4);
+    assert_eq!(rig.run_to("4h").deletions(), 4);
 }
 
 #[test]
