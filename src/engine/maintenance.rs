@@ -20,7 +20,7 @@ const START_SHOWS_WITHIN: Span = Span::from_mins(3);
 const MAX_STARTS: u8 = 3;
 /// After this long a VM that the cloud still holds is given up.
 const MAX_AWAY: Span = Span::from_hours(48);
-/// The cloud's clock is not ours, and Slurm gives boot times in whole seconds.
+/// The cloud's clock is not ours.
 const CLOCK_SLACK: Span = Span::from_secs(2);
 const DRAIN_REASON: &str = "host maintenance; see `ebbtide maintenance list`";
 
@@ -327,7 +327,7 @@ impl Engine {
 
     fn has_rebooted(&mut self, id: NodeId, away: Away) -> bool {
         let node = &self.nodes[id];
-        if node.booted_at >= away.since - CLOCK_SLACK && !node.view.unresponsive {
+        if node.booted_at > away.since && !node.view.unresponsive {
             return true;
         }
         if self.due(id, self.nodes[id].detailed_at + self.policy.slurm.poll_interval) {
