@@ -28,7 +28,7 @@ fn fake_slurm(lab: &Lab) {
 cd "${0%/*}" || exit
 case "$*" in
 show*) cat reason; exit ;;
-*=drain*) echo "Reason=${4#reason=}" >reason ;;
+*=drain*) printf 'State=IDLE+DRAIN\nReason=%s\n' "${4#reason=}" >reason ;;
 *=undrain) : >reason ;;
 esac
 echo "${0##*/} $*" >>log
@@ -240,7 +240,7 @@ fn a_node_that_loses_its_data_drains_until_it_has_it_again_and_spares_an_admins_
 
     let settled = || fs::read_to_string(lab.path("run/state.json")).unwrap().contains(r#""drained":false"#);
     until("the repair is over", settled);
-    fs::write(lab.path("slurm/reason"), "Reason=bad memory").unwrap();
+    fs::write(lab.path("slurm/reason"), "State=IDLE+DRAIN\nReason=bad memory").unwrap();
     fs::rename(lab.path("ssd"), lab.path("lost-again")).unwrap();
     until("the second repair is over", || lab.path(CURRENT).exists() && settled());
     assert_eq!(slurm_log(&lab).lines().count(), 2);
