@@ -5,18 +5,21 @@
 pub mod agent;
 pub mod cli;
 pub mod cloud;
+mod control;
 pub mod emulator;
-pub mod engine;
+mod engine;
 #[cfg(test)]
 mod fuzz;
 pub mod gce;
 pub mod hooks;
 mod import;
+mod install;
 pub mod machines;
+mod names;
 mod net;
 mod notify;
 pub mod policy;
-pub mod report;
+mod report;
 mod retry;
 mod sandbox;
 mod service;

@@ -2,13 +2,13 @@
 
 use std::sync::{Arc, mpsc};
 
-use super::config::{Config, METADATA_KEY};
 use super::fault::{Cause, Result};
 use super::journal::Haste;
 use super::metadata::Metadata;
 use super::node::Node;
 use super::report::{DISKS, DatasetReport, READY, STAGING};
 use super::{files, stage};
+use crate::policy::agent::{Config, METADATA_KEY};
 
 impl Node {
     /// After a timeout a thread may still be stuck on the source, so the process should then exit.
@@ -26,7 +26,8 @@ impl Node {
 
     /// `None` on a VM that ebbtide did not make, such as one on which an image is built.
     pub(super) fn fetch_config(metadata: &Metadata) -> Result<Option<Config>> {
-        metadata.get(&format!("attributes/{METADATA_KEY}"))?.as_deref().map(Config::parse).transpose()
+        let text = metadata.get(&format!("attributes/{METADATA_KEY}"))?;
+        text.map(|text| Config::parse(&text).map_err(|why| Cause::Config.because(why))).transpose()
     }
 
     fn prepare_in_time(self: &Arc<Node>, metadata: &Metadata) -> Result<()> {

@@ -6,10 +6,10 @@ use std::fs;
 use std::os::unix::fs::{lchown, symlink};
 use std::path::{Path, PathBuf};
 
-use super::config::Config;
 use super::fault::{At, Cause, Result};
 use super::files;
 use super::node::Node;
+use crate::policy::agent::Config;
 
 impl Node {
     fn job_dir(&self, config: &Config, job: u32) -> PathBuf {

@@ -8,11 +8,11 @@ use std::path::{Path, PathBuf};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-use super::config::Config;
 use super::fault::{Cause, Result};
 use super::files;
 use super::metadata::Metadata;
 use super::report::{ATTRIBUTE, Report};
+use crate::policy::agent::Config;
 
 const PER_MINUTE: usize = 6;
 /// Progress goes out this seldom, which keeps two writes a minute for outcomes.

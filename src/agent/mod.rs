@@ -1,9 +1,8 @@
 //! What runs on a node: Local SSD, staging, health checks, phase times and notices. `docs/nodes.md` is its manual.
 //!
-//! It opens no port and knows nothing of the engine. The controller needs only [`config`] and [`report`].
+//! It opens no port and knows nothing of the engine. The controller needs only [`report`].
 
 mod boot;
-pub mod config;
 mod drain;
 mod fault;
 mod files;
@@ -20,5 +19,5 @@ pub mod stage;
 mod watch;
 
 pub use fault::{Cause, Fault};
-pub use metadata::DEFAULT_HOST as DEFAULT_METADATA_HOST;
-pub use node::{Node, Surroundings};
+pub(crate) use metadata::DEFAULT_HOST as DEFAULT_METADATA_HOST;
+pub(crate) use node::{Node, Surroundings};

@@ -6,13 +6,13 @@ use std::path::PathBuf;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use super::config::Config;
 use super::fault::{At, Cause, Result};
 use super::files;
 use super::journal::{Haste, Journal};
 use super::metadata::Metadata;
 use super::report::{DatasetReport, DatasetState, MAX_MARKS, Mark, OWN_MARKS, Report};
 use super::stage::{self, Access, Options, Outcome, Progress, Store};
+use crate::policy::agent::Config;
 use crate::policy::stage::{Dataset, NAME_RULE, is_name};
 
 /// How long Cloud Storage may fail without a break before a node gives up.

@@ -9,13 +9,13 @@ use std::time::{Duration, Instant};
 
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::config::{Config, REFRESH_KEY};
 use super::drain::DATASET_MISSING;
 use super::fault::{Cause, Result, warn_of};
 use super::journal::Haste;
 use super::metadata::Metadata;
 use super::node::Node;
 use super::stage::{self, Outcome};
+use crate::policy::agent::{Config, REFRESH_KEY};
 use crate::policy::stage::Dataset;
 
 const TICK: Duration = Duration::from_secs(1);

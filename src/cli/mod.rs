@@ -2,24 +2,17 @@
 //!
 //! Exit codes: 0 done, 1 failed, 2 bad usage or input. With `--json`, standard output holds only the JSON.
 
-mod agent;
+mod asking;
 #[cfg(test)]
 mod docs_tests;
-mod events;
-mod fleet;
-mod measure;
-mod money;
-mod notify;
-mod operate;
+mod history;
+mod node;
+mod operating;
 mod output;
 mod planning;
-mod run;
+mod serve;
 mod setup;
-mod stage;
-mod stage_status;
-mod status;
-mod upkeep;
-mod why;
+mod trying;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -31,7 +24,13 @@ use crate::policy::{Loaded, Policy, PolicyError, locate};
 /// A mistake in what the user gave us, which exits with 2.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct BadInput(pub String);
+struct BadInput(String);
+
+impl BadInput {
+    fn no_pool(name: &str) -> BadInput {
+        BadInput(format!("there is no pool {name:?}; `ebbtide status` lists the pools"))
+    }
+}
 
 /// Node-pool manager for Slurm on Google Compute Engine.
 #[derive(Parser)]
@@ -46,31 +45,21 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    Serve(run::Serve),
+    Serve(serve::Serve),
     #[command(flatten)]
     Setup(setup::Command),
-    Status(status::Status),
-    Why(why::Why),
-    Events(events::Events),
     #[command(flatten)]
-    Fleet(fleet::Command),
+    Asking(asking::Command),
     #[command(flatten)]
-    Money(money::Command),
-    Latency(measure::Latency),
-    Calibrate(measure::Calibrate),
+    Operating(operating::Command),
     #[command(flatten)]
-    Upkeep(upkeep::Command),
-    Reload(operate::Reload),
-    Breaker(operate::Breaker),
-    Notify(notify::Notify),
-    Agent(agent::Agent),
-    Stage(stage::Stage),
+    Node(node::Command),
     #[command(flatten)]
     Planning(planning::Command),
-    Sandbox(run::Sandbox),
-    Emulate(run::Emulate),
+    Sandbox(trying::Sandbox),
+    Emulate(trying::Emulate),
     #[command(hide = true)]
-    SandboxSupervisor(run::Supervisor),
+    SandboxSupervisor(trying::Supervisor),
 }
 
 pub fn main() -> ExitCode {
@@ -79,19 +68,9 @@ pub fn main() -> ExitCode {
     let result = match command {
         Command::Serve(command) => command.run(policy),
         Command::Setup(command) => command.run(policy),
-        Command::Fleet(command) => command.run(policy),
-        Command::Money(command) => command.run(policy),
-        Command::Status(command) => command.run(policy),
-        Command::Why(command) => command.run(policy),
-        Command::Events(command) => command.run(policy),
-        Command::Latency(command) => command.run(policy),
-        Command::Calibrate(command) => command.run(policy),
-        Command::Upkeep(command) => command.run(policy),
-        Command::Reload(command) => command.run(policy),
-        Command::Breaker(command) => command.run(policy),
-        Command::Notify(command) => command.run(policy),
-        Command::Agent(command) => command.run(),
-        Command::Stage(command) => command.run(policy),
+        Command::Asking(command) => command.run(policy),
+        Command::Operating(command) => command.run(policy),
+        Command::Node(command) => command.run(policy),
         Command::Planning(command) => command.run(policy),
         Command::Sandbox(command) => command.run(policy),
         Command::Emulate(command) => command.run(policy),

@@ -7,7 +7,8 @@ use super::errors::{Problem, Reply};
 use super::mask::Mask;
 use super::metadata::Servers;
 use super::shapes::Shape;
-use super::wire::{check_name, last_part};
+use super::wire::check_name;
+use crate::names::bare_name;
 use crate::time::Time;
 use crate::world::{Kind, Name, OperationId, Refusal, RequestId, Scope, Zone};
 
@@ -104,7 +105,7 @@ impl Call<'_> {
             (Kind::Request, _) => (self.scope_path(scope), "resizeRequests"),
             (Kind::Reservation, _) => (self.scope_path(scope), "reservations"),
         };
-        format!("projects/{}/{scope}/{collection}/{}", self.project, last_part(text))
+        format!("projects/{}/{scope}/{collection}/{}", self.project, bare_name(text))
     }
 
     pub fn link(&self, scope: Scope, kind: Kind, name: Name) -> String {

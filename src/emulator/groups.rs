@@ -11,7 +11,8 @@ use super::instances::check_link;
 use super::listing::Row;
 use super::shapes;
 use super::vm_view::status_name;
-use super::wire::{Object, Wanted, duration, items, last_part, public_id};
+use super::wire::{Object, Wanted, duration, items, public_id};
+use crate::names::bare_name;
 use crate::time::Time;
 use crate::world::{
     Group, Kind, Name, OperationId, Refusal, RequestId, RequestState, ResizeRequest, Scope, Status, Vm, Zone,
@@ -58,7 +59,7 @@ impl Call<'_> {
             policy,
             ["regions", region, "resourcePolicies"],
         )?;
-        let policy = policy.as_str().map(|link| self.world.name(last_part(link)));
+        let policy = policy.as_str().map(|link| self.world.name(bare_name(link)));
         self.mutate(|world, now, id| {
             world.create_group(now, (zone, name), template, policy, Arc::new(body), id)
         })
@@ -128,7 +129,7 @@ impl Call<'_> {
         let mut names = Vec::new();
         for link in items(&body["instances"]) {
             check_link(FIELD, link, ["zones", self.world.zone_name(key.0), "instances"])?;
-            names.push(self.name(FIELD, last_part(link.as_str().unwrap_or_default()))?);
+            names.push(self.name(FIELD, bare_name(link.as_str().unwrap_or_default()))?);
         }
         if names.is_empty() {
             return Err(Problem::required(FIELD));

@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 use super::call::{Call, url};
 use super::errors::{Problem, Reply};
 use super::filter::Filter;
-use super::wire::{Object, Wanted, last_part};
+use super::wire::{Object, Wanted};
+use crate::names::bare_name;
 use crate::world::Scope;
 
 const MAX_PAGE_SIZE: u32 = 500;
@@ -39,7 +40,7 @@ impl Call<'_> {
     ) -> Reply {
         let mut reply = Object::new(None);
         let page = if self.is_aggregated() {
-            let collection = last_part(self.path);
+            let collection = bare_name(self.path);
             let rows = rows.filter(
                 |row| !matches!(row.scope, Scope::Zone(zone) if !self.world.reachable(self.now, zone)),
             );

@@ -8,7 +8,8 @@ use uuid::Uuid;
 use super::call::{Call, url};
 use super::errors::Reply;
 use super::listing::Row;
-use super::wire::{Object, PROJECT_NUMBER, Wanted, last_part, public_id, timestamp};
+use super::wire::{Object, PROJECT_NUMBER, Wanted, public_id, timestamp};
+use crate::names::bare_name;
 use crate::world::{BulkStatus, Kind, Operation, OperationId, Scope, Verb};
 
 fn name_of(operation: &Operation) -> String {
@@ -21,7 +22,7 @@ fn id_in(name: &str) -> Option<OperationId> {
 
 /// The operation that a `wait` call waits for.
 pub fn awaited(request: &Parts) -> Option<OperationId> {
-    id_in(last_part(request.uri.path().strip_suffix("/wait").filter(|_| request.method == Method::POST)?))
+    id_in(bare_name(request.uri.path().strip_suffix("/wait").filter(|_| request.method == Method::POST)?))
 }
 
 fn operation_type(operation: &Operation) -> &'static str {

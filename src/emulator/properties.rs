@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 
 use super::cloud::World;
 use super::errors::Problem;
-use super::wire::{duration, items, last_part};
+use super::wire::{duration, items};
+use crate::names::bare_name;
 use crate::world::{Affinity, MachineType, Provisioning, ReservationTarget, Spec, Termination};
 
 const MAX_LABELS: usize = 64;
@@ -53,7 +54,7 @@ pub fn read_spec(world: &mut World, project: &str, properties: &Value) -> Result
         .filter(|interface| interface["nicType"] == "IRDMA" || interface["nicType"] == "MRDMA");
     let rdma_zone = rdma
         .filter_map(|interface| interface["network"].as_str())
-        .find_map(|network| last_part(network).strip_prefix(RDMA_NETWORK_PREFIX));
+        .find_map(|network| bare_name(network).strip_prefix(RDMA_NETWORK_PREFIX));
     let policies = items(&properties["resourcePolicies"]);
     refuse_unless(
         policies.len() <= 1,
@@ -81,8 +82,8 @@ pub fn read_spec(world: &mut World, project: &str, properties: &Value) -> Result
             .as_str()
             .map_or(spot, |action| action == "TERMINATE"),
         automatic_restart: scheduling["automaticRestart"].as_bool().unwrap_or(!spot),
-        placement: policies.first().and_then(Value::as_str).map(|policy| world.name(last_part(policy))),
-        image: image.map(|image| world.name(last_part(image))),
+        placement: policies.first().and_then(Value::as_str).map(|policy| world.name(bare_name(policy))),
+        image: image.map(|image| world.name(bare_name(image))),
         rdma_zone: rdma_zone.map(|zone| world.zone(zone)),
     })
 }
@@ -93,7 +94,7 @@ pub fn known_machine_type(world: &mut World, name: &str) -> Option<MachineType> 
 }
 
 fn read_machine_type(world: &mut World, properties: &Value) -> Result<MachineType, Problem> {
-    let name = last_part(
+    let name = bare_name(
         properties["machineType"].as_str().ok_or_else(|| Problem::required("resource.machineType"))?,
     );
     known_machine_type(world, name).ok_or_else(|| {
@@ -207,7 +208,7 @@ fn boot_image<'a>(machine_type: &str, disks: &'a [Value]) -> Result<Option<&'a s
     let boot = disks.first().filter(|disk| disk["boot"] == true);
     let boot =
         boot.ok_or_else(|| Problem::invalid("resource.disks", "", "The first disk must be a boot disk."))?;
-    let disk_type = last_part(boot["initializeParams"]["diskType"].as_str().unwrap_or("hyperdisk-balanced"));
+    let disk_type = bare_name(boot["initializeParams"]["diskType"].as_str().unwrap_or("hyperdisk-balanced"));
     let suits = !machine_type.starts_with("h4d-") || disk_type == "hyperdisk-balanced";
     refuse_unless(
         suits,

@@ -12,7 +12,8 @@ use super::errors::{Problem, Reply};
 use super::listing::Row;
 use super::properties::{RDMA_NETWORK_PREFIX, known_machine_type, merge_patch, read_spec};
 use super::shapes;
-use super::wire::{Object, Wanted, check_name, is_name, last_part, link_parts};
+use super::wire::{Object, Wanted, check_name, is_name, link_parts};
+use crate::names::bare_name;
 use crate::time::Time;
 use crate::world::{Kind, Name, Scope, Template, TemplateEntry};
 
@@ -37,7 +38,7 @@ fn parse_link(link: &str) -> Option<(Option<&str>, &str)> {
 /// Adds the configuration's templates, as the cloud file changes them, and the file's own.
 pub fn seed(world: &mut World, now: Time, config: &Config) -> anyhow::Result<()> {
     let entries = &config.cloud.template;
-    let same = |one: &str, other: &str| last_part(one) == last_part(other);
+    let same = |one: &str, other: &str| bare_name(one) == bare_name(other);
     for seed in &config.templates {
         world.define_machine_type(&seed.machine_type, seed.machine);
         let mut entry =
@@ -172,7 +173,7 @@ impl Call<'_> {
             .resource(
                 "instanceTemplate",
                 template.id,
-                last_part(self.world.text(template.name)),
+                bare_name(self.world.text(template.name)),
                 template.created,
             )
             .put("selfLink", || self.link(template.scope, Kind::Template, template.name))

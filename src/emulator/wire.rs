@@ -31,10 +31,6 @@ pub fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
-pub fn last_part(link: &str) -> &str {
-    link.rsplit('/').next().unwrap_or(link)
-}
-
 /// The parts of a full or partial link that follow the project.
 pub fn link_parts(link: &str) -> Vec<&str> {
     let parts: Vec<_> = link.split('/').collect();

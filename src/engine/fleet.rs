@@ -1,5 +1,6 @@
 //! Names to integers and back. An id never changes its meaning, not even when the policy does.
 
+use crate::names::{bare_name, split_node, without_domain};
 use crate::policy::ReservationRef;
 
 /// Nodes beyond a pool's size can still be named, up to this index, so that they can be retired.
@@ -49,11 +50,6 @@ fn intern<T: PartialEq>(items: &mut Vec<T>, item: T) -> u16 {
         items.len() - 1
     });
     index as u16
-}
-
-/// The last part of a template's path, which is all that a VM's label holds.
-pub fn bare_name(template: &str) -> &str {
-    template.rsplit('/').next().unwrap_or(template)
 }
 
 impl Fleet {
@@ -108,11 +104,8 @@ impl Fleet {
 
     /// The pool and index that a name stands for. A domain after the host name is ignored.
     pub(super) fn parse(&self, name: &str) -> Option<(PoolId, u32)> {
-        let host = name.split('.').next()?;
-        let (pool, digits) = host.strip_prefix(&self.cluster)?.strip_prefix('-')?.rsplit_once('-')?;
-        let canonical = digits == "0" || !digits.starts_with(['0', '+']);
-        let index = digits.parse().ok().filter(|index| canonical && *index <= MAX_INDEX)?;
-        Some((self.pool(pool)?, index))
+        let (pool, index) = split_node(&self.cluster, without_domain(name))?;
+        Some((self.pool(pool).filter(|_| index <= MAX_INDEX)?, index))
     }
 
     pub fn node(&self, name: &str) -> Option<NodeId> {

@@ -1,9 +1,10 @@
 //! What neither Slurm nor the cloud knows, and a driver therefore keeps across restarts.
 
 use super::Engine;
+use super::absence::Away;
 use super::exposure::{Exposure, SiteWindow};
 use super::fleet::{JobId, NodeId, NoteId, PoolId};
-use super::maintenance::{Away, Urge};
+use super::maintenance::Urge;
 use super::node::Phase;
 use super::rollout::Rollout;
 use crate::time::Time;

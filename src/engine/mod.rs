@@ -4,6 +4,7 @@
 //! reviewed against that knowledge alone, so a lost, late or repeated event changes nothing for good.
 //! Whatever could harm a job waits for a reading of Slurm, and is decided in the step that brings it.
 
+mod absence;
 mod action;
 mod attempt;
 mod block;
@@ -32,6 +33,7 @@ mod repair;
 mod reservation;
 mod review;
 mod rollout;
+mod settle;
 mod snapshot;
 mod spares;
 mod stragglers;
@@ -48,15 +50,17 @@ use rustc_hash::FxHashMap;
 pub use action::{Action, Command, Create, Fence, JobOrder, Purpose, VmTarget};
 pub use event::{Detail, Event, Job, Mark, NodeView, OpenAttempt, Power, Reading, RunningJob, Terms, VmFact};
 pub use exposure::{Exposure, SiteWindow, is_at_risk};
-pub use fleet::{Fleet, JobId, NodeId, NoteId, PoolId, ReservationId, Serial, TemplateId, ZoneId, bare_name};
+pub use fleet::{Fleet, JobId, NodeId, NoteId, PoolId, ReservationId, Serial, TemplateId, ZoneId};
 pub use idle::Lessons;
 pub use maintenance::Urge;
 pub use memory::{Memory, OpenBreaker, VmMemory};
 pub use operator::Operation;
-pub use record::{Note, Outcome, Record, Remark, StopReason, Try, What};
+pub use record::{Note, Outcome, Record, Remark, StopReason, What};
 pub use rollout::{Rollout, RolloutState, RolloutStep};
-pub use snapshot::{MaintenanceStage, NodeState, NodeStatus, PoolStatus, ReservationStatus};
+pub use snapshot::{MaintenanceStage, NodeState, ReservationStatus};
 pub use stragglers::BOOTS_REMEMBERED;
+#[cfg(test)]
+pub use {record::Try, snapshot::PoolStatus};
 
 use crate::policy::{Policy, Pool};
 use crate::time::Time;

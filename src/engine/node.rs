@@ -3,11 +3,12 @@
 use std::mem::Discriminant;
 use std::sync::Arc;
 
+use super::absence::Away;
 use super::action::{Command, VmTarget};
 use super::demand::DemandId;
 use super::event::{Job, NodeView, Terms, VmFact};
 use super::fleet::{JobId, NodeId, NoteId, PoolId, Serial, index_by};
-use super::maintenance::{Away, Urge};
+use super::maintenance::Urge;
 use super::record::StopReason;
 use super::upkeep::Errand;
 use crate::time::Time;
@@ -200,6 +201,10 @@ impl Node {
             && self.view.power != super::Power::Unknown
             && !left_alone
             && !self.is_serving()
+    }
+
+    pub fn has_suspended_vm(&self) -> bool {
+        self.vm.as_ref().is_some_and(|vm| vm.stop == Some(StopReason::Suspended))
     }
 
     pub fn job_id(&self) -> Option<JobId> {

@@ -69,6 +69,10 @@ impl Engine {
             node.replacements = 0;
             node.summoned = false;
         }
+        // The last run had let this VM go, so Slurm has resumed the node since, and will refuse its boot.
+        if first && view.power == Power::PoweringUp && node.has_suspended_vm() {
+            node.oldest_boot = node.oldest_boot.max(at);
+        }
         node.mended &= view.unresponsive || view.power == Power::PoweringDown;
         if view.unresponsive && (!old.unresponsive || view.power != old.power || old.rebooting) {
             node.unresponsive_since = at;
@@ -162,7 +166,7 @@ impl Engine {
             }
             let node = &mut self.nodes[id];
             // A suspension and then a resumption: no reading may ever show that the node was off.
-            if node.vm.as_ref().is_some_and(|vm| vm.stop == Some(StopReason::Suspended)) {
+            if node.has_suspended_vm() {
                 node.oldest_boot = node.oldest_boot.max(at);
                 self.touch(id);
             }

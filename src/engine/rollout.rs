@@ -7,9 +7,10 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::Engine;
-use super::fleet::{NodeId, PoolId, TemplateId, bare_name};
+use super::fleet::{NodeId, PoolId, TemplateId};
 use super::record::Note;
 use super::upkeep::Tally;
+use crate::names::bare_name;
 use crate::policy::Pool;
 use crate::policy::upkeep::Share;
 use crate::time::Time;

@@ -123,12 +123,12 @@ impl Engine {
         self.plan_repairs(pool, &mut tally);
         let outdated = self.follow_rollout(pool);
         let (early, aged) = (self.early_starters(pool), self.aged_nodes(pool));
-        let state = &mut self.pools[pool];
-        let config = state.config.clone();
+        let config = self.pools[pool].config.clone();
         let waiting = !(early.is_empty() && outdated.is_empty() && aged.is_empty());
-        let busy = self.fleet.nodes_of(pool).any(|id| self.nodes[id].errand.is_some());
-        let rolling = state.upkeep.rollout.as_ref().is_some_and(Rollout::is_running);
-        (state.upkeep.active, state.upkeep.dirty) = (waiting || busy || rolling || tally.sick > 0, false);
+        let on_errands = || self.fleet.nodes_of(pool).any(|id| self.nodes[id].errand.is_some());
+        let active = waiting || tally.sick > 0 || self.is_rolling(pool) || on_errands();
+        let state = &mut self.pools[pool].upkeep;
+        (state.active, state.dirty) = (active, false);
         if !waiting || self.paused_since.is_some() {
             return;
         }
@@ -138,13 +138,11 @@ impl Engine {
         let limit = config.upkeep.max_unavailable;
         let urged_limit = self.pools[pool].upkeep.urged_limit.unwrap_or(limit);
         self.dispatch(urged, urged_limit, &mut tally, |_| Errand::Maintenance);
-        // A VM that is given up while the pool cannot supply another is lost for nothing.
-        let state = &self.pools[pool];
-        let can_replace = state.block.reason.is_none() && state.breaker.open.is_none();
         if open > 0 {
             self.dispatch(early, limit, &mut tally, |_| Errand::Maintenance);
         }
-        if open > 0 && can_replace && self.pools[pool].capped.is_none() {
+        // A VM that is given up while the pool cannot supply another is lost for nothing.
+        if open > 0 && !self.is_closed(pool) {
             let replace = |reason, canary| move |vm| Errand::Replace { vm, reason, canary };
             if let Some((limit, canary)) = self.rollout_pace(pool, tally) {
                 self.dispatch(outdated, limit, &mut tally, replace(StopReason::Rollout, canary));

@@ -1,9 +1,9 @@
 //! The parsers that the whole crate can reach. A private one has its `fuzz_` test beside it.
 
 use super::{run, run_on_text};
-use crate::agent::config::Config;
 use crate::agent::report::Report;
 use crate::policy::Policy;
+use crate::policy::agent::Config;
 use crate::sim::trace;
 use crate::slurm::{hostlist, resume_file};
 use crate::world::CloudFile;

@@ -12,10 +12,11 @@ use serde::{Deserialize, Deserializer, de};
 use serde_json::Value;
 use uuid::Uuid;
 
+use super::Client;
 use super::errors::{ApiError, Kind};
 use super::limits::Group;
-use super::{Client, names};
 use crate::machines::region_of;
+use crate::names::bare_name;
 use crate::retry::Retry;
 use crate::time::Time;
 
@@ -328,7 +329,7 @@ impl Client {
                 }
             }
         }
-        let unreachable = super::sorted(unreachable.iter().map(|scope| names::last(scope).to_owned()));
+        let unreachable = super::sorted(unreachable.iter().map(|scope| bare_name(scope).to_owned()));
         Ok(Aggregate { resources, unreachable })
     }
 }

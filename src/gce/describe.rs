@@ -9,6 +9,7 @@ use super::api::Call;
 use super::{Client, Options, names};
 use crate::cloud::Failure;
 use crate::machines::{self, Capacity, Machine};
+use crate::names::bare_name;
 use crate::policy::Policy;
 
 /// Families whose vCPU is a whole core.
@@ -48,7 +49,7 @@ impl TemplateFacts {
             .filter(|_| affinity["consumeReservationType"] == "SPECIFIC_RESERVATION");
         let mut interfaces = properties["networkInterfaces"].as_array().into_iter().flatten();
         TemplateFacts {
-            machine_type: names::last(properties["machineType"].as_str().unwrap_or_default()).to_owned(),
+            machine_type: bare_name(properties["machineType"].as_str().unwrap_or_default()).to_owned(),
             machine: None,
             threads_per_core: count(&features["threadsPerCore"]),
             visible_cores: count(&features["visibleCoreCount"]),

@@ -9,6 +9,7 @@ use super::names::{self, CLUSTER_LABEL, ROLE_LABEL};
 use super::{Attempt, Client, Found, Listing, Vm, maintenance};
 use crate::cloud::{Failure, VmStatus};
 use crate::machines::{Capacity, region_of};
+use crate::names::bare_name;
 use crate::time::Time;
 
 /// How much of the end of a serial port's output is fetched.
@@ -163,7 +164,7 @@ impl Instance {
             rung: self.labels.ebbtide_rung.parse().ok(),
             reservation: reservation.map(str::to_owned),
             placement: self.labels.ebbtide_placement.parse().ok(),
-            machine_type: names::last(&self.machine_type).to_owned(),
+            machine_type: bare_name(&self.machine_type).to_owned(),
             created_at: self.creation_timestamp.unwrap_or_else(Time::now),
             started_at: self.last_start_timestamp,
             expires_at: self.resource_status.scheduling.termination_timestamp,
@@ -200,8 +201,8 @@ impl Client {
         let found = self.list_everywhere::<Instance>("instances", self.label_filter(), FIELDS).await?;
         let (mut vms, mut queued) = (Vec::with_capacity(found.resources.len()), Vec::new());
         for (scope, instance) in found.resources {
-            queued.extend(instance.queued_attempt(cluster, names::last(&scope)));
-            vms.extend(instance.into_vm(cluster, names::last(&scope)));
+            queued.extend(instance.queued_attempt(cluster, bare_name(&scope)));
+            vms.extend(instance.into_vm(cluster, bare_name(&scope)));
         }
         // Pages may overlap when the fleet changes between them.
         vms.sort_by(|a, b| (&a.name, &a.zone).cmp(&(&b.name, &b.zone)));

@@ -68,13 +68,7 @@ pub(super) fn filter(cluster: &str, infix: &str) -> String {
 
 /// The pool of a name like `{cluster}-{pool}-{index}`.
 pub(super) fn pool_of_node<'a>(policy: &'a Policy, name: &str) -> Option<&'a Pool> {
-    let (pool, index) = name.strip_prefix(&policy.cluster)?.strip_prefix('-')?.rsplit_once('-')?;
-    policy.pool(pool).filter(|_| index.parse::<u32>().is_ok_and(|number| number.to_string() == index))
-}
-
-/// The name at the end of a link.
-pub(super) fn last(link: &str) -> &str {
-    link.rsplit_once('/').map_or(link, |(_, name)| name)
+    policy.pool(crate::names::split_node(&policy.cluster, name)?.0)
 }
 
 /// The part of a link that follows `collection`.

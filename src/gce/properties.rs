@@ -5,9 +5,10 @@
 use serde_json::{Map, Value, json};
 
 use super::Create;
-use super::names::{self, CLUSTER_LABEL, POOL_LABEL, ROLE_LABEL};
+use super::names::{CLUSTER_LABEL, POOL_LABEL, ROLE_LABEL};
 use super::templates::Template;
 use crate::machines::{self, Capacity};
+use crate::names::bare_name;
 use crate::policy::{FLEX_RUN_RANGE, Rung};
 use crate::time::Span;
 
@@ -83,7 +84,7 @@ fn labels(cluster: &str, request: &Create, inherited: &Value, terms: &Terms) -> 
     set(POOL_LABEL, &request.pool.name);
     set("ebbtide_capacity", request.rung().kind.name());
     set("ebbtide_rung", &request.rung.to_string());
-    set("ebbtide_template", names::last(&request.rung().template));
+    set("ebbtide_template", bare_name(&request.rung().template));
     if let Policies::Ours(serial, _) = terms.policies {
         set("ebbtide_placement", &serial.to_string());
     }
@@ -92,7 +93,7 @@ fn labels(cluster: &str, request: &Create, inherited: &Value, terms: &Terms) -> 
 
 /// A patch replaces an array whole, so the template's items are sent with the agent's.
 fn metadata(request: &Create, inherited: &Value) -> Vec<Value> {
-    let ours = crate::agent::config::metadata_items(&request.pool);
+    let ours = crate::policy::agent::metadata_items(&request.pool);
     let theirs = inherited["metadata"]["items"].as_array().into_iter().flatten();
     let kept = theirs.filter(|item| ours.iter().all(|(key, _)| item["key"] != *key)).cloned();
     kept.chain(ours.iter().map(|(key, value)| json!({"key": key, "value": value}))).collect()

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
+use super::Client;
 use super::api::{Call, Long, timestamp};
 use super::errors::{ApiError, Kind};
-use super::{Client, names};
 use crate::cloud::{Failure, ReservationState};
+use crate::names::bare_name;
 use crate::policy::ReservationRef;
 use crate::time::{Span, Time};
 
@@ -186,7 +187,7 @@ impl Client {
         let open =
             future.time_window.start_time.is_none_or(|start| start <= now) && end.is_none_or(|end| now < end);
         let mut reading = match future.status.auto_created_reservations.first() {
-            Some(link) if open => self.read_present(reference, zone, names::last(link)).await?,
+            Some(link) if open => self.read_present(reference, zone, bare_name(link)).await?,
             _ => Reading::bare(ReservationState::Inactive, name),
         };
         reading.ends_at = reading.ends_at.into_iter().chain(end).min();
@@ -249,11 +250,7 @@ impl Client {
             name: name.to_owned(),
             dense,
             calendar,
-            policies: reservation
-                .resource_policies
-                .values()
-                .map(|link| names::last(link).to_owned())
-                .collect(),
+            policies: reservation.resource_policies.values().map(|link| bare_name(link).to_owned()).collect(),
             machine_type: specific.instance_properties.machine_type,
             ends_at,
         })

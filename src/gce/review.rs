@@ -10,9 +10,10 @@ use super::api::{Call, timestamp};
 use super::describe::{TemplateFacts, attached_gpus};
 use super::errors::{ApiError, Kind};
 use super::templates::Template;
-use super::{Client, Finding, names, sorted};
+use super::{Client, Finding, sorted};
 use crate::cloud::ReservationState;
 use crate::machines::{Capacity, region_of};
+use crate::names::bare_name;
 use crate::policy::{Pool, ReservationRef, Rung};
 use crate::time::Time;
 
@@ -182,7 +183,7 @@ impl Client {
         let newest = kin.max_by(|a, b| (a.created_at, &a.name).cmp(&(b.created_at, &b.name)))?.name;
         let mut rungs = self.policy.pools.iter().flat_map(|pool| &pool.rungs);
         let written = format!("{}{newest}", template.strip_suffix(name)?);
-        rungs.all(|rung| names::last(&rung.template) != newest).then_some(written)
+        rungs.all(|rung| bare_name(&rung.template) != newest).then_some(written)
     }
 
     /// How many nodes it holds in the rung's zones, if that is known.
@@ -210,7 +211,7 @@ impl Client {
                     );
                 }
             }
-            let (held, wanted) = (reading.machine_type.as_deref().map(names::last), &rung.machine_type);
+            let (held, wanted) = (reading.machine_type.as_deref().map(bare_name), &rung.machine_type);
             if let Some(held) = held.filter(|held| held != wanted) {
                 let cause =
                     format!("reservation {reference} in {zone} holds {held}, but the pool asks for {wanted}");

@@ -10,6 +10,7 @@ use super::errors::{ApiError, Kind};
 use super::groups::{Group, OurGroup};
 use super::{Client, names};
 use crate::cloud::Failure;
+use crate::names::bare_name;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -135,9 +136,7 @@ impl Client {
     ) -> Result<Fate, ApiError> {
         let (mut policies, complete) = self.our_policies().await?;
         let used = |path: &str| {
-            groups
-                .iter()
-                .any(|group| names::last(&group.resource_policies.workload_policy) == names::last(path))
+            groups.iter().any(|group| bare_name(&group.resource_policies.workload_policy) == bare_name(path))
         };
         policies.retain(|(path, serial)| is_due(*serial) && !used(path));
         // Google refuses to delete one that holds a VM.
@@ -147,9 +146,8 @@ impl Client {
 
     async fn sweep_templates(&self, groups: &[&Group]) -> Result<Fate, ApiError> {
         let mut paths = self.our_templates().await?;
-        paths.retain(|path| {
-            groups.iter().all(|group| names::last(&group.instance_template) != names::last(path))
-        });
+        paths
+            .retain(|path| groups.iter().all(|group| bare_name(&group.instance_template) != bare_name(path)));
         if paths.is_empty() {
             return Ok(Fate::Gone);
         }

@@ -10,6 +10,8 @@ use toml::de::DeTable;
 use super::load::read_text;
 
 pub const FILE_NAME: &str = "ebbtide.toml";
+/// Stand-ins for `/dev/nvidiaN`, under a sandbox's directory.
+pub const GPU_DEVICES: &str = "dev/gpu";
 pub const DEFAULT_STATE_DIR: &str = "/var/lib/ebbtide";
 const DEFAULT_FILE: &str = "/etc/ebbtide/ebbtide.toml";
 

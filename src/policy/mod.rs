@@ -1,23 +1,24 @@
 //! The policy file, as validated types. A [`Policy`] holds no contradiction, and no default is left open.
 
-pub mod budget;
+pub mod agent;
+pub(crate) mod budget;
 mod cluster;
 mod diagnostics;
-pub mod health;
-pub mod history;
+pub(crate) mod health;
+pub(crate) mod history;
 mod idle;
 mod ladder;
 mod load;
-pub mod locate;
-pub mod notify;
+pub(crate) mod locate;
+pub(crate) mod notify;
 mod partitions;
 mod pools;
-pub mod prices;
-pub mod serving;
+pub(crate) mod prices;
+pub(crate) mod serving;
 mod spares;
-pub mod stage;
+pub(crate) mod stage;
 mod table;
-pub mod upkeep;
+pub(crate) mod upkeep;
 mod week;
 
 use std::fmt;

@@ -74,10 +74,6 @@ impl Load {
         load
     }
 
-    pub fn peak(&self) -> u32 {
-        self.ms_at.len().saturating_sub(1) as u32
-    }
-
     pub fn cover(&self, count: u32, usd_per_hour: f64) -> Cover {
         let each = (0..).zip(&self.ms_at).map(|(nodes, ms)| i128::from(*ms) * i128::from(count.min(nodes)));
         let covered: i128 = each.sum();

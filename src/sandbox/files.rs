@@ -10,12 +10,11 @@ use anyhow::{Context, bail};
 use super::{EMULATOR_ADDRESS, Options};
 use crate::emulator::TemplateSeed;
 use crate::policy::Policy;
+use crate::policy::locate::GPU_DEVICES;
 use crate::policy::locate::{FILE_NAME, Redirect};
 use crate::slurm::conf::{GRES_FILE, HEADER, INCLUDE_FILE, Plan, Site};
 use crate::slurm::{Client, Version};
 
-/// Stand-ins for `/dev/nvidiaN`, under the sandbox's directory.
-pub const GPU_DEVICES: &str = "dev/gpu";
 const AGENT_JOB: &str = include_str!("../../systemd/ebbtide-agent-job");
 const MAX_DIR_BYTES: usize = 64;
 const HOOKS: [&str; 4] = ["ebbtide-resume", "ebbtide-suspend", "ebbtide-resume-fail", "ebbtide-prolog"];

@@ -19,7 +19,7 @@ use tokio::net::UnixListener;
 use tokio::process::Command;
 use tokio::signal::unix::{SignalKind, signal};
 
-pub use files::{GPU_DEVICES, template_seeds};
+pub use files::template_seeds;
 pub use supervisor::run as supervise;
 
 /// The network is private, so this is always free.

@@ -17,9 +17,9 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::backup::{BOTH, Controller, ONLY};
 use super::{EMULATOR_ADDRESS, EXTRAS_FILE, Extras, exit_code, guests, template_seeds};
+use crate::control::{self, Request, Status};
 use crate::emulator;
 use crate::policy::Policy;
-use crate::service::control::{self, Request, Status};
 use crate::store::write_atomically;
 use crate::world::CloudFile;
 

@@ -7,8 +7,8 @@ use tokio::time::Instant;
 use super::Service;
 use super::slurm_worker::{Order, Work, reservation_prefix};
 use crate::engine::{Action, Command, Fence, NodeId, Note, Outcome, Purpose, Record, Remark, What};
+use crate::report::{AttemptEntry, Entry};
 use crate::slurm::{Reservation, conf, hostlist};
-use crate::store::journal::{AttemptEntry, Entry};
 use crate::time::Time;
 
 /// Each deletion ends by itself, but those of one turn make one event.

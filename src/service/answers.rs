@@ -5,14 +5,15 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::Service;
-use super::control::{
-    Attempt, Blocked, Call, NodeStatus, PolicyStatus, PoolStatus, Reply, Request, ReservationStatus, Role,
-    Status, Why,
-};
+use super::listener::{Call, Reply};
 use crate::cloud::ReservationState;
+use crate::control::{
+    Attempt, Blocked, NodeStatus, PolicyStatus, PoolStatus, Request, ReservationStatus, Role, Status, Why,
+};
 use crate::engine::{Event, NodeId, NodeState, PoolId};
 use crate::policy::{Policy, Pool};
-use crate::store::journal::{Entry, Query};
+use crate::report::Entry;
+use crate::store::journal::Query;
 use crate::time::Time;
 
 const MAX_WHY_EVENTS: u32 = 500;
@@ -46,7 +47,8 @@ impl Service {
             ref request if self.policy.serving.shadow && !request.suits_a_shadow() => {
                 Err("only a shadow is running, and it changes nothing; start the service itself".into())
             }
-            Request::Money(request) => self.answer_money(request, trusted),
+            Request::JobsRead(since) => json(&self.has_read_jobs_since(since)?),
+            Request::Budgets => json(&self.budgets()?),
             Request::Status => json(&self.status()),
             Request::Events(query) => json(&self.journal.events(&query).map_err(|error| error.to_string())?),
             Request::Why { job, nodes, partition } => json(&self.why(job, &nodes, partition.as_deref())?),

@@ -6,14 +6,15 @@ use std::collections::{BTreeSet, HashMap};
 
 use tokio::sync::oneshot;
 
-use super::control::{self, NodeStaging};
+use super::listener;
 use super::slurm_worker::Work;
 use super::{Message, Service};
 use crate::agent::report::{OWN_MARKS, Report};
+use crate::control::NodeStaging;
 use crate::engine::{BOOTS_REMEMBERED, Event, NodeId, NodeState, Note, Outcome, Record, VmFact, What};
 use crate::machines::Capacity;
+use crate::report::Entry;
 use crate::report::{AgentTimes, Boot};
-use crate::store::journal::Entry;
 use crate::time::{Span, Time};
 
 /// Google allows ten queries a minute for each VM, and its agent uses up to six.
@@ -34,7 +35,7 @@ pub(super) struct Boots {
     /// Each VM's latest report, and when it was read.
     reports: HashMap<NodeId, (Time, Result<Report, String>)>,
     /// Callers of `stage status`, the nodes whose reports they wait for, and until when.
-    askers: Vec<(oneshot::Sender<control::Reply>, Vec<NodeId>, Time)>,
+    askers: Vec<(oneshot::Sender<listener::Reply>, Vec<NodeId>, Time)>,
 }
 
 struct Tracked {
@@ -261,7 +262,7 @@ impl Service {
     }
 
     /// Answers `stage status` once the reports that are out of date have been read again.
-    pub(super) fn ask_for_reports(&mut self, reply: oneshot::Sender<control::Reply>) {
+    pub(super) fn ask_for_reports(&mut self, reply: oneshot::Sender<listener::Reply>) {
         let now = Time::now();
         let mut awaited = Vec::new();
         for node in self.staging_nodes() {

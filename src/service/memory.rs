@@ -3,57 +3,60 @@
 use super::Service;
 use crate::engine::{JobId, Memory, OpenBreaker, SiteWindow};
 use crate::slurm::hostlist;
-use crate::store::memory::{Breaker, Window};
+use crate::store::memory::{Breaker, MemoryFile, Window};
 
 impl Service {
     /// Stores what has changed.
     pub(super) fn remember(&mut self) -> anyhow::Result<()> {
-        let changed = self.engine.take_memory();
-        let fleet = self.engine.fleet();
-        let mut file = self.memory.clone();
-        file.spend = self.money.spend().cloned().or(file.spend);
-        if let Some(memory) = changed {
-            let drain = |&(node, note)| (fleet.node_name(node), self.notes.text(note).to_owned());
-            file.kept_drains = memory.kept_drains.iter().map(drain).collect();
-            let breaker = |(pool, OpenBreaker { since, failures, trial_at, trials })| {
-                (
-                    fleet.pool_name(pool).to_owned(),
-                    Breaker { since, failures, trial_at, trials, console: None },
-                )
-            };
-            file.breakers = memory.breakers.into_iter().map(breaker).collect();
-            file.paused_since = memory.paused_since;
-            file.holds =
-                memory.holds.into_iter().map(|(node, until)| (fleet.node_name(node), until)).collect();
-            let rollout = |(pool, rollout)| (fleet.pool_name(pool).to_owned(), rollout);
-            file.rollouts = memory.rollouts.into_iter().map(rollout).collect();
-            let window = |SiteWindow { id, nodes, starts, ends, reason, begun }| {
-                let names: Vec<String> = nodes.iter().map(|node| fleet.node_name(*node)).collect();
-                (
-                    id,
-                    Window {
-                        nodes: hostlist::compress(&names),
-                        starts,
-                        ends,
-                        reason: reason.to_string(),
-                        begun,
-                    },
-                )
-            };
-            file.windows = memory.windows.into_iter().map(window).collect();
-            file.jobs_at_risk = memory.exposed.into_iter().map(|(job, exposure)| (job.0, exposure)).collect();
-            file.maintenance = memory.vms.into_iter().map(|(node, vm)| (fleet.node_name(node), vm)).collect();
+        if let Some(file) = self.engine.take_memory().map(|memory| self.in_names(memory)) {
+            self.memory_unsaved |= file != self.memory;
+            self.memory = file;
+        }
+        let (fleet, file) = (self.engine.fleet(), &mut self.memory);
+        if let Some(spend) = self.money.spend().filter(|spend| file.spend.as_ref() != Some(spend)) {
+            (file.spend, self.memory_unsaved) = (Some(spend.clone()), true);
         }
         self.consoles.retain(|pool, _| file.breakers.contains_key(fleet.pool_name(*pool)));
         for (name, breaker) in &mut file.breakers {
-            breaker.console = fleet.pool(name).and_then(|pool| self.consoles.get(&pool)).cloned();
+            let console = fleet.pool(name).and_then(|pool| self.consoles.get(&pool));
+            if breaker.console.as_ref() != console {
+                (breaker.console, self.memory_unsaved) = (console.cloned(), true);
+            }
         }
-        if file != self.memory || self.memory_unsaved {
-            (self.memory, self.memory_unsaved) = (file, true);
+        if self.memory_unsaved {
             self.memory.save(&self.shared_dir)?;
             self.memory_unsaved = false;
         }
         Ok(())
+    }
+
+    fn in_names(&self, memory: Memory) -> MemoryFile {
+        let (fleet, mut file) = (self.engine.fleet(), MemoryFile::default());
+        file.spend.clone_from(&self.memory.spend);
+        let drain = |&(node, note)| (fleet.node_name(node), self.notes.text(note).to_owned());
+        file.kept_drains = memory.kept_drains.iter().map(drain).collect();
+        let breaker = |(pool, OpenBreaker { since, failures, trial_at, trials })| {
+            (
+                fleet.pool_name(pool).to_owned(),
+                Breaker { since, failures, trial_at, trials, console: self.consoles.get(&pool).cloned() },
+            )
+        };
+        file.breakers = memory.breakers.into_iter().map(breaker).collect();
+        file.paused_since = memory.paused_since;
+        file.holds = memory.holds.into_iter().map(|(node, until)| (fleet.node_name(node), until)).collect();
+        let rollout = |(pool, rollout)| (fleet.pool_name(pool).to_owned(), rollout);
+        file.rollouts = memory.rollouts.into_iter().map(rollout).collect();
+        let window = |SiteWindow { id, nodes, starts, ends, reason, begun }| {
+            let names: Vec<String> = nodes.iter().map(|node| fleet.node_name(*node)).collect();
+            (
+                id,
+                Window { nodes: hostlist::compress(&names), starts, ends, reason: reason.to_string(), begun },
+            )
+        };
+        file.windows = memory.windows.into_iter().map(window).collect();
+        file.jobs_at_risk = memory.exposed.into_iter().map(|(job, exposure)| (job.0, exposure)).collect();
+        file.maintenance = memory.vms.into_iter().map(|(node, vm)| (fleet.node_name(node), vm)).collect();
+        file
     }
 
     /// Gives the engine back what an earlier run remembered.

@@ -6,20 +6,22 @@ mod actions;
 mod answers;
 mod boots;
 mod cloud;
-pub mod control;
+mod cloud_facts;
+mod dispatch;
 mod election;
-mod facts;
 mod job_orders;
+mod listener;
 mod memory;
-pub mod money;
+mod money;
 mod notify;
 mod prologs;
 mod shadow;
+mod slurm_facts;
 mod slurm_worker;
 mod startup;
 pub mod teardown;
 mod terms;
-pub mod upkeep;
+mod upkeep;
 mod views;
 mod web;
 
@@ -45,7 +47,7 @@ enum Message {
     /// A hook has left something in the spool.
     Spool,
     Prolog(prologs::Waiter),
-    Control(control::Call, oneshot::Sender<control::Reply>),
+    Control(listener::Call, oneshot::Sender<listener::Reply>),
     Reload,
     Stop,
     Duty(election::Duty),
@@ -54,7 +56,7 @@ enum Message {
     SlurmSettings(crate::slurm::Settings),
     /// Nodes of these jobs were failed.
     Requeued(Vec<u32>),
-    RunningJobs(Time, Vec<crate::slurm::RunningJob>),
+    RunningJobs(Time, Vec<crate::slurm::RunRow>),
     Inventory(gce::Inventory),
     Listing(Time, Result<gce::Listing, Failure>),
     Inspected(VmTarget, Option<gce::Vm>),
@@ -104,9 +106,18 @@ struct Service {
     /// Jobs whose comment tells of a setback, and is brought up to date when their VMs come.
     annotated: HashSet<u32>,
     consoles: BTreeMap<PoolId, Console>,
-    health: control::Health,
+    health: Health,
     /// What has been logged once and need not be again.
     warned: HashSet<String>,
+}
+
+#[derive(Debug, Default)]
+struct Health {
+    has_inventory: bool,
+    policy_error: Option<String>,
+    slurm_error: Option<String>,
+    cloud_error: Option<String>,
+    slurm_uid: Option<u32>,
 }
 
 /// It is fed from the main loop, so that systemd notices if that hangs.

@@ -3,7 +3,7 @@
 use crate::notify::{Notice, Worker};
 use crate::policy::Policy;
 use crate::policy::notify::{KINDS, Notify};
-use crate::store::journal::Entry;
+use crate::report::Entry;
 
 #[derive(Default)]
 pub(super) struct Notifier {

@@ -10,8 +10,8 @@ use super::{Message, Service};
 use crate::cloud::{Failure, FailureClass, VmStatus};
 use crate::engine::{Action, Event, NodeId, NodeView, Note, Outcome, Power, Serial, VmTarget, What};
 use crate::gce;
+use crate::report::Entry;
 use crate::report::shadow::{Deed, source};
-use crate::store::journal::Entry;
 use crate::time::Time;
 
 #[derive(Default)]

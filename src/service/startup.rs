@@ -13,7 +13,7 @@ use tokio::sync::{mpsc, watch};
 
 use super::election::{Election, Term};
 use super::terms::Host;
-use super::{Message, Sender, Service, cloud, control, prologs, slurm_worker, web};
+use super::{Message, Sender, Service, cloud, listener, prologs, slurm_worker, web};
 use crate::engine::{Engine, Event};
 use crate::gce;
 use crate::policy::{Loaded, Policy};
@@ -40,7 +40,7 @@ pub fn serve(policy_path: PathBuf, loaded: Loaded) -> anyhow::Result<()> {
     files.current = files.maximum;
     let _ = setrlimit(Resource::Nofile, files);
 
-    tokio::spawn(control::listen(bind(&control_socket(dir), UnixListener::bind)?, sender.clone()));
+    tokio::spawn(listener::listen(bind(&control_socket(dir), UnixListener::bind)?, sender.clone()));
     tokio::spawn(prologs::listen(bind(&spool.prolog_socket(), UnixListener::bind)?, sender.clone()));
     tokio::spawn(forward_wakes(bind(&spool.wake_socket(), UnixDatagram::bind)?, sender.clone()));
     let counters = web::metrics::Counters::default();

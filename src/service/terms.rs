@@ -8,13 +8,14 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::control::{PolicyStatus, Reply, Request, Role, Status};
 use super::election::{Duty, Term};
+use super::listener::Reply;
 use super::prologs::Waiter;
 use super::startup::reread;
 use super::web::metrics::Counters;
 use super::web::overview::Overview;
 use super::{Message, Sender, Service, Watchdog, answers};
+use crate::control::{PolicyStatus, Request, Role, Status};
 use crate::policy::Policy;
 use crate::store::journal::Journal;
 use crate::store::lease::Lease;

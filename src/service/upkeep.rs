@@ -2,17 +2,15 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use serde::{Deserialize, Serialize};
-
 use super::Service;
 use super::answers::json;
-use super::control::Reply;
+use super::listener::Reply;
+use crate::control::upkeep::{Change, Changed, Selection, Window, WindowNode};
 use crate::engine::{
-    Event, JobId, MaintenanceStage, NodeId, NodeState, Operation, PoolId, Rollout, RolloutStep, RunningJob,
-    SiteWindow, Urge,
+    Event, JobId, MaintenanceStage, NodeId, NodeState, Operation, PoolId, Rollout, RunningJob, SiteWindow,
+    Urge,
 };
 use crate::machines::{self, Capacity};
-use crate::policy::upkeep::Share;
 use crate::slurm::{self, hostlist};
 use crate::time::Time;
 
@@ -30,72 +28,19 @@ impl Upkeep {
     }
 }
 
-/// Nodes by hostlist, by pool, or all of them.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Selection {
-    pub nodes: Option<String>,
-    pub pool: Option<String>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Change {
-    Pause(bool),
-    Hold { nodes: String, until: Option<Time> },
-    Start { which: Selection, urge: Urge, max_unavailable: Option<Share> },
-    Schedule { which: Selection, starts: Time, ends: Time, reason: String },
-    Cancel(u32),
-    Rollout { pool: String, step: RolloutStep },
-}
-
-/// What a change applies to. In a dry run, what it would.
-#[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Changed {
-    pub nodes: Vec<String>,
-    /// Those that it does not apply to, or that call for care, by the reason.
-    pub remarks: BTreeMap<String, Vec<String>>,
-    /// Things were that way already.
-    pub already: bool,
-    pub window: Option<u32>,
-    pub rollout: Option<Rollout>,
-}
-
-/// A request that is at fault itself, as against one that could not be served.
-pub type Verdict = Result<Changed, String>;
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Window {
-    /// The number of one of the site's own. The cloud's have none.
-    pub id: Option<u32>,
-    /// Absent for nodes that are on their way back.
-    pub starts: Option<Time>,
-    pub ends: Option<Time>,
-    pub can_start_early: bool,
-    pub reason: Option<String>,
-    pub nodes: Vec<WindowNode>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct WindowNode {
-    pub name: String,
-    pub pool: String,
-    pub state: NodeState,
-    pub stage: MaintenanceStage,
-}
-
 impl Service {
-    pub(super) fn take_running_jobs(&mut self, as_of: Time, found: Vec<slurm::RunningJob>) {
+    pub(super) fn take_running_jobs(&mut self, as_of: Time, found: Vec<slurm::RunRow>) {
         let mut jobs = Vec::new();
         self.upkeep.owners.clear();
-        for slurm::RunningJob { id, nodes, started_at, limit_ends, requeueable, user, .. } in found {
+        for row in found {
             jobs.push(RunningJob {
-                id: JobId(id),
-                nodes: self.nodes_in(&nodes),
-                started_at,
-                limit_ends,
-                requeueable,
+                id: JobId(row.job),
+                nodes: self.nodes_in(&row.nodes),
+                started_at: row.start,
+                limit_ends: row.limit_ends(),
+                requeueable: row.requeueable,
             });
-            self.upkeep.owners.insert(id, user);
+            self.upkeep.owners.insert(row.job, row.user);
         }
         self.step(Event::Jobs { as_of, jobs: &jobs });
     }

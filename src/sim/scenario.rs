@@ -61,8 +61,6 @@ pub struct Overrides {
 }
 
 pub struct Variant {
-    /// Empty if the file has no variants.
-    pub name: String,
     pub setup: Setup,
     pub warnings: Vec<Diagnostic>,
     policy: PolicySource,
@@ -148,7 +146,7 @@ impl Scenario {
         settings: &[Setting],
         later_seed: u64,
     ) -> Result<Variant, InputError> {
-        let variant = self.table(name, settings).and_then(|table| self.read(name, table, later_seed));
+        let variant = self.table(name, settings).and_then(|table| self.read(table, later_seed));
         variant.map_err(|error| match name {
             "" => error,
             _ => InputError(format!("variant `{name}`: {error}")),
@@ -186,7 +184,7 @@ impl Scenario {
         Ok(table)
     }
 
-    fn read(&mut self, name: &str, table: Table, later_seed: u64) -> Result<Variant, InputError> {
+    fn read(&mut self, table: Table, later_seed: u64) -> Result<Variant, InputError> {
         let (file, overrides) = (&self.file.clone(), &self.overrides.clone());
         let keys: Keys = table.try_into().map_err(|error| blame(file, error))?;
         let (Loaded { policy, warnings }, source) = self.policy(keys.policy.as_ref())?;
@@ -206,7 +204,7 @@ impl Scenario {
             slurm: keys.slurm,
             cores_per_node: overrides.cores_per_node.or(keys.cores_per_node).map(NonZeroU32::get),
         };
-        Ok(Variant { name: name.to_owned(), setup, warnings, policy: source })
+        Ok(Variant { setup, warnings, policy: source })
     }
 
     fn policy(&self, value: Option<&Value>) -> Result<(Loaded, PolicySource), InputError> {

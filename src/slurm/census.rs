@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{Base, NodeRow, Version, hostlist};
+use crate::names::split_node;
 use crate::policy::Policy;
 
 /// Settings that `scontrol reconfigure` does not pick up before 23.11.
@@ -49,8 +50,8 @@ impl<'a> Census<'a> {
 
     /// A node's pool, by position, and its index there.
     fn place_of(&self, node: &str) -> Option<(usize, u32)> {
-        let (pool, index) = node.strip_prefix(&self.policy.cluster)?.strip_prefix('-')?.rsplit_once('-')?;
-        Some((self.policy.pools.iter().position(|known| known.name == pool)?, index.parse().ok()?))
+        let (pool, index) = split_node(&self.policy.cluster, node)?;
+        Some((self.policy.pools.iter().position(|known| known.name == pool)?, index))
     }
 
     /// Slurm's nodes that are of no pool.

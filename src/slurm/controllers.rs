@@ -8,6 +8,7 @@ use std::path::PathBuf;
 
 use super::client::Client;
 use super::conf::Site;
+use crate::names::without_domain;
 
 /// What a client needs in order to be heard.
 const CONNECTION_KEYS: [&str; 12] = [
@@ -55,7 +56,7 @@ impl Controllers {
 
     /// The position of the machine with this host name, by slurmctld's own rule.
     pub fn position_of(&self, host: &str) -> Option<usize> {
-        let names = [host, host.split('.').next().unwrap_or_default(), "localhost"];
+        let names = [host, without_domain(host), "localhost"];
         (0..self.count()).find(|at| self.name(*at).split(',').any(|name| names.contains(&name)))
     }
 

@@ -12,13 +12,14 @@ pub struct JobRow {
     /// A hostlist; empty while the job is pending.
     pub nodes: String,
     pub limit: Option<Span>,
-    /// Slurm requeues only batch jobs, and only those that allow it.
     pub requeueable: bool,
     pub batch: bool,
     /// Slurm's reason for a pending job.
     pub reason: String,
 }
 
+/// Slurm gives a job without a limit a year, which a change of clocks may shorten.
+pub(super) const UNLIMITED: Span = Span::from_hours(364 * 24);
 const FORMAT: &str = "JobID:|,State:|,Partition:|,NodeList:|,TimeLimit:|,Requeue:|,BatchFlag:|,Reason:";
 
 impl Client {
@@ -94,8 +95,8 @@ fn parse(text: &str) -> Vec<JobRow> {
             state: state.to_owned(),
             partition: partition.to_owned(),
             nodes: nodes.to_owned(),
-            limit: parse_limit(limit),
-            requeueable: requeue == "1" && batch != "0",
+            limit: parse_duration(limit).filter(|limit| *limit < UNLIMITED),
+            requeueable: is_requeueable(requeue, batch),
             batch: batch != "0",
             reason: if reason == "None" { String::new() } else { reason.trim().to_owned() },
         })
@@ -103,9 +104,9 @@ fn parse(text: &str) -> Vec<JobRow> {
     text.lines().filter_map(row).collect()
 }
 
-pub(super) fn parse_limit(text: &str) -> Option<Span> {
-    // Slurm's backfill turns "unlimited" into a year.
-    parse_duration(text).filter(|limit| *limit < Span::from_hours(365 * 24))
+/// Slurm requeues only batch jobs, and only those that allow it.
+pub(super) fn is_requeueable(requeue: &str, batch: &str) -> bool {
+    requeue == "1" && batch != "0"
 }
 
 /// `[D-][HH:]MM:SS`; `None` for `UNLIMITED` and its kin.

@@ -2,28 +2,29 @@
 
 mod census;
 mod client;
-pub mod conf;
+pub(crate) mod conf;
 mod control;
 mod controllers;
-pub mod hostlist;
+pub(crate) mod hostlist;
 mod jobs;
 mod nodes;
-pub mod resume_file;
-mod running;
+pub(crate) mod resume_file;
 mod runs;
 mod settings;
+mod signals;
 
-pub use census::Census;
+pub(crate) use census::Census;
 pub use client::{Client, Error};
-pub use control::Reservation;
-pub use controllers::Controllers;
-pub use jobs::JobRow;
-pub use nodes::{Base, NodeDetail, NodeRow, State};
-pub use running::RunningJob;
-pub use runs::{RunRow, RunState};
-pub use settings::{Settings, Version};
+pub(crate) use control::Reservation;
+pub(crate) use controllers::Controllers;
+pub(crate) use jobs::JobRow;
+#[cfg(test)]
+pub(crate) use nodes::State;
+pub(crate) use nodes::{Base, NodeDetail, NodeRow};
+pub(crate) use runs::{RunRow, RunState};
+pub(crate) use settings::{Settings, Version};
 
 /// Starts the reason of every drain or down of ours, which is how we know them again.
-pub const REASON_PREFIX: &str = "ebbtide: ";
+pub(crate) const REASON_PREFIX: &str = "ebbtide: ";
 /// Starts the reason with which the agent drains a node that fails its health check.
-pub const HEALTH_PREFIX: &str = "ebbtide-health: ";
+pub(crate) const HEALTH_PREFIX: &str = "ebbtide-health: ";

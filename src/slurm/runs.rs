@@ -1,9 +1,10 @@
 //! Reading who ran what, where and when. Slurm shows a job that has ended for `MinJobAge`, so no slurmdbd is needed.
 
 use super::client::{Client, Error, one_line};
-use crate::time::{Span, Time};
+use super::jobs::{UNLIMITED, is_requeueable};
+use crate::time::Time;
 
-const FIELDS: [&str; 10] = [
+const FIELDS: [&str; 12] = [
     "JobID",
     "State",
     "SubmitTime",
@@ -11,13 +12,13 @@ const FIELDS: [&str; 10] = [
     "EndTime",
     "NumCPUs",
     "NodeList",
+    "Requeue",
+    "BatchFlag",
     "UserName",
     "Account",
     "Name",
 ];
 const MAX_TEXT: usize = 200;
-/// Slurm gives a job without a limit a year.
-const UNLIMITED: Span = Span::from_hours(364 * 24);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RunState {
@@ -44,46 +45,86 @@ pub struct RunRow {
     pub cpus: u32,
     /// A hostlist.
     pub nodes: String,
+    pub requeueable: bool,
     pub user: String,
     pub account: String,
     pub name: String,
 }
 
+impl RunRow {
+    /// `None` unless it runs and has a limit.
+    pub fn limit_ends(&self) -> Option<Time> {
+        if let RunState::Running(end) = self.state { end } else { None }
+    }
+}
+
 impl Client {
     /// Every job that Slurm knows.
     pub async fn runs(&self) -> Result<Vec<RunRow>, Error> {
+        self.runs_in("--states=all").await
+    }
+
+    pub async fn running_jobs(&self) -> Result<Vec<RunRow>, Error> {
+        self.runs_in("--states=RUNNING,SUSPENDED,STOPPED").await
+    }
+
+    async fn runs_in(&self, states: &str) -> Result<Vec<RunRow>, Error> {
         // A name may hold any character, so fields end in something that no user can know.
         let marker = format!("|{}", &uuid::Uuid::new_v4().simple().to_string()[..12]);
         let format = FIELDS.map(|field| format!("{field}:{marker}")).join(",");
-        Ok(parse(&self.run("squeue", &["-a", "-h", "--states=all", "-O", &format]).await?, &marker))
+        Ok(parse(&self.run("squeue", &["-a", "-h", states, "-O", &format]).await?, &marker))
     }
 }
 
 fn parse(text: &str, marker: &str) -> Vec<RunRow> {
-    let time = |text: &str| text.parse().ok().map(Time::from_secs);
+    let time = |text: &str| text.parse::<u32>().ok().map(|secs| Time::from_secs(secs.into()));
     let words = |text: &str| if text == "(null)" { String::new() } else { one_line(text, MAX_TEXT) };
-    let row = |&[job, state, submitted, start, end, cpus, nodes, user, account, name]: &[&str; 10]| {
-        let (start, end) = (time(start), time(end));
-        let state = match (state, start, end) {
-            ("COMPLETING", ..) => RunState::Completing,
-            ("PENDING" | "CONFIGURING" | "REQUEUED" | "REQUEUE_HOLD" | "SPECIAL_EXIT", ..) | (_, None, _) => {
-                RunState::Waiting
-            }
-            ("RUNNING" | "SUSPENDED" | "STOPPED" | "SIGNALING" | "RESIZING", Some(start), _)
-            | (_, Some(start), None) => RunState::Running(end.filter(|end| *end - start < UNLIMITED)),
-            (_, _, Some(at)) => RunState::Ended { at, lost: matches!(state, "NODE_FAIL" | "PREEMPTED") },
+    let row =
+        |&[job, state, submitted, start, end, cpus, nodes, requeue, batch, user, account, name]: &[&str;
+              12]| {
+            let (start, end) = (time(start), time(end));
+            let state = match (state, start, end) {
+                ("COMPLETING", ..) => RunState::Completing,
+                ("PENDING" | "CONFIGURING" | "REQUEUED" | "REQUEUE_HOLD" | "SPECIAL_EXIT", ..)
+                | (_, None, _) => RunState::Waiting,
+                ("RUNNING" | "SUSPENDED" | "STOPPED" | "SIGNALING" | "RESIZING", Some(start), _)
+                | (_, Some(start), None) => RunState::Running(end.filter(|end| *end - start < UNLIMITED)),
+                (_, _, Some(at)) => RunState::Ended { at, lost: matches!(state, "NODE_FAIL" | "PREEMPTED") },
+            };
+            Some(RunRow {
+                job: job.trim().parse().ok()?,
+                state,
+                submitted: time(submitted)?,
+                start: start.unwrap_or_default(),
+                cpus: cpus.parse().unwrap_or(1),
+                nodes: nodes.to_owned(),
+                requeueable: is_requeueable(requeue, batch),
+                user: words(user),
+                account: words(account),
+                name: words(name),
+            })
         };
-        Some(RunRow {
-            job: job.trim().parse().ok()?,
-            state,
-            submitted: time(submitted)?,
-            start: start.unwrap_or_default(),
-            cpus: cpus.parse().unwrap_or(1),
-            nodes: nodes.to_owned(),
-            user: words(user),
-            account: words(account),
-            name: words(name),
-        })
-    };
     text.split(marker).collect::<Vec<_>>().as_chunks().0.iter().filter_map(row).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ROW: &str = "7§RUNNING§100§200§500§4§n[1-2]§1§1§ana§(null)§a|b\nc§\n";
+
+    #[test]
+    fn a_limit_of_a_year_is_none_and_a_name_shifts_nothing() {
+        let rows = parse(&(ROW.to_owned() + &ROW.replace("500", "31536200")), "§");
+        assert_eq!(
+            rows.iter().map(RunRow::limit_ends).collect::<Vec<_>>(),
+            [Some(Time::from_secs(500)), None]
+        );
+        assert_eq!((rows[1].job, rows[1].name.as_str(), rows[1].account.as_str()), (7, "a|b c", ""));
+    }
+
+    #[test]
+    fn fuzz_slurm_runs() {
+        crate::fuzz::run_on_text("slurm-runs", &[ROW], |text| !parse(text, "§").is_empty());
+    }
 }

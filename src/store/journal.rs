@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::database;
 use super::records::Changes;
 use crate::machines::Capacity;
-use crate::report::Boot;
+use crate::report::{Boot, Entry};
 use crate::slurm::hostlist;
 use crate::time::Time;
 
@@ -42,28 +42,6 @@ pub struct Intent {
     pub zone: String,
     pub capacity: Capacity,
     pub sent_at: Time,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Entry {
-    pub at: Time,
-    pub kind: String,
-    pub pool: Option<String>,
-    pub nodes: Vec<String>,
-    pub jobs: Vec<u32>,
-    pub reason: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub attempt: Option<AttemptEntry>,
-}
-
-/// What an `attempt` event adds.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct AttemptEntry {
-    /// Shared by a request's start and its end. Absent if no request was sent.
-    pub serial: Option<u64>,
-    pub capacity: Capacity,
-    pub zone: String,
-    pub outcome: String,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

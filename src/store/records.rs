@@ -16,6 +16,8 @@ pub(super) const SCHEMA: &str = "
         kind TEXT NOT NULL, key TEXT NOT NULL, start INTEGER NOT NULL, end INTEGER NOT NULL,
         record TEXT NOT NULL, PRIMARY KEY (kind, key));
     CREATE INDEX records_by_end ON records (end, kind, start);";
+/// The note in the journal of when the VMs were last seen.
+pub const LAST_SEEN: &str = "last_seen";
 const NOTE: &str = "note";
 
 pub trait Lasting: Serialize + DeserializeOwned {

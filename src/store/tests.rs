@@ -4,7 +4,8 @@ use std::fs;
 use std::os::unix::fs::FileExt;
 
 use super::database::path;
-use super::journal::{Batch, Entry, Intent, Journal, Query};
+use super::journal::{Batch, Intent, Journal, Query};
+use crate::report::Entry;
 use crate::report::cost::Term;
 use crate::time::{Span, Time};
 

@@ -3,6 +3,7 @@
 use serde::Deserialize;
 
 use super::{Cause, Faults, Limits, Maintenance, QuotaEntry, Status, StockEntry, TimingFile, VmId, World};
+use crate::names::bare_name;
 use crate::time::{Span, Time};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -138,7 +139,7 @@ impl<P: Clone + Default> World<P> {
     }
 
     pub(super) fn set_broken(&mut self, template: &str, broken: bool) {
-        let image = self.name(template.rsplit('/').next().unwrap_or(template));
+        let image = self.name(bare_name(template));
         self.broken_images.retain(|&other| other != image);
         self.broken_images.extend(broken.then_some(image));
     }

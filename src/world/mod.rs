@@ -31,31 +31,31 @@ mod vms;
 
 use std::collections::BTreeMap;
 
-pub use change::{Bill, Cause, Change, Happened};
-pub use create::{MAX_BULK_COUNT, Order};
-pub use delay::{Delay, Timing, TimingFile};
-pub use event::{Death, Event, EventError, TimedEvent};
+pub(crate) use change::{Bill, Cause, Change, Happened};
+pub(crate) use create::{MAX_BULK_COUNT, Order};
+pub(crate) use delay::{Delay, Timing, TimingFile};
+pub(crate) use event::{Death, Event, EventError, TimedEvent};
+pub use file::CloudFile;
 pub(crate) use file::line_of;
-pub use file::{
-    BlockEntry, CloudFile, CloudFileError, Faults, Fraction, Limits, QuotaEntry, ReservationEntry,
-    StockEntry, TemplateEntry,
-};
-pub use groups::{Group, RequestState, ResizeRequest};
-pub use maintenance::{Maintenance, Recurring};
-pub use names::{MachineType, Name, Zone};
-pub use operations::{BulkStatus, Operation, OperationId, RequestId, Scope, Verb};
-pub use quota::{Metric, Quota};
-pub use refusal::{Kind, Refusal};
-pub use reservations::{Cell, Reservation};
-pub use resources::{Leaks, Placement, Policy, Template};
-pub use spec::{Affinity, Provisioning, ReservationTarget, Spec, Termination};
-pub use vms::{Listed, Status, Topology, Vm, VmId, VmRef};
+pub(crate) use file::{Faults, Fraction, Limits, QuotaEntry, ReservationEntry, StockEntry, TemplateEntry};
+pub(crate) use groups::{Group, RequestState, ResizeRequest};
+pub(crate) use maintenance::{Maintenance, Recurring};
+pub(crate) use names::{MachineType, Name, Zone};
+pub(crate) use operations::{BulkStatus, Operation, OperationId, RequestId, Scope, Verb};
+pub(crate) use quota::{Metric, Quota};
+pub(crate) use refusal::{Kind, Refusal};
+pub(crate) use reservations::{Cell, Reservation};
+#[cfg(test)]
+pub(crate) use resources::Leaks;
+pub(crate) use resources::{Placement, Policy, Template};
+pub(crate) use spec::{Affinity, Provisioning, ReservationTarget, Spec, Termination};
+pub(crate) use vms::{Status, Topology, Vm, VmId, VmRef};
 
 use crate::time::Time;
 use random::Purpose;
 use timers::Timer;
 
-pub struct World<P = ()> {
+pub(crate) struct World<P = ()> {
     timing: Timing,
     faults: Faults,
     limits: Limits,

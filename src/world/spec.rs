@@ -39,12 +39,6 @@ pub struct ReservationTarget {
     pub sub_block: Option<Name>,
 }
 
-impl ReservationTarget {
-    pub fn named(name: Name) -> ReservationTarget {
-        ReservationTarget { name, owner: None, block: None, sub_block: None }
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Spec {
     pub machine_type: MachineType,

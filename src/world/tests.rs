@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
+use super::file::CloudFileError;
 use super::*;
 use crate::machines::Capacity;
 use crate::time::Span;
@@ -347,4 +348,10 @@ fn recurring_maintenance_stops_the_vms_that_ran_at_its_notice() {
     let stopped_at: Vec<i64> = rig.bills().iter().map(|bill| bill.1).collect();
     assert_eq!(stopped_at, [1000, 2000, 2000]);
     assert!(CloudFile::parse("maintenance = { every = '1d', notice = '7d', lasts = '4h' }", "test").is_err());
+}
+
+impl ReservationTarget {
+    fn named(name: Name) -> ReservationTarget {
+        ReservationTarget { name, owner: None, block: None, sub_block: None }
+    }
 }

@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
-use ebbtide::agent::config::metadata_items;
 use ebbtide::agent::report::{ATTRIBUTE, Report};
 use ebbtide::emulator::{self, Config, TemplateSeed};
 use ebbtide::policy::Policy;
+use ebbtide::policy::agent::metadata_items;
 use ebbtide::world::CloudFile;
 use rand::{Rng, SeedableRng};
 use reqwest::{Method, RequestBuilder};

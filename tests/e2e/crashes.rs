@@ -82,16 +82,31 @@ fn a_crash_in_each_step_of_a_delete_leaks_nothing() {
     });
 }
 
+/// Stops the service, and returns a job that waits for t-a-0, whose old VM Slurm will not take for the new one.
+fn suspend_and_resume_unseen() -> u32 {
+    run("srun -w t-a-0 true");
+    kill_service();
+    run("scontrol update nodename=t-a-0 state=power_down");
+    until("t-a-0 is off", || slurm_node("t-a-0", "statecomplete").contains("powered_down"));
+    let id = sbatch("-w t-a-[0-1]", "srun true");
+    until("both hooks have run", || run("ls $EBBTIDE_SANDBOX/state/spool | grep -c json") == "2");
+    id
+}
+
+#[test]
+fn a_crash_as_an_outdated_vm_is_reset_does_not_cost_its_job_the_boot_timeout() {
+    sandbox(policy("", "idle_timeout = \"1h\""), "", || {
+        let id = suspend_and_resume_unseen();
+        crash_at("POST", "/reset", "before", revive_service, || {});
+        until_job(id, "COMPLETED");
+        assert_eq!((restarts(id), lifetimes().len()), (0, 2));
+    });
+}
+
 #[test]
 fn hooks_called_while_the_service_is_down_are_served() {
     sandbox(policy("", "idle_timeout = \"1h\""), "", || {
-        run("srun -w t-a-0 true");
-        kill_service();
-        run("scontrol update nodename=t-a-0 state=power_down");
-        until("t-a-0 is off", || slurm_node("t-a-0", "statecomplete").contains("powered_down"));
-        // Its old VM is still up, and Slurm will not take that for the new one.
-        let id = sbatch("-w t-a-[0-1]", "srun true");
-        until("both hooks have run", || run("ls $EBBTIDE_SANDBOX/state/spool | grep -c json") == "2");
+        let id = suspend_and_resume_unseen();
         revive_service();
         until_job(id, "COMPLETED");
         assert_eq!((restarts(id), vms().len()), (0, 2));

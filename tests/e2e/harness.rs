@@ -327,3 +327,8 @@ pub fn as_nobody() -> Option<&'static str> {
     }
     root.then_some("PATH=$PWD/pub:$PATH setpriv --reuid=65534 --regid=65534 --clear-groups")
 }
+
+/// Gives the sandbox a systemd configuration of its own, so that the machine's is neither read nor changed.
+pub fn hide_systemd() {
+    run("for dir in /etc/systemd/system /run/systemd; do [ ! -d $dir ] || mount -t tmpfs none $dir; done");
+}

@@ -11,9 +11,9 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::gpus;
-use crate::agent::config::Config;
 use crate::agent::node::Node;
 use crate::agent::{files, process, ssd};
+use crate::policy::agent::Config;
 use crate::policy::health::{Health, SiteCheck};
 
 const RDMA_DEVICES: &str = "/sys/class/infiniband";

@@ -7,13 +7,13 @@ mod gpus;
 
 use std::time::{Duration, Instant};
 
-use super::config::Config;
 use super::fault::{Cause, Fault, Result, warn_of};
 use super::files;
 use super::journal::Haste;
 use super::metadata::Metadata;
 use super::node::Node;
 use super::report::HEALTH;
+use crate::policy::agent::Config;
 use crate::policy::health::Health;
 use crate::slurm::HEALTH_PREFIX;
 

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use clap::{ArgGroup, Args};
 
 use super::bullets;
-use super::inputs::{self, Batch, Inputs, Source};
+use super::inputs::{self, Batch, Inputs, Reports, Source};
 use crate::cli::{BadInput, output};
 use crate::sim::sweep::{Comparison, Entry, MAX_RUNS, Run, Runner, Sweep, combinations};
 use crate::sim::{Simulation, Summary, pages};
@@ -32,12 +32,8 @@ pub struct Compare {
     /// Try each policy with each value of a key, as `simulate` does
     #[arg(long, value_name = "KEY=A,B")]
     sweep: Vec<Sweep>,
-    /// Write a report that stands alone
-    #[arg(long, value_name = "FILE")]
-    html: Option<PathBuf>,
-    /// Print the results as JSON
-    #[arg(long)]
-    pub json: bool,
+    #[command(flatten)]
+    pub reports: Reports,
     #[command(flatten)]
     inputs: Inputs,
     #[command(flatten)]
@@ -46,7 +42,7 @@ pub struct Compare {
 
 impl Compare {
     pub fn run(self, policy: Option<&Path>) -> anyhow::Result<ExitCode> {
-        inputs::check_place(self.html.as_ref())?;
+        inputs::check_place(self.reports.html.as_ref())?;
         let policies: Vec<_> = policy.map(Path::to_owned).into_iter().chain(self.policies).collect();
         let mut source = self.inputs.open(self.scenario.as_deref(), None)?;
         if policies.len() < 2 && source.names.len() < 2 && self.sweep.is_empty() {
@@ -55,7 +51,7 @@ impl Compare {
             );
         }
         let entries = entries(&mut source, &policies, &self.sweep, self.batch.seeds.unwrap_or(USUAL_SEEDS))?;
-        run(&entries, self.batch.runner(&self.inputs)?, self.html.as_deref(), self.json)
+        run(&entries, self.batch.runner(&self.inputs)?, &self.reports)
     }
 }
 
@@ -94,12 +90,7 @@ pub fn entries(
     Ok(entries)
 }
 
-pub fn run(
-    entries: &[Entry],
-    mut runner: Runner,
-    html: Option<&Path>,
-    json: bool,
-) -> anyhow::Result<ExitCode> {
+pub fn run(entries: &[Entry], mut runner: Runner, reports: &Reports) -> anyhow::Result<ExitCode> {
     let each = || entries.iter().flat_map(|entry| entry.setups.iter().map(move |setup| (entry, setup)));
     let runs: Vec<_> = each().map(|(_, setup)| Run { setup: setup.clone(), pool: None }).collect();
     let trials = runner.run(&runs)?;
@@ -111,7 +102,7 @@ pub fn run(
     });
     let summaries = summaries.collect::<Result<Vec<_>, _>>()?;
     let comparison = Comparison::new(entries, &summaries);
-    if json {
+    if reports.json {
         output::json(&comparison)?;
     } else {
         let (table, notes) =
@@ -119,7 +110,7 @@ pub fn run(
         let assumptions = bullets("Assumptions", &comparison.assumptions);
         output::text(&format!("{}\n\n{table}\n\n{notes}\n\n{assumptions}", comparison.answer))?;
     }
-    html.map(|path| write_page(path, entries, &comparison)).transpose()?;
+    reports.html.as_ref().map(|path| write_page(path, entries, &comparison)).transpose()?;
     all_finished(&summaries)
 }
 

@@ -53,6 +53,16 @@ enum Order {
 }
 
 #[derive(Args)]
+pub struct Reports {
+    /// Write a report that stands alone
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
+    /// Print the whole result as JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
 #[command(next_help_heading = "Many runs")]
 pub struct Batch {
     /// Repeat each run with this many seeds, counting up from --seed [default: 1; for compare, 5]

@@ -1,5 +1,6 @@
 //! Commands for planning. They need no Slurm and no credentials.
 
+mod calibrate;
 mod compare;
 mod faults;
 mod inputs;
@@ -19,15 +20,17 @@ pub(super) enum Command {
     Simulate(Box<simulate::Simulate>),
     Compare(Box<compare::Compare>),
     Plan(Box<plan::Plan>),
+    Calibrate(calibrate::Calibrate),
     Faults(faults::Faults),
 }
 
 impl Command {
     pub fn run(self, policy: Option<&Path>) -> anyhow::Result<ExitCode> {
         let (json, result) = match self {
-            Command::Simulate(command) => (command.json, command.run(policy)),
-            Command::Compare(command) => (command.json, command.run(policy)),
-            Command::Plan(command) => (command.json, command.run(policy)),
+            Command::Simulate(command) => (command.reports.json, command.run(policy)),
+            Command::Compare(command) => (command.reports.json, command.run(policy)),
+            Command::Plan(command) => (command.reports.json, command.run(policy)),
+            Command::Calibrate(command) => return command.run(policy),
             Command::Faults(command) => return command.run(),
         };
         result.or_else(|error| {

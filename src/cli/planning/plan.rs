@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use clap::{ArgGroup, Args, value_parser};
 
 use super::bullets;
-use super::inputs::{self, Batch, Inputs};
+use super::inputs::{self, Batch, Inputs, Reports};
 use crate::cli::output;
 use crate::policy::prices::Term;
 use crate::sim::plan::{Planner, Search};
@@ -62,12 +62,8 @@ pub struct Plan {
     /// Write the winning policy, with the comments of the present one
     #[arg(long, value_name = "FILE")]
     write: Option<PathBuf>,
-    /// Write a report that stands alone
-    #[arg(long, value_name = "FILE")]
-    html: Option<PathBuf>,
-    /// Print the plan, with every candidate, as JSON
-    #[arg(long)]
-    pub json: bool,
+    #[command(flatten)]
+    pub reports: Reports,
     #[command(flatten)]
     inputs: Inputs,
     #[command(flatten)]
@@ -89,7 +85,9 @@ fn growth(text: &str) -> Result<f64, &'static str> {
 
 impl Plan {
     pub fn run(self, policy: Option<&Path>) -> anyhow::Result<ExitCode> {
-        [&self.html, &self.write].into_iter().try_for_each(|path| inputs::check_place(path.as_ref()))?;
+        [&self.reports.html, &self.write]
+            .into_iter()
+            .try_for_each(|path| inputs::check_place(path.as_ref()))?;
         let mut source = self.inputs.open(self.scenario.as_deref(), policy)?;
         let variants = source.load(&source.only("plan")?, &[], self.batch.seeds.unwrap_or(1))?;
         let search = Search {
@@ -106,7 +104,7 @@ impl Plan {
         };
         let (planner, mut runner) = (Planner::new(&variants, search)?, self.batch.runner(&self.inputs)?);
         let plan = planner.run(&mut runner)?;
-        if let Some(path) = &self.html {
+        if let Some(path) = &self.reports.html {
             let setup =
                 plan.best.as_ref().or(plan.closest.as_ref()).map(|shown| planner.setup(shown)).transpose()?;
             let outcome = setup.map(|setup| Simulation::new(setup)?.run(|_| ())).transpose()?;
@@ -116,7 +114,7 @@ impl Plan {
             inputs::write(path, planner.policy_text(best))?;
         }
         runner.finish();
-        if self.json {
+        if self.reports.json {
             output::json(&plan)?;
         } else {
             let tables = plan

@@ -12,7 +12,7 @@ use rayon::prelude::*;
 use serde::Serialize;
 
 use super::compare;
-use super::inputs::{self, Batch, Inputs, progress_bar};
+use super::inputs::{self, Batch, Inputs, Reports, progress_bar};
 use crate::cli::{BadInput, output};
 use crate::sim::actual::Actual;
 use crate::sim::sweep::{Comparison, Entry, Sweep};
@@ -44,12 +44,8 @@ pub struct Simulate {
     /// Write one CSV row for each job to this file
     #[arg(long, value_name = "FILE", conflicts_with_all = MANY)]
     csv: Option<PathBuf>,
-    /// Write a report that stands alone
-    #[arg(long, value_name = "FILE")]
-    html: Option<PathBuf>,
-    /// Print the summary as JSON; several variants come as `variants`, and a sweep as `compare` prints it
-    #[arg(long)]
-    pub json: bool,
+    #[command(flatten)]
+    pub reports: Reports,
     #[command(flatten)]
     inputs: Inputs,
     #[command(flatten)]
@@ -78,14 +74,16 @@ fn replay(setup: &Setup, bar: &ProgressBar) -> Result<Outcome, SimError> {
 
 impl Simulate {
     pub fn run(self, policy: Option<&Path>) -> anyhow::Result<ExitCode> {
-        [&self.html, &self.csv].into_iter().try_for_each(|path| inputs::check_place(path.as_ref()))?;
+        [&self.reports.html, &self.csv]
+            .into_iter()
+            .try_for_each(|path| inputs::check_place(path.as_ref()))?;
         let mut source = self.inputs.open(self.scenario.as_deref(), policy)?;
         if self.csv.is_some() || self.compare_actual {
             source.only(if self.compare_actual { "--compare-actual" } else { "--csv" })?;
         }
         let entries = compare::entries(&mut source, &[], &self.sweep, self.batch.seeds.unwrap_or(1))?;
         if !self.sweep.is_empty() || self.batch.is_asked_for() {
-            return compare::run(&entries, self.batch.runner(&self.inputs)?, self.html.as_deref(), self.json);
+            return compare::run(&entries, self.batch.runner(&self.inputs)?, &self.reports);
         }
         let bar =
             progress_bar(entries.iter().map(|entry| entry.setups[0].trace.jobs.len() as u64).sum(), "jobs");
@@ -111,10 +109,10 @@ impl Simulate {
                 .map_err(|error| BadInput(format!("cannot write {}: {error}", path.display())))?;
             outcome.write_jobs(BufWriter::new(file)).context("cannot write the CSV file")?;
         }
-        if let Some(path) = &self.html {
+        if let Some(path) = &self.reports.html {
             inputs::write(path, pages::simulation(&outcome, actual.as_ref()))?;
         }
-        if self.json {
+        if self.reports.json {
             output::json(&Shown { name: None, summary: &summary, compare_actual: actual.as_ref() })?;
         } else {
             let beside = actual.map(|actual| {
@@ -129,11 +127,11 @@ impl Simulate {
         let each = entries.par_iter().map(|entry| Ok(replay(&entry.setups[0], bar)?.summary()));
         let summaries = each.collect::<Result<Vec<_>, SimError>>()?;
         bar.finish_and_clear();
-        if let Some(path) = &self.html {
+        if let Some(path) = &self.reports.html {
             compare::write_page(path, entries, &Comparison::new(entries, &summaries))?;
         }
         let columns: Vec<_> = entries.iter().map(|entry| entry.name.as_str()).zip(&summaries).collect();
-        if self.json {
+        if self.reports.json {
             let variants = columns.iter().map(|&(name, summary)| Shown {
                 name: Some(name),
                 summary,

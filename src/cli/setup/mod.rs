@@ -1,11 +1,13 @@
-//! Commands for setting up.
+//! Commands for setting up, moving in and moving out.
 
 mod check;
 mod doctor;
 mod import;
 mod init;
 mod manual;
+mod shadow;
 mod slurm_conf;
+mod teardown;
 mod template;
 
 use std::path::Path;
@@ -18,6 +20,8 @@ pub(super) enum Command {
     Check(check::Check),
     SlurmConf(slurm_conf::SlurmConf),
     Doctor(doctor::Doctor),
+    Shadow(shadow::Shadow),
+    Teardown(teardown::Teardown),
     #[command(hide = true)]
     Manual(manual::Manual),
 }
@@ -30,6 +34,8 @@ impl Command {
             Command::Check(command) => command.run(policy),
             Command::SlurmConf(command) => command.run(policy),
             Command::Doctor(command) => command.run(policy),
+            Command::Shadow(command) => command.run(policy),
+            Command::Teardown(command) => command.run(policy),
             Command::Manual(command) => command.run(),
         }
     }

@@ -1,6 +1,7 @@
 //! What the live cluster has cost, and how that stands against its budgets.
 
 mod budget;
+mod csv;
 mod month;
 mod page;
 mod records;
@@ -9,7 +10,8 @@ mod statement;
 #[cfg(test)]
 mod tests;
 
-pub use budget::{Alert, Budgets, Spend, Standing, State};
+pub use budget::{Budgets, Spend, Standing, State};
+pub use csv::csv;
 pub use month::Month;
 pub use page::page;
 pub use records::{Records, Run, Stint, Term, is_coverable, price_of};

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use super::Message;
+use crate::names::without_domain;
 use crate::report::cost::Run;
 use crate::service::{self, Service};
 use crate::slurm::{Client, RunRow, RunState, Settings, hostlist};
@@ -79,7 +80,7 @@ impl Jobs {
             };
             let mut run = old.unwrap_or_else(|| {
                 let mut nodes = hostlist::expand(&row.nodes).unwrap_or_default();
-                nodes.iter_mut().for_each(|name| name.truncate(name.find('.').unwrap_or(name.len())));
+                nodes.iter_mut().for_each(|name| name.truncate(without_domain(name).len()));
                 let RunRow { job, submitted, cpus, user, account, name, .. } = row;
                 // No job has these times, so it is written below.
                 let (start, end, deadline) = (Time::LONG_AGO, None, None);

@@ -4,13 +4,12 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::LAST_SEEN;
 use crate::cloud::VmStatus;
 use crate::engine::{NodeId, NodeState, Record, StopReason, VmFact, What};
 use crate::gce::Vm;
 use crate::report::cost::{Stint, is_coverable, price_of};
 use crate::service::{Message, Service};
-use crate::store::records::{Changes, Lasting};
+use crate::store::records::{Changes, LAST_SEEN, Lasting};
 use crate::time::{Span, Time};
 
 /// A listing may show a VM this long after it went, or lack one that exists.

@@ -8,17 +8,13 @@ mod terms;
 use std::collections::HashMap;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::Service;
-use super::control::Reply;
 use crate::engine::{Lessons, PoolId};
 use crate::report::cost::{Budgets, Records, Spend};
 use crate::slurm::RunRow;
+use crate::store::records::LAST_SEEN;
 use crate::time::{Span, Time};
 
-/// The note in the journal of when the VMs were last seen.
-pub const LAST_SEEN: &str = "last_seen";
 const MAX_BEAT: Span = Span::from_mins(1);
 const POLLS_PER_BEAT: i64 = 6;
 const PRUNE_EVERY: Span = Span::from_hours(1);
@@ -57,14 +53,6 @@ pub(super) enum Message {
     /// What was billed between the last spend that is remembered and the start.
     Recalled(Records),
     Prune,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Request {
-    /// Answered with whether Slurm has been asked for its jobs since then. If not, it soon will be.
-    JobsRead(Time),
-    Budgets,
 }
 
 impl Service {
@@ -162,23 +150,25 @@ impl Service {
         self.review_budgets();
     }
 
-    pub(super) fn answer_money(&mut self, request: Request, _trusted: bool) -> Reply {
-        if !self.money.is_open {
-            return Err("the service has not read Compute Engine yet; `ebbtide status` says why".into());
+    fn require_ledger(&self) -> Result<(), &'static str> {
+        let unread = "the service has not read Compute Engine yet; `ebbtide status` says why";
+        if self.money.is_open { Ok(()) } else { Err(unread) }
+    }
+
+    /// If it has not, it does so now.
+    pub(super) fn has_read_jobs_since(&mut self, since: Time) -> Result<bool, &'static str> {
+        self.require_ledger()?;
+        let is_read = self.money.jobs.tried_at >= since;
+        if !is_read {
+            self.read_runs();
         }
-        match request {
-            Request::JobsRead(since) => {
-                let is_read = self.money.jobs.tried_at >= since;
-                if !is_read {
-                    self.read_runs();
-                }
-                Ok(is_read.to_string())
-            }
-            Request::Budgets => {
-                self.review_budgets();
-                serde_json::to_string(&self.money.standing()).map_err(|error| error.to_string())
-            }
-        }
+        Ok(is_read)
+    }
+
+    pub(super) fn budgets(&mut self) -> Result<Option<&Budgets>, &'static str> {
+        self.require_ledger()?;
+        self.review_budgets();
+        Ok(self.money.standing())
     }
 }
 

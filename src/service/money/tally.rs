@@ -4,9 +4,10 @@ use std::collections::HashSet;
 
 use super::{Message, Money};
 use crate::engine::{Event, PoolId};
+use crate::report::Entry;
 use crate::report::cost::{Budgets, Grouping, Month, Records, Spend, Statement};
 use crate::service::{self, Service};
-use crate::store::journal::{Entry, Journal};
+use crate::store::journal::Journal;
 use crate::store::records::Lasting;
 use crate::time::{Span, Time};
 

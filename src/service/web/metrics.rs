@@ -11,10 +11,10 @@ use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
 use super::overview::Overview;
+use crate::control::{PoolStatus, Role};
 use crate::engine::{NodeState, Outcome, RolloutState, What};
+use crate::report::Entry;
 use crate::report::cost::Budgets;
-use crate::service::control::{PoolStatus, Role};
-use crate::store::journal::Entry;
 use crate::time::Time;
 
 const BOOT_BUCKETS: [f64; 11] = [15.0, 30.0, 45.0, 60.0, 90.0, 120.0, 180.0, 300.0, 600.0, 1200.0, 3600.0];

@@ -20,6 +20,7 @@ use tokio::net::TcpListener;
 use tokio::sync::{Mutex, oneshot};
 
 use super::{Message, Sender};
+use crate::names::without_domain;
 use crate::policy::serving::Http;
 use metrics::Counters;
 use overview::Overview;
@@ -48,7 +49,7 @@ type Refusal = (StatusCode, &'static str);
 pub(super) async fn serve(http: Http, counters: Counters, service: Sender) {
     let Some(address) = http.listen else { return };
     let own = super::election::host_name().to_ascii_lowercase();
-    let short = own.split('.').next().unwrap_or_default().to_owned();
+    let short = without_domain(&own).to_owned();
     let hosts = [http.allowed_hosts, vec!["localhost".into(), own, short]].concat();
     let site = Arc::new(Site { service, counters, hosts, latest: Mutex::default() });
     let routes = Router::new()

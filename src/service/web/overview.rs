@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use crate::control::upkeep::Window;
+use crate::control::{Status, Why};
 use crate::engine::NodeState;
 use crate::report::cost::Budgets;
 use crate::report::latency::{self, Group, Grouping};
 use crate::service::Service;
-use crate::service::control::{Status, Why};
-use crate::service::upkeep::Window;
 use crate::slurm::hostlist;
 use crate::time::Time;
 

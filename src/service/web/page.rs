@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use maud::{Markup, PreEscaped, html};
 
 use super::overview::{BOOTS_TIMED, JOBS_EXPLAINED, Overview, WaitingJob};
+use crate::control::upkeep::Window;
+use crate::control::{NodeStatus, PoolStatus, Role, Status};
 use crate::engine::{NodeState, RolloutState};
 use crate::report::PHASES;
 use crate::report::cost::Standing;
 use crate::report::html::{live_page, number, table, usd};
 use crate::report::latency::Group;
-use crate::service::control::{NodeStatus, PoolStatus, Role, Status};
-use crate::service::upkeep::Window;
 use crate::slurm::hostlist;
 use crate::time::{Span, Time};
 

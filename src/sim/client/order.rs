@@ -3,6 +3,7 @@
 use super::{Client, Label};
 use crate::engine::{Create, Serial};
 use crate::machines::Capacity;
+use crate::names::bare_name;
 use crate::policy::{Pool, ReservationRef};
 use crate::time::Time;
 use crate::world::{
@@ -36,7 +37,7 @@ impl Client {
     pub(super) fn draft(&mut self, now: Time, create: Create, pool: &Pool) -> Draft {
         let (rung, zone) = (&pool.rungs[create.rung], self.zone(create.attempt.zone));
         let machine_type = self.world.define_machine_type(&rung.machine_type, rung.machine);
-        let template = rung.template.rsplit('/').next().unwrap_or_default();
+        let template = bare_name(&rung.template);
         let image = self.world.name(template);
         let entry = self.templates.iter().find(|entry| entry.name == template);
         let mut refusal =

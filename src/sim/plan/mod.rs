@@ -24,7 +24,6 @@ pub use candidate::Candidate;
 use candidate::{best_of, cents, mark_frontier};
 use grid::Grid;
 pub use grid::{Refusal, Search, Shape};
-pub use words::Table;
 
 /// The answer at another level of demand.
 #[derive(Serialize)]

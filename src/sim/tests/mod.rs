@@ -12,10 +12,11 @@ mod upkeep;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::cluster::{JobResult, Settings};
 use super::faults::Audit;
 use super::job::{Format, Job, JobId, Names, Skipped, Trace};
 use super::workload::Workload;
-use super::{Fate, JobResult, Scheduler, Settings, Setup, Simulation, Summary};
+use super::{Fate, Scheduler, Setup, Simulation, Summary};
 use crate::engine::{NodeId, NodeView, Note, Outcome, PoolId, PoolStatus, Record, Try, What};
 use crate::machines::Capacity;
 use crate::policy::Policy;

@@ -1,0 +1,85 @@
+//! `ebbtide events`.
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use clap::Args;
+use serde_json::json;
+
+use crate::cli::history::parse_since;
+use crate::cli::{load_policy, output, state_dir};
+use crate::control::{self, Request};
+use crate::names::without_domain;
+use crate::report::Entry;
+use crate::slurm::hostlist;
+use crate::store::journal::{Journal, MAX_EVENTS_PER_QUERY, Query};
+use crate::time::Time;
+
+/// List decisions with their reasons, oldest first
+///
+/// Times are in UTC. If the service is down, its journal is read directly.
+#[derive(Args)]
+#[command(after_help = "Example:\n  ebbtide events --node hpc-h4d-7 --since 2h")]
+pub struct Events {
+    /// Only those about this node
+    #[arg(long)]
+    node: Option<String>,
+    /// Only those about this job
+    #[arg(long)]
+    job: Option<u32>,
+    /// Only those about this pool
+    #[arg(long)]
+    pool: Option<String>,
+    /// Only this kind, such as attempt, failed or delete
+    #[arg(long)]
+    kind: Option<String>,
+    /// Only since this long ago, such as 2h, or since an RFC 3339 time
+    #[arg(long, value_parser = parse_since)]
+    since: Option<Time>,
+    /// The newest so many
+    #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_EVENTS_PER_QUERY)))]
+    limit: u32,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Events {
+    pub fn run(self, flag: Option<&Path>) -> anyhow::Result<ExitCode> {
+        let Events { node, job, pool, kind, since, limit, json } = self;
+        if let Some(name) = pool
+            .as_ref()
+            .filter(|name| load_policy(flag).is_ok_and(|loaded| loaded.policy.pool(name).is_none()))
+        {
+            eprintln!("The policy has no pool {name:?}, so only events from when it did can match.");
+        }
+        let node = node.map(|name| without_domain(&name).to_owned());
+        let (query, dir) = (Query { node, job, pool, kind, since, limit }, state_dir(flag));
+        let events: Vec<Entry> = match control::ask(&dir, &Request::Events(query.clone())) {
+            Err(error) if error.is::<control::NotRunning>() => {
+                Journal::open_read_only(&dir).and_then(|journal| journal.events(&query)).map_err(|_| error)?
+            }
+            result => result?,
+        };
+        if events.len() == limit as usize {
+            eprintln!("These are the newest {limit}; --limit shows more.");
+        }
+        if json {
+            return output::json(&json!({ "events": events }));
+        }
+        if events.is_empty() {
+            return output::text("No events match.");
+        }
+        let row = |event: &Entry| {
+            let subject = if event.nodes.is_empty() {
+                event.pool.clone().unwrap_or_default()
+            } else {
+                hostlist::compress(&event.nodes)
+            };
+            let mut jobs: Vec<String> = event.jobs.iter().take(3).map(u32::to_string).collect();
+            jobs.extend((event.jobs.len() > 3).then(|| "…".to_owned()));
+            vec![output::moment(event.at), event.kind.clone(), subject, jobs.join(","), event.reason.clone()]
+        };
+        output::text(&output::table(&["TIME", "EVENT", "NODES", "JOBS", "REASON"], events.iter().map(row)))
+    }
+}

@@ -1,0 +1,85 @@
+//! `ebbtide doctor`.
+
+use std::io::{self, BufRead, Read};
+use std::path::Path;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use clap::Args;
+use serde_json::json;
+
+use crate::cli::{BadInput, block_on, output};
+use crate::install::doctor::{self, CHECKS, Report, trial};
+use crate::policy::{Loaded, Policy, locate};
+
+/// Check the installation, and give a cure for each finding
+///
+/// It reads the policy, Slurm, the service and Compute Engine, and without --live changes nothing.
+/// Exits with 1 if it finds an error. Warnings do not change the exit code.
+#[derive(Args)]
+#[command(after_help = "Examples:\n  sudo ebbtide doctor\n  sudo ebbtide doctor --live --pool h4d")]
+pub struct Doctor {
+    /// Also create, boot and delete one VM, after stating its price and asking
+    #[arg(long)]
+    live: bool,
+    /// With --live: a VM of this pool [default: the cheapest]
+    #[arg(long, requires = "live")]
+    pool: Option<String>,
+    /// With --live: do not ask
+    #[arg(long, requires = "live")]
+    yes: bool,
+    /// With --live: state the price, and create nothing
+    #[arg(long, requires = "live")]
+    dry_run: bool,
+    /// Print `ok`, `findings`, `skipped` and `live` as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Doctor {
+    pub fn run(self, flag: Option<&Path>) -> anyhow::Result<ExitCode> {
+        let file = locate::find(flag);
+        let Loaded { policy, warnings } = Policy::load(&file)?;
+        let policy = Arc::new(policy);
+        let choose = || {
+            trial::Trial::choose(&policy, self.pool.as_deref())
+                .ok_or_else(|| BadInput::no_pool(self.pool.as_deref().unwrap_or_default()))
+        };
+        let trial = self.live.then(choose).transpose()?;
+        let mut report = block_on(doctor::examine(&policy, &file, warnings))?;
+        if !self.json {
+            output::text(&report.text(&CHECKS))?;
+        }
+        let mut tried = None;
+        if let Some(trial) = trial {
+            eprintln!("\n{}", trial.offer());
+            if !self.dry_run && (self.yes || is_agreed()?) {
+                tried = Some(block_on(trial.run(&mut report))?);
+            }
+        }
+        let errors = report.errors();
+        if self.json {
+            let Report { findings, skipped } = &report;
+            output::json(
+                &json!({ "ok": errors == 0, "findings": findings, "skipped": skipped, "live": tried }),
+            )?;
+        } else {
+            let warnings = output::count(report.findings.len() - errors, "warning");
+            let live = report.text(if tried.is_some() { &[trial::CHECK] } else { &[] });
+            output::text(&format!("{live}\n{} and {warnings}.", output::count(errors, "error")))?;
+        }
+        Ok(ExitCode::from(u8::from(errors > 0)))
+    }
+}
+
+fn is_agreed() -> anyhow::Result<bool> {
+    eprint!("Create it? [y/N] ");
+    let mut answer = String::new();
+    io::stdin().lock().take(100).read_line(&mut answer)?;
+    if answer.is_empty() {
+        return Err(
+            BadInput("there was no answer, so nothing was created; in a script, give --yes".into()).into()
+        );
+    }
+    Ok(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()))
+}

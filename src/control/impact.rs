@@ -1,0 +1,94 @@
+//! Whom maintenance will hit: the service knows the windows, and Slurm is asked for the jobs as the caller.
+
+use std::collections::BTreeSet;
+
+use serde::Serialize;
+
+use super::upkeep::Window;
+use crate::engine::is_at_risk;
+use crate::names::without_domain;
+use crate::policy::Policy;
+use crate::slurm::{Client, JobRow, RunRow, hostlist};
+use crate::time::{Span, Time};
+
+#[derive(Serialize)]
+pub struct Hit {
+    pub id: u32,
+    pub user: String,
+    pub account: Option<String>,
+    /// Those of its nodes that are in the window.
+    pub nodes: Vec<String>,
+    pub node_count: usize,
+    pub window_starts: Time,
+    pub limit_ends: Option<Time>,
+    pub requeueable: bool,
+    /// What it will have done on all of its nodes when the window opens. Zero if it ends first.
+    pub node_hours_at_risk: f64,
+    #[serde(skip)]
+    pub at_risk: bool,
+}
+
+pub struct Impact {
+    /// For each window, the jobs on its nodes.
+    pub hits: Vec<Vec<Hit>>,
+    /// Pending jobs that are too long to start there first.
+    pub fenced_out: usize,
+}
+
+impl Impact {
+    pub async fn of(windows: &[Window], policy: &Policy) -> anyhow::Result<Impact> {
+        let slurm = Client::new(policy);
+        let (running, pending) = (slurm.running_jobs().await?, slurm.pending_jobs().await?);
+        let waits = |job: &&JobRow| windows.iter().any(|window| is_fenced_out(job, window, policy));
+        let expand = |job: RunRow| hostlist::expand(&job.nodes).map(|names| (job, names));
+        let jobs = running.into_iter().map(expand).collect::<Result<Vec<_>, _>>()?;
+        let mut counted = BTreeSet::new();
+        let of_window =
+            |window: &Window| hits(window, window.starts.unwrap_or(Time::NEVER), &jobs, &mut counted);
+        Ok(Impact {
+            hits: windows.iter().map(of_window).collect(),
+            fenced_out: pending.iter().filter(waits).count(),
+        })
+    }
+}
+
+/// The jobs on a window's nodes. One that an earlier window cuts short is not `counted` again.
+fn hits(
+    window: &Window,
+    starts: Time,
+    jobs: &[(RunRow, Vec<String>)],
+    counted: &mut BTreeSet<u32>,
+) -> Vec<Hit> {
+    let names: BTreeSet<&str> = window.nodes.iter().map(|node| node.name.as_str()).collect();
+    let hit = |(job, all): &(RunRow, Vec<String>)| {
+        let hosts = all.iter().map(|name| without_domain(name));
+        let nodes: Vec<String> = hosts.filter(|host| names.contains(host)).map(str::to_owned).collect();
+        if nodes.is_empty() || counted.contains(&job.job) {
+            return None;
+        }
+        let at_risk = is_at_risk(job.limit_ends(), starts);
+        counted.extend(at_risk.then_some(job.job));
+        let worked = if at_risk { starts.max(Time::now()) - job.start } else { Span::ZERO };
+        Some(Hit {
+            id: job.job,
+            user: job.user.clone(),
+            account: Some(job.account.clone()).filter(|name| !name.is_empty()),
+            nodes,
+            node_count: all.len(),
+            window_starts: starts,
+            limit_ends: job.limit_ends(),
+            requeueable: job.requeueable,
+            node_hours_at_risk: (worked.secs_f64() * all.len() as f64 / 36.0).round() / 100.0,
+            at_risk,
+        })
+    };
+    jobs.iter().filter_map(hit).collect()
+}
+
+/// Whether a pending job could use the window's nodes, but would reach into it.
+fn is_fenced_out(job: &JobRow, window: &Window, policy: &Policy) -> bool {
+    let partitions = job.partition.split(',').filter_map(|name| policy.partition(name));
+    let mut pools = partitions.flat_map(|partition| &partition.pools).map(|index| &policy.pools[*index].name);
+    window.starts.is_some_and(|starts| is_at_risk(job.limit.map(|limit| Time::now() + limit), starts))
+        && pools.any(|pool| window.nodes.iter().any(|node| node.pool == *pool))
+}

@@ -1,0 +1,130 @@
+//! The answers to `status` and `stage status`.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::engine::NodeState;
+use crate::machines::Capacity;
+use crate::store::memory::Breaker;
+use crate::time::Time;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    #[default]
+    Active,
+    /// It knows no pools or nodes.
+    Standby,
+    Shadow,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Status {
+    pub cluster: String,
+    pub role: Role,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub standby_reason: Option<String>,
+    /// Both Slurm and the cloud have been read since the service started.
+    pub ready: bool,
+    /// An operator has stopped all changes in the cloud.
+    pub paused: bool,
+    pub policy: PolicyStatus,
+    pub slurm_error: Option<String>,
+    pub cloud_error: Option<String>,
+    pub pools: Vec<PoolStatus>,
+    pub nodes: Vec<NodeStatus>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct PolicyStatus {
+    /// The version in force.
+    pub applied: String,
+    /// The version in the file; absent if that is not valid.
+    pub wanted: Option<String>,
+    /// Why the file is not in force.
+    pub error: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PoolStatus {
+    pub name: String,
+    pub machine_type: String,
+    pub node_count_static: u32,
+    pub node_count_dynamic_max: u32,
+    /// The one in force, which `idle_timeout_auto` says was learned.
+    pub idle_timeout_s: f64,
+    pub idle_timeout_auto: bool,
+    pub states: BTreeMap<NodeState, u32>,
+    pub unknown_to_slurm: u32,
+    pub blocked: Option<Blocked>,
+    pub breaker: Option<Breaker>,
+    pub rollout: Option<crate::engine::Rollout>,
+    /// So many nodes fail their health checks that none is replaced.
+    pub health_alarm: bool,
+    pub reservations: Vec<ReservationStatus>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Blocked {
+    pub reason: String,
+    pub until: Time,
+    /// Smaller requests are still made.
+    pub from_size: u32,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ReservationStatus {
+    pub name: String,
+    pub zone: String,
+    /// `ready`, `inactive`, `missing` or `unknown`.
+    pub state: String,
+    pub total: Option<u32>,
+    pub free: Option<u32>,
+    pub ours: u32,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct NodeStatus {
+    pub name: String,
+    pub pool: String,
+    pub state: NodeState,
+    #[serde(rename = "static")]
+    pub is_static: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub zone: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub capacity: Option<Capacity>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub address: Option<Ipv4Addr>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub block: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expires_at: Option<Time>,
+    /// The job that waits for it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub job: Option<u32>,
+    /// Someone else's drain reason.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub drain: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub held_until: Option<Time>,
+    /// When its host's maintenance may begin.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub maintenance_at: Option<Time>,
+    /// Its VM's template, if new VMs get another. `unknown` for a VM that ebbtide did not make.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub old_template: Option<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unhealthy: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct NodeStaging {
+    pub name: String,
+    pub read_at: Option<Time>,
+    pub datasets: Vec<crate::agent::report::DatasetReport>,
+    /// Why its boot failed, or why nothing is known.
+    pub error: Option<String>,
+}

@@ -1,0 +1,42 @@
+//! The answer to `why`.
+
+use serde::{Deserialize, Serialize};
+
+use super::NodeStatus;
+use crate::machines::Capacity;
+use crate::time::Time;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Why {
+    pub nodes: Vec<NodeStatus>,
+    pub waiting_since: Option<Time>,
+    pub attempts: Vec<Attempt>,
+    /// Everything else that happened to it.
+    pub events: Vec<crate::report::Entry>,
+    pub next: String,
+    pub next_at: Option<Time>,
+}
+
+impl Why {
+    /// The attempts and the events together, in order.
+    pub fn story(&self) -> Vec<(Time, String)> {
+        let attempts = self.attempts.iter().map(|attempt| (attempt.at, attempt.detail.clone()));
+        let events = self
+            .events
+            .iter()
+            .map(|event| (event.at, format!("{}: {}", event.kind.replace('_', " "), event.reason)));
+        let mut story: Vec<(Time, String)> = attempts.chain(events).collect();
+        story.sort_by_key(|(at, _)| *at);
+        story.dedup_by(|a, b| a.1 == b.1 && a.1.starts_with("renewed"));
+        story
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Attempt {
+    pub at: Time,
+    pub capacity: Capacity,
+    pub zone: String,
+    pub outcome: String,
+    pub detail: String,
+}

@@ -1,0 +1,104 @@
+//! Every check of an installation, and the report. Only the trial changes anything.
+
+mod host;
+mod slurm;
+pub mod trial;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use crate::gce;
+use crate::policy::locate::Redirect;
+use crate::policy::{Diagnostic, Policy};
+
+/// In the order of the report.
+pub const CHECKS: [&str; 11] = [
+    "policy",
+    "slurm-conf",
+    "hooks",
+    "sync-timer",
+    "service",
+    "timeouts",
+    "credentials",
+    "permissions",
+    "templates",
+    "reservations",
+    "quota",
+];
+
+#[derive(Serialize)]
+pub struct Finding {
+    check: &'static str,
+    severity: &'static str,
+    cause: String,
+    cure: String,
+}
+
+#[derive(Default)]
+pub struct Report {
+    pub findings: Vec<Finding>,
+    /// Checks that another's finding kept from running.
+    pub skipped: Vec<&'static str>,
+}
+
+impl Report {
+    fn error(&mut self, check: &'static str, cause: impl Into<String>, cure: impl Into<String>) {
+        self.findings.push(Finding { check, severity: "error", cause: cause.into(), cure: cure.into() });
+    }
+
+    fn warn(&mut self, check: &'static str, cause: impl Into<String>, cure: impl Into<String>) {
+        self.findings.push(Finding { check, severity: "warning", cause: cause.into(), cure: cure.into() });
+    }
+
+    fn add(&mut self, finding: gce::Finding) {
+        let add = if finding.error { Report::error } else { Report::warn };
+        add(self, finding.topic, finding.to_string(), finding.cure);
+    }
+
+    pub fn errors(&self) -> usize {
+        self.findings.iter().filter(|finding| finding.severity == "error").count()
+    }
+
+    pub fn text(&self, checks: &[&str]) -> String {
+        let mut text = String::new();
+        for check in checks {
+            let findings: Vec<_> = self.findings.iter().filter(|finding| finding.check == *check).collect();
+            if findings.is_empty() {
+                text +=
+                    &format!("{:8} {check}\n", if self.skipped.contains(check) { "skipped" } else { "ok" });
+            }
+            for Finding { severity, cause, cure, .. } in findings {
+                text += &format!("{severity:8} {check}: {cause}\n           to fix: {cure}\n");
+            }
+        }
+        text
+    }
+}
+
+/// `warnings` are the loader's, of the policy in `file`.
+pub async fn examine(policy: &Arc<Policy>, file: &Path, warnings: Vec<Diagnostic>) -> anyhow::Result<Report> {
+    let mut report = Report::default();
+    for Diagnostic { line, cause, cure, .. } in warnings {
+        report.warn("policy", format!("line {}: {cause}", line.unwrap_or(1)), cure);
+    }
+    let settings = slurm::check(policy, Redirect::path_beside(file).exists(), &mut report).await;
+    host::check(policy, file, settings.as_ref(), &mut report).await;
+    check_cloud(policy, &mut report).await?;
+    Ok(report)
+}
+
+async fn check_cloud(policy: &Arc<Policy>, report: &mut Report) -> anyhow::Result<()> {
+    let client = gce::Client::impatient(policy.clone())?;
+    match client.review_access().await {
+        Ok(findings) => {
+            findings.into_iter().chain(client.review().await).for_each(|finding| report.add(finding))
+        }
+        Err(finding) => {
+            report.add(finding);
+            report.skipped.extend(["permissions", "templates", "reservations", "quota"]);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,125 @@
+//! Runs the `sh` blocks of the README and the docs. `tests/data/manual` has the cluster and the files that they name.
+
+use std::fs;
+
+use crate::harness::*;
+
+const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+
+/// Each is a test below. Any other page must have no `sh` block.
+const PLANNING: [&str; 3] = ["docs/planning.md", "docs/simulator.md", "docs/traces.md"];
+const OPERATING: [&str; 10] = [
+    "README.md",
+    "docs/start-up.md",
+    "docs/cost.md",
+    "docs/monitoring.md",
+    "docs/maintenance.md",
+    "docs/nodes.md",
+    "docs/notifications.md",
+    "docs/operating.md",
+    "docs/emulator.md",
+    "docs/performance.md",
+];
+const SETTING_UP: [&str; 3] = ["docs/install.md", "docs/security.md", "docs/migrating.md"];
+
+fn page(name: &str) -> String {
+    fs::read_to_string(format!("{ROOT}/{name}")).unwrap()
+}
+
+fn blocks(text: &str) -> String {
+    text.split("```").skip(1).step_by(2).filter_map(|block| block.strip_prefix("sh\n")).collect()
+}
+
+/// Runs the blocks as one script, in which the machine's own directories are under `root`.
+#[track_caller]
+fn follow(text: &str) {
+    let system = regex_lite::Regex::new(" /(etc|scratch|slurm|usr|var)/").unwrap();
+    let script =
+        system.replace_all(&blocks(text), " root/$1/").replace("--shadow &", "--shadow &>log & await_shadow");
+    assert!(!script.is_empty());
+    // The project's own scripts take minutes, and one of them runs this test.
+    let script =
+        regex_lite::Regex::new(r"(?m)^(scripts/\S+).*").unwrap().replace_all(&script, "test -x $$ROOT/$1");
+    fs::write("script", &*script).unwrap();
+    run(&format!("ROOT={ROOT}; . $ROOT/tests/data/manual/stand-ins.sh; set -x; . ./script < <(echo y)"));
+}
+
+fn in_the_examples_cluster(body: impl FnOnce()) {
+    let data = format!("{ROOT}/tests/data/manual");
+    let (policy, cloud) = (page("tests/data/manual/ebbtide.toml"), page("tests/data/manual/cloud.toml"));
+    sandbox_with(Setup { policy, cloud: &cloud, options: &["--bucket", &format!("lab-data={data}")] }, body);
+}
+
+#[test]
+fn no_page_with_commands_is_left_out() {
+    for entry in fs::read_dir(format!("{ROOT}/docs")).unwrap() {
+        let name = format!("docs/{}", entry.unwrap().file_name().display());
+        let is_run = [&PLANNING[..], &OPERATING, &SETTING_UP].concat().contains(&name.as_str());
+        assert!(is_run || !name.ends_with(".md") || blocks(&page(&name)).is_empty(), "{name}");
+    }
+}
+
+#[test]
+fn the_planners_pages_run_as_written() {
+    in_the_examples_cluster(|| PLANNING.iter().for_each(|name| follow(&page(name))));
+}
+
+#[test]
+fn the_operators_pages_run_as_written() {
+    in_the_examples_cluster(|| {
+        run("for pool in h4d c2 a3 spot; do srun -p $pool true & done; wait");
+        until("the boots are recorded", || events("--kind registered").len() == 4);
+        OPERATING.iter().for_each(|name| follow(&page(name)));
+    });
+}
+
+#[test]
+fn the_pages_on_setting_up_run_as_written() {
+    in_the_examples_cluster(|| {
+        hide_systemd();
+        follow(page("docs/migrating.md").split("## 3. Cut over").next().unwrap());
+        follow(&page("docs/security.md"));
+        run("rm $EBBTIDE_POLICY");
+        follow(&page("docs/install.md"));
+        assert_eq!(run("srun hostname"), "hpc-h4d-0");
+    });
+}
+
+/// Runs the commands under a heading of docs/migrating.md, with the sandbox's restarts in place of systemd's.
+fn follow_the_manual(heading: &str) {
+    let manual = include_str!("../../docs/migrating.md");
+    let block = manual.split(heading).nth(1).unwrap().split("```").nth(1).unwrap();
+    let mut variables = String::new();
+    for line in block.lines().skip(1).map(|line| line.split('#').next().unwrap().trim()) {
+        match line {
+            "systemctl restart slurmctld" => restart_slurmctld(),
+            "systemctl enable --now ebbtide" => revive_service(),
+            "systemctl disable --now ebbtide" => kill_service(),
+            _ if line.ends_with("slurmcmd.timer") => {}
+            _ if line.starts_with("NODES=") => variables = run(&format!("{line}; declare -p NODES")),
+            _ => drop(run(&format!("cd $EBBTIDE_SANDBOX\n{variables}\n{line}"))),
+        }
+    }
+}
+
+#[test]
+fn a_job_outlasts_the_manuals_cut_over_and_its_way_back() {
+    // Slurm takes a node that reports late, just after a very quick boot, for one that has rebooted.
+    sandbox(policy("", ""), "[timing]\nboot = \"15s\"", || {
+        hide_systemd();
+        let id = hold_job("-N2");
+        until_job(id, "RUNNING");
+        kill_service();
+        // As the Toolkit has it: its own hooks and nodes in cloud.conf, and no state of ours.
+        run("cd $EBBTIDE_SANDBOX; sed -E '1d; /^Prolog/d; s|Program=.*|Program=/bin/true|' ebbtide.conf >cloud.conf
+            sed -i 's/^Include .*/include cloud.conf/' slurm.conf; rm -r ebbtide.conf state/*");
+        restart_slurmctld();
+
+        follow_the_manual("## 3. Cut over");
+        until_node("t-a-1", "busy");
+        assert_eq!(run("srun -w t-a-2 hostname"), "t-a-2");
+        follow_the_manual("## The way back");
+        assert!(run("scontrol show config | grep ResumeProgram").ends_with("/bin/true"));
+        assert_eq!((job(id, "State").as_str(), restarts(id), lifetimes().len()), ("RUNNING", 0, 3));
+    });
+}
