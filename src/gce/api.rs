@@ -1,14 +1,12 @@
-//! One call to the API: its rate limit, credentials, retries and paging.
+//! One call to the API: its rate limit, credentials and retries.
 //!
 //! Every try of a call is the same request, so a mutation keeps its `requestId`.
 
-use std::collections::BTreeMap;
 use std::sync::OnceLock;
 use std::time::Duration;
 
 use reqwest::{Method, Url, header};
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Deserializer, de};
 use serde_json::Value;
 use uuid::Uuid;
 
@@ -16,9 +14,7 @@ use super::Client;
 use super::errors::{ApiError, Kind};
 use super::limits::Group;
 use crate::machines::region_of;
-use crate::names::bare_name;
 use crate::retry::Retry;
-use crate::time::Time;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
@@ -26,8 +22,6 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 const WAIT_TIMEOUT: Duration = Duration::from_secs(150);
 /// A trimmed page of 500 VMs is under 1 MiB, and so is a template.
 const MAX_REPLY_BYTES: usize = 32 << 20;
-/// A million resources.
-const MAX_PAGES: usize = 2000;
 const TEST_PERMISSIONS: &str = "testIamPermissions";
 
 pub(super) struct Connections {
@@ -70,7 +64,7 @@ pub(super) struct Call {
     method: Method,
     version: &'static str,
     /// From `projects/` on.
-    path: String,
+    pub path: String,
     query: Vec<(&'static str, String)>,
     body: String,
     group: Group,
@@ -149,35 +143,6 @@ impl Call {
             _ => "global",
         }
     }
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Page<Items> {
-    items: Option<Items>,
-    next_page_token: Option<String>,
-    #[serde(default)]
-    unreachables: Vec<String>,
-}
-
-/// One zone's or region's part of an aggregated list.
-#[derive(Deserialize)]
-struct Scoped<T> {
-    #[serde(alias = "instances", alias = "instanceGroupManagers", alias = "resourcePolicies")]
-    resources: Option<Vec<T>>,
-    warning: Option<Warning>,
-}
-
-#[derive(Deserialize)]
-struct Warning {
-    code: Option<String>,
-}
-
-pub(super) struct Aggregate<T> {
-    /// Each resource with its scope: `zones/Z` or `regions/R`.
-    pub resources: Vec<(String, T)>,
-    /// Bare names of zones and regions.
-    pub unreachable: Vec<String>,
 }
 
 impl Client {
@@ -263,7 +228,8 @@ impl Client {
             }
         }
         let mut response = request.send().await.map_err(ApiError::transport)?;
-        let mut body = Vec::new();
+        let expected = response.content_length().unwrap_or(0).min(MAX_REPLY_BYTES as u64);
+        let mut body = Vec::with_capacity(expected as usize);
         while let Some(chunk) = response.chunk().await.map_err(ApiError::transport)? {
             if body.len() + chunk.len() > MAX_REPLY_BYTES {
                 let message = format!("the reply is over the limit of {} MiB", MAX_REPLY_BYTES >> 20);
@@ -272,7 +238,9 @@ impl Client {
             body.extend_from_slice(&chunk);
         }
         if response.status().is_success() {
-            return serde_json::from_slice(&body)
+            // Checking all the text at once is far quicker than string by string.
+            return str::from_utf8(&body)
+                .map_or_else(|_| serde_json::from_slice(&body), serde_json::from_str)
                 .map_err(|error| ApiError::new(Kind::Server, format!("cannot read the reply: {error}")));
         }
         let error = ApiError::immediate(response.status().as_u16(), &body);
@@ -281,70 +249,4 @@ impl Client {
         }
         Err(error)
     }
-
-    async fn pages<Items: DeserializeOwned>(&self, call: Call) -> Result<Vec<Page<Items>>, ApiError> {
-        let mut pages = Vec::new();
-        let mut next = call.clone();
-        while pages.len() < MAX_PAGES {
-            let mut page: Page<Items> = self.send(&next).await?;
-            let token = page.next_page_token.take().filter(|token| !token.is_empty());
-            pages.push(page);
-            match token {
-                Some(token) => next = call.clone().with("pageToken", token),
-                None => return Ok(pages),
-            }
-        }
-        Err(ApiError::new(Kind::Server, format!("{} is over the limit of {MAX_PAGES} pages", call.path)))
-    }
-
-    /// Every page of a list, with only `fields` of each item.
-    pub(super) async fn list_all<T: DeserializeOwned>(
-        &self,
-        call: Call,
-        fields: &str,
-    ) -> Result<Vec<T>, ApiError> {
-        let pages =
-            self.pages::<Vec<T>>(call.with("fields", format!("items({fields}),nextPageToken"))).await?;
-        Ok(pages.into_iter().flat_map(|page| page.items).flatten().collect())
-    }
-
-    pub(super) async fn list_everywhere<T: DeserializeOwned>(
-        &self,
-        collection: &str,
-        filter: String,
-        fields: &str,
-    ) -> Result<Aggregate<T>, ApiError> {
-        let fields =
-            format!("items/*/{collection}({fields}),items/*/warning/code,unreachables,nextPageToken");
-        let call = Call::aggregated(&self.policy.cloud.project, collection)
-            .with("filter", filter)
-            .with("fields", fields);
-        let (mut resources, mut unreachable) = (Vec::new(), Vec::new());
-        for page in self.pages::<BTreeMap<String, Scoped<T>>>(call).await? {
-            unreachable.extend(page.unreachables);
-            for (scope, scoped) in page.items.into_iter().flatten() {
-                resources.extend(scoped.resources.into_iter().flatten().map(|item| (scope.clone(), item)));
-                if scoped.warning.is_some_and(|warning| warning.code.as_deref() == Some("UNREACHABLE")) {
-                    unreachable.push(scope);
-                }
-            }
-        }
-        let unreachable = super::sorted(unreachable.iter().map(|scope| bare_name(scope).to_owned()));
-        Ok(Aggregate { resources, unreachable })
-    }
-}
-
-/// A 64-bit integer, which Google writes as a string.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Long(pub u64);
-
-impl<'de> Deserialize<'de> for Long {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Long, D::Error> {
-        String::deserialize(deserializer)?.parse().map(Long).map_err(de::Error::custom)
-    }
-}
-
-/// A timestamp that may be absent or empty.
-pub(super) fn timestamp<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Time>, D::Error> {
-    Ok(Option::<String>::deserialize(deserializer)?.and_then(|text| Time::parse(&text)))
 }

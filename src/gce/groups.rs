@@ -9,12 +9,13 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 use uuid::Uuid;
 
-use super::api::{Call, timestamp};
+use super::api::Call;
 use super::create::{Ending, Withdrawal, preparing};
 use super::errors::{ApiError, Errors, Kind};
 use super::names::{self, Step};
 use super::operations::{MAX_OPERATION_TIME, overdue};
 use super::properties::{self, Policies, Terms};
+use super::wire::timestamp;
 use super::{Attempt, Client, Create};
 use crate::machines::Capacity;
 use crate::time::Time;

@@ -1,11 +1,14 @@
 //! Reading VMs. One is ours only if it carries our cluster's label and the compute role.
 
+use compact_str::CompactString;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::api::{Call, Long, timestamp};
+use super::api::Call;
 use super::errors::ApiError;
+use super::limits::Group;
 use super::names::{self, CLUSTER_LABEL, ROLE_LABEL};
+use super::wire::{Long, linked_name, timestamp};
 use super::{Attempt, Client, Found, Listing, Vm, maintenance};
 use crate::cloud::{Failure, VmStatus};
 use crate::machines::{Capacity, region_of};
@@ -24,7 +27,8 @@ const FIELDS: &str = "name,id,status,machineType,creationTimestamp,lastStartTime
 pub(super) struct Instance {
     name: String,
     id: Long,
-    status: String,
+    status: CompactString,
+    #[serde(deserialize_with = "linked_name")]
     machine_type: String,
     #[serde(deserialize_with = "timestamp")]
     creation_timestamp: Option<Time>,
@@ -40,13 +44,13 @@ pub(super) struct Instance {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Labels {
-    slurm_cluster_name: String,
-    slurm_instance_role: String,
-    slurm_nodeset: String,
-    ebbtide_capacity: String,
-    ebbtide_rung: String,
-    ebbtide_placement: String,
-    ebbtide_attempt: String,
+    slurm_cluster_name: CompactString,
+    slurm_instance_role: CompactString,
+    slurm_nodeset: CompactString,
+    ebbtide_capacity: CompactString,
+    ebbtide_rung: CompactString,
+    ebbtide_placement: CompactString,
+    ebbtide_attempt: CompactString,
     ebbtide_template: Option<String>,
 }
 
@@ -54,15 +58,15 @@ struct Labels {
 #[serde(default)]
 struct Interface {
     #[serde(rename = "networkIP")]
-    network_ip: String,
+    network_ip: CompactString,
 }
 
 /// Both the VM's `scheduling` and that of its `resourceStatus`.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Scheduling {
-    provisioning_model: String,
-    on_host_maintenance: String,
+    provisioning_model: CompactString,
+    on_host_maintenance: CompactString,
     #[serde(deserialize_with = "timestamp")]
     termination_timestamp: Option<Time>,
 }
@@ -87,9 +91,9 @@ struct ResourceStatus {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Topology {
-    cluster: String,
-    block: String,
-    subblock: String,
+    cluster: CompactString,
+    block: CompactString,
+    subblock: CompactString,
 }
 
 #[derive(Default, Deserialize)]
@@ -111,7 +115,7 @@ impl Instance {
         }
         Some(Attempt {
             serial: self.labels.ebbtide_attempt.parse().ok()?,
-            pool: self.labels.slurm_nodeset.clone(),
+            pool: self.labels.slurm_nodeset.to_string(),
             zone: zone.to_owned(),
             capacity: Capacity::FlexStart,
             names: vec![self.name.clone()],
@@ -164,7 +168,7 @@ impl Instance {
             rung: self.labels.ebbtide_rung.parse().ok(),
             reservation: reservation.map(str::to_owned),
             placement: self.labels.ebbtide_placement.parse().ok(),
-            machine_type: bare_name(&self.machine_type).to_owned(),
+            machine_type: self.machine_type,
             created_at: self.creation_timestamp.unwrap_or_else(Time::now),
             started_at: self.last_start_timestamp,
             expires_at: self.resource_status.scheduling.termination_timestamp,
@@ -198,16 +202,17 @@ impl Client {
 
     pub(super) async fn list_with_queued(&self) -> Result<(Listing, Vec<Attempt>), ApiError> {
         let cluster = &self.policy.cluster;
-        let found = self.list_everywhere::<Instance>("instances", self.label_filter(), FIELDS).await?;
-        let (mut vms, mut queued) = (Vec::with_capacity(found.resources.len()), Vec::new());
-        for (scope, instance) in found.resources {
-            queued.extend(instance.queued_attempt(cluster, bare_name(&scope)));
-            vms.extend(instance.into_vm(cluster, bare_name(&scope)));
-        }
+        let (mut vms, mut queued) = (Vec::new(), Vec::new());
+        let take = |scope: &str, instance: Instance| {
+            let zone = bare_name(scope);
+            queued.extend(instance.queued_attempt(cluster, zone));
+            vms.extend(instance.into_vm(cluster, zone));
+        };
+        let unreachable = self.each_everywhere("instances", self.label_filter(), FIELDS, take).await?;
         // Pages may overlap when the fleet changes between them.
         vms.sort_by(|a, b| (&a.name, &a.zone).cmp(&(&b.name, &b.zone)));
         vms.dedup_by(|a, b| a.name == b.name && a.zone == b.zone);
-        Ok((Listing { vms, unreachable: self.with_zones_of_regions(found.unreachable) }, queued))
+        Ok((Listing { vms, unreachable: self.with_zones_of_regions(unreachable) }, queued))
     }
 
     /// Adds the policy's zones that lie in any region among `scopes`.
@@ -274,6 +279,10 @@ impl Client {
             variable_value: Option<String>,
         }
         let call = Call::get(self.instance_path(zone, name) + "/getGuestAttributes").with("variableKey", key);
+        // Google's docs disagree on which quota this counts against, and it must not use up either.
+        for group in [Group::Writes, Group::Reads] {
+            drop(self.shared.limits.lane(group, region_of(zone), self.policy.cloud.rates).admit(false).await);
+        }
         Ok(self.fetch::<Attribute>(&call).await?.and_then(|found| found.variable_value))
     }
 

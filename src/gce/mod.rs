@@ -19,12 +19,14 @@ mod limits;
 mod maintenance;
 mod names;
 mod operations;
+mod paging;
 mod placement;
 mod properties;
 mod reservations;
 mod review;
 mod sweep;
 mod templates;
+mod wire;
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;

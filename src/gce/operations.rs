@@ -12,8 +12,9 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Client;
-use super::api::{Call, Long, timestamp};
+use super::api::Call;
 use super::errors::{ApiError, Errors, Kind};
+use super::wire::{Long, timestamp};
 use crate::retry::Retry;
 use crate::time::{Span, Time};
 

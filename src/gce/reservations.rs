@@ -6,8 +6,9 @@ use std::sync::Arc;
 use serde::Deserialize;
 
 use super::Client;
-use super::api::{Call, Long, timestamp};
+use super::api::Call;
 use super::errors::{ApiError, Kind};
+use super::wire::{Long, timestamp};
 use crate::cloud::{Failure, ReservationState};
 use crate::names::bare_name;
 use crate::policy::ReservationRef;

@@ -6,10 +6,11 @@ use std::fmt;
 use futures_util::future::join_all;
 use serde::Deserialize;
 
-use super::api::{Call, timestamp};
+use super::api::Call;
 use super::describe::{TemplateFacts, attached_gpus};
 use super::errors::{ApiError, Kind};
 use super::templates::Template;
+use super::wire::timestamp;
 use super::{Client, Finding, sorted};
 use crate::cloud::ReservationState;
 use crate::machines::{Capacity, region_of};

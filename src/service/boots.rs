@@ -70,6 +70,7 @@ impl Service {
 
     pub(super) fn follow_boots(&mut self, record: &Record) {
         let now = Time::now();
+        let mut reads = 0..READS_PER_POLL;
         for &node in &record.nodes {
             match &record.what {
                 What::Attempt(step) if step.outcome == Outcome::Created => {
@@ -93,7 +94,8 @@ impl Service {
                         (boot.lost, boot.ended_at) =
                             (boot.lost || lost, boot.ended_at.or(lost.then_some(now)));
                     });
-                    if !lost && self.boots.open.get(&node).is_some_and(|tracked| tracked.boot.failed) {
+                    let failed = self.boots.open.get(&node).is_some_and(|tracked| tracked.boot.failed);
+                    if failed && !lost && reads.next().is_some() {
                         self.read_report(node);
                     }
                 }

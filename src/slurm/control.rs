@@ -6,8 +6,9 @@ use super::client::{Client, Error, field, one_line};
 use super::{JobRow, REASON_PREFIX, hostlist};
 use crate::time::Time;
 
-/// Keeps one argument under the kernel's 128 KiB, whatever the names.
-pub(super) const NODES_PER_CALL: usize = 2000;
+/// Each has at most 15 characters and a comma.
+const ADDRESSES_PER_CALL: usize = hostlist::MAX_ARGUMENT_BYTES / 16;
+const JOBS_PER_CALL: usize = 2000;
 const MAX_REASON: usize = 400;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,8 +26,8 @@ fn ours(text: &str) -> String {
 impl Client {
     async fn update_nodes(&self, names: &[String], settings: &[&str]) -> Result<(), Error> {
         let mut result = Ok(());
-        for part in names.chunks(NODES_PER_CALL) {
-            let nodes = format!("nodename={}", hostlist::compress(part));
+        for (list, _) in hostlist::arguments(names) {
+            let nodes = format!("nodename={list}");
             let args = [&["update", nodes.as_str()], settings].concat();
             result = result.and(self.run("scontrol", &args).await.map(drop));
         }
@@ -50,10 +51,13 @@ impl Client {
     }
 
     pub async fn set_addresses(&self, nodes: &[(String, Ipv4Addr)]) -> Result<(), Error> {
-        for part in nodes.chunks(NODES_PER_CALL) {
-            let names: Vec<String> = part.iter().map(|(name, _)| name.clone()).collect();
-            let addresses: Vec<String> = part.iter().map(|(_, address)| address.to_string()).collect();
-            self.update_nodes(&names, &[&format!("nodeaddr={}", addresses.join(","))]).await?;
+        let mut addresses = nodes.iter().map(|(_, address)| address.to_string());
+        for part in nodes.chunks(ADDRESSES_PER_CALL) {
+            for (list, count) in hostlist::arguments(&Vec::from_iter(part.iter().map(|(name, _)| name))) {
+                let own = Vec::from_iter(addresses.by_ref().take(count)).join(",");
+                self.run("scontrol", &["update", &format!("nodename={list}"), &format!("nodeaddr={own}")])
+                    .await?;
+            }
         }
         Ok(())
     }
@@ -69,8 +73,8 @@ impl Client {
     /// Downs the nodes, which requeues their jobs or ends them. Returns those jobs.
     pub async fn down(&self, names: &[String], reason: &str) -> Result<Vec<JobRow>, Error> {
         let mut jobs = Vec::new();
-        for part in names.chunks(NODES_PER_CALL) {
-            jobs.extend(self.jobs_on(&hostlist::compress(part)).await?);
+        for (list, _) in hostlist::arguments(names) {
+            jobs.extend(self.jobs_on(&list).await?);
         }
         let _ = self.annotate(&jobs.iter().map(|job| job.id).collect::<Vec<_>>(), reason).await;
         // A waiting srun would otherwise hear only "Node failure".
@@ -88,7 +92,7 @@ impl Client {
 
     /// Puts `text` in the jobs' comments. Where the owner has written one, it goes in the admin's comment.
     pub async fn annotate(&self, jobs: &[u32], text: &str) -> Result<(), Error> {
-        for part in jobs.chunks(NODES_PER_CALL) {
+        for part in jobs.chunks(JOBS_PER_CALL) {
             let mut rest = part.to_vec();
             for (field, key) in [("Comment", "comment"), ("Admin_Comment", "admincomment")] {
                 if !rest.is_empty() {
@@ -103,7 +107,7 @@ impl Client {
 
     async fn update_jobs(&self, jobs: &[u32], setting: &str) -> Result<(), Error> {
         let mut result = Ok(());
-        for part in jobs.chunks(NODES_PER_CALL) {
+        for part in jobs.chunks(JOBS_PER_CALL) {
             let list = part.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
             result = result
                 .and(self.run("scontrol", &["update", &format!("jobid={list}"), setting]).await.map(drop));

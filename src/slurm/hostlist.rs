@@ -8,6 +8,8 @@ use std::fmt::Write;
 const MAX_RANGE: u64 = 65_536;
 pub const MAX_NAMES: usize = 1 << 20;
 const MAX_NAME_BYTES: usize = 255;
+/// The kernel allows one argument of a command 128 KiB.
+pub const MAX_ARGUMENT_BYTES: usize = 120 << 10;
 const MAX_TEXT_BYTES: usize = 16 << 20;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -177,6 +179,16 @@ impl Range {
     }
 }
 
+/// The names as few hostlists that each fit in a command's argument, with how many names each has.
+pub fn arguments<S: AsRef<str>>(names: &[S]) -> Vec<(String, usize)> {
+    let list = compress(names);
+    if list.len() <= MAX_ARGUMENT_BYTES {
+        return Vec::from_iter((!names.is_empty()).then_some((list, names.len())));
+    }
+    let (first, second) = names.split_at(names.len() / 2);
+    [arguments(first), arguments(second)].concat()
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -232,5 +244,14 @@ mod tests {
         fn no_text_panics(text in "[n0-9,\\[\\] +é-]{0,16}") {
             prop_assert!(expand(&text).map_or(true, |names| names.len() <= MAX_NAMES));
         }
+    }
+
+    #[test]
+    fn only_a_list_that_is_too_long_for_an_argument_is_divided() {
+        let names = |step| (0..60_000).step_by(step).map(|index| format!("n{index}")).collect::<Vec<_>>();
+        assert_eq!(arguments(&names(1)), [("n[0-59999]".to_owned(), 60_000)]);
+        let parts = arguments(&names(2));
+        assert!(parts.len() == 2 && parts.iter().all(|(list, _)| list.len() <= MAX_ARGUMENT_BYTES));
+        assert_eq!(parts.iter().flat_map(|(list, _)| expand(list).unwrap()).collect::<Vec<_>>(), names(2));
     }
 }

@@ -67,9 +67,8 @@ impl Client {
 
     pub async fn node_details(&self, names: &[String]) -> Result<Vec<NodeDetail>, Error> {
         let mut details = Vec::new();
-        for part in names.chunks(super::control::NODES_PER_CALL) {
-            let text =
-                self.run("scontrol", &["-a", "-o", "show", "nodes", &hostlist::compress(part)]).await?;
+        for (list, _) in hostlist::arguments(names) {
+            let text = self.run("scontrol", &["-a", "-o", "show", "nodes", &list]).await?;
             details.extend(parse_details(&text));
         }
         Ok(details)

@@ -7,7 +7,7 @@ use anyhow::{Context, bail};
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, OpenFlags, params};
 
-use super::journal::Journal;
+use super::journal::{ERA_BITS, Journal};
 use crate::slurm::hostlist;
 use crate::time::Time;
 
@@ -94,10 +94,10 @@ impl Journal {
                 .query_map(oldest, |row| row.try_into())?
                 .collect::<Result<_, _>>()?;
             for (id, nodes, jobs) in &events {
-                let mut unlink =
-                    transaction.prepare_cached("DELETE FROM event_nodes WHERE node = ? AND event = ?")?;
+                let mut unlink = transaction
+                    .prepare_cached("DELETE FROM event_nodes WHERE era = ? AND node = ? AND event = ?")?;
                 for node in hostlist::expand(nodes).unwrap_or_default() {
-                    unlink.execute(params![node, id])?;
+                    unlink.execute(params![id >> ERA_BITS, node, id])?;
                 }
                 let mut unlink =
                     transaction.prepare_cached("DELETE FROM event_jobs WHERE job = ? AND event = ?")?;

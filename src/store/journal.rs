@@ -23,6 +23,10 @@ const MAX_BACKLOG: usize = 100_000;
 const BACKLOG_PAUSE: Duration = Duration::from_secs(2);
 pub const MAX_EVENTS_PER_QUERY: u32 = 100_000;
 
+/// An event's era is its id shifted by this. With eras first in `event_nodes`, a write touches only the last few
+/// pages, where with nodes first it would touch a page for each node once the history is long.
+pub(super) const ERA_BITS: u32 = 12;
+
 pub(super) const SCHEMA: &str = "
     CREATE TABLE intents (serial INTEGER PRIMARY KEY, intent TEXT NOT NULL);
     CREATE TABLE events (
@@ -31,7 +35,7 @@ pub(super) const SCHEMA: &str = "
     CREATE TABLE boots (vm INTEGER PRIMARY KEY, at INTEGER NOT NULL, boot TEXT NOT NULL);
     CREATE INDEX boots_by_time ON boots (at);
     CREATE INDEX events_by_time ON events (at);
-    CREATE TABLE event_nodes (node TEXT, event INTEGER, PRIMARY KEY (node, event)) WITHOUT ROWID;
+    CREATE TABLE event_nodes (era INTEGER, node TEXT, event INTEGER, PRIMARY KEY (era, node, event)) WITHOUT ROWID;
     CREATE TABLE event_jobs (job INTEGER, event INTEGER, PRIMARY KEY (job, event)) WITHOUT ROWID;";
 
 /// A request to the cloud whose end has not been seen. Its `requestId` is derived from the serial.
@@ -201,8 +205,12 @@ impl Journal {
                 entry.reason,
                 attempt
             ])?;
-            let mut link = transaction.prepare_cached("INSERT OR IGNORE INTO event_nodes VALUES (?, ?)")?;
-            entry.nodes.iter().try_for_each(|node| link.execute(params![node, id]).map(drop))?;
+            let mut link =
+                transaction.prepare_cached("INSERT OR IGNORE INTO event_nodes VALUES (?, ?, ?)")?;
+            entry
+                .nodes
+                .iter()
+                .try_for_each(|node| link.execute(params![id >> ERA_BITS, node, id]).map(drop))?;
             let mut link = transaction.prepare_cached("INSERT OR IGNORE INTO event_jobs VALUES (?, ?)")?;
             entry.jobs.iter().try_for_each(|job| link.execute(params![job, id]).map(drop))?;
         }
@@ -254,9 +262,10 @@ impl Journal {
             Query { job: Some(_), .. } => {
                 ("event_jobs AS link JOIN events ON id = link.event AND link.job = ?2", "link.event")
             }
-            Query { node: Some(_), .. } => {
-                ("event_nodes AS link JOIN events ON id = link.event AND link.node = ?1", "link.event")
-            }
+            Query { node: Some(_), .. } => (
+                "event_nodes AS link CROSS JOIN events ON id = link.event AND link.era IN eras AND link.node = ?1",
+                "link.era DESC, link.event",
+            ),
             Query { since: Some(_), .. } => (
                 "(SELECT * FROM events
                   WHERE id >= (SELECT min(id) FROM events INDEXED BY events_by_time WHERE at >= ?5))",
@@ -265,8 +274,12 @@ impl Journal {
             _ => ("events", "id"),
         };
         let mut select = connection.prepare_cached(&format!(
-            "SELECT at, kind, pool, nodes, jobs, reason, attempt FROM {source}
-             WHERE (?1 IS NULL OR EXISTS (SELECT 1 FROM event_nodes WHERE node = ?1 AND event = id))
+            "WITH RECURSIVE eras(era) AS (
+                SELECT min(id) >> {ERA_BITS} FROM events
+                UNION ALL SELECT era + 1 FROM eras WHERE era < (SELECT max(id) FROM events) >> {ERA_BITS})
+             SELECT at, kind, pool, nodes, jobs, reason, attempt FROM {source}
+             WHERE (?1 IS NULL OR EXISTS (
+                    SELECT 1 FROM event_nodes WHERE era = id >> {ERA_BITS} AND node = ?1 AND event = id))
                AND (?3 IS NULL OR pool = ?3) AND (?4 IS NULL OR kind = ?4) AND (?5 IS NULL OR at >= ?5)
              ORDER BY {order} DESC LIMIT ?6"
         ))?;

@@ -142,3 +142,15 @@ fn pruning_takes_old_history_with_its_links_and_leaves_what_has_not_ended() {
         4
     );
 }
+
+#[test]
+fn a_nodes_events_are_found_in_order_across_eras() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut journal = Journal::open(dir.path()).unwrap();
+    let event = |at: i64| entry(at, if at % 3000 == 0 { "rare" } else { "common" }, 1);
+    journal.write(batch((0..=9000).map(event))).unwrap();
+    let of_node = Query { node: Some("rare".into()), ..Query::default() };
+    assert_eq!(times(&journal, of_node.clone()), [0, 3000, 6000, 9000]);
+    assert_eq!(times(&journal, Query { limit: 2, ..of_node.clone() }), [6000, 9000]);
+    assert_eq!(times(&journal, Query { job: Some(1), ..of_node }), [0, 3000, 6000, 9000]);
+}

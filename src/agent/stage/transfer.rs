@@ -39,6 +39,8 @@ enum Done {
 struct Large {
     row: Row,
     file: File,
+    /// The kernel lets one thread at a time write to a file, and the others would spin.
+    turn: Mutex<()>,
 }
 
 /// What is left to do. It alone touches the manifests.
@@ -46,9 +48,11 @@ struct Queue<'a> {
     work: &'a mut Version,
     base: Option<&'a mut Version>,
     batch_files: usize,
+    open_files: usize,
     rows: VecDeque<Row>,
     last_id: i64,
-    chunks: VecDeque<(Arc<Large>, u64)>,
+    /// Files that take turns, each with the starts of its chunks that no worker has taken.
+    chunks: VecDeque<(Arc<Large>, VecDeque<u64>)>,
     /// Chunks not yet recorded, by file.
     missing: BTreeMap<i64, usize>,
 }
@@ -79,8 +83,9 @@ pub fn run(
         open_directory(&tree.join(&entry.path), &entry)
     })?;
     let batch_files = if matches!(reader, Reader::Directory(_)) { BATCH_FILES } else { 1 };
+    let open_files = options.parallelism as usize;
     let (rows, chunks, missing) = Default::default();
-    let queue = Mutex::new(Queue { work, base, batch_files, rows, last_id: 0, chunks, missing });
+    let queue = Mutex::new(Queue { work, base, batch_files, open_files, rows, last_id: 0, chunks, missing });
     let workers = Workers { reader, tree: &tree, options, progress, fault: OnceLock::new() };
     std::thread::scope(|scope| {
         for _ in 0..options.parallelism {
@@ -94,7 +99,7 @@ pub fn run(
 impl Queue<'_> {
     fn next(&mut self) -> Result<Option<Task>> {
         let (mut batch, mut bytes) = (Vec::new(), 0);
-        while batch.len() < self.batch_files && bytes < CHUNK_BYTES && self.chunks.is_empty() {
+        while batch.len() < self.batch_files && bytes < CHUNK_BYTES && self.chunks.len() < self.open_files {
             if self.rows.is_empty() {
                 self.refill()?;
             }
@@ -107,9 +112,16 @@ impl Queue<'_> {
             }
         }
         if batch.is_empty() {
-            return Ok(self.chunks.pop_front().map(|(large, start)| Task::Chunk(large, start)));
+            return Ok(self.next_chunk());
         }
         Ok(Some(Task::Whole(batch)))
+    }
+
+    fn next_chunk(&mut self) -> Option<Task> {
+        let (large, mut starts) = self.chunks.pop_front()?;
+        let task = Task::Chunk(large.clone(), starts.pop_front()?);
+        self.chunks.extend((!starts.is_empty()).then_some((large, starts)));
+        Some(task)
     }
 
     /// Finds more rows to fetch, if there are any, and links those that the version before has.
@@ -149,13 +161,14 @@ impl Queue<'_> {
             File::options().write(true).open(&path).at(&path)?
         };
         let starts = (0..row.entry.size).step_by(CHUNK_BYTES as usize);
-        let large = Arc::new(Large { row, file });
-        let wanted = starts.filter(|start| held.binary_search_by_key(start, |chunk| chunk.0).is_err());
-        self.chunks.extend(wanted.map(|start| (large.clone(), start)));
-        if self.chunks.is_empty() {
+        let large = Arc::new(Large { row, file, turn: Mutex::default() });
+        let wanted: VecDeque<u64> =
+            starts.filter(|start| held.binary_search_by_key(start, |chunk| chunk.0).is_err()).collect();
+        if wanted.is_empty() {
             return self.finish(&large);
         }
-        self.missing.insert(large.row.id, self.chunks.len());
+        self.missing.insert(large.row.id, wanted.len());
+        self.chunks.push_back((large, wanted));
         Ok(())
     }
 
@@ -178,7 +191,7 @@ impl Queue<'_> {
         }
     }
 
-    fn finish(&self, Large { row, file }: &Large) -> Result<()> {
+    fn finish(&self, Large { row, file, .. }: &Large) -> Result<()> {
         let (manifest, size) = (&self.work.manifest, row.entry.size);
         let crc = combine(&manifest.chunks(row.id)?, size);
         let checked = check(&row.entry, crc);
@@ -210,6 +223,7 @@ impl Workers<'_> {
                     let (entry, mut output) = (&large.row.entry, Output::new(&large.file, start));
                     let range = (start, entry.size.min(start + CHUNK_BYTES));
                     self.read(entry, range, &mut buffer, &mut |bytes| {
+                        let _turn = large.turn.lock().expect("no holder panics");
                         output.write_all(bytes).at(&entry.path)
                     })?;
                     let crc = output.crc;
