@@ -8,7 +8,7 @@ use super::metadata::Metadata;
 use super::node::Node;
 use super::report::{DISKS, DatasetReport, READY, STAGING};
 use super::{files, stage};
-use crate::policy::agent::{Config, METADATA_KEY};
+use crate::policy::metadata::{Config, METADATA_KEY};
 
 impl Node {
     /// After a timeout a thread may still be stuck on the source, so the process should then exit.
@@ -22,6 +22,25 @@ impl Node {
         node.journal.update(|state| state.report.failure = result.clone().err())?;
         node.publish(&metadata, Haste::Urgent);
         result
+    }
+
+    /// What a boot would do, a line for each step.
+    pub fn preview_boot(&self) -> Result<Vec<String>> {
+        let Some(config) = Node::fetch_config(&self.metadata()?)? else {
+            return Ok(vec![format!(
+                "The VM has no metadata item {METADATA_KEY}, so there is nothing to prepare."
+            )]);
+        };
+        let disks = (self.surroundings.data_root.is_none() && config.settings.local_ssd)
+            .then(|| super::ssd::preview(&self.surroundings.disks_by_id, &config.settings.data_dir));
+        let datasets =
+            config.datasets.iter().map(|each| format!("Would stage {} from {}.", each.name, each.source));
+        Ok(disks
+            .transpose()?
+            .into_iter()
+            .chain(datasets)
+            .chain(["Would then let slurmd start.".into()])
+            .collect())
     }
 
     /// `None` on a VM that ebbtide did not make, such as one on which an image is built.

@@ -1,12 +1,12 @@
 //! HTTP for the agent's threads, which block: one runtime and one pool of connections.
 
-use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::runtime::Runtime;
 
 use super::fault::{Cause, Fault, Result};
+use crate::net::chain;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A connection that is silent for this long is dead. Long polls end sooner.
@@ -47,11 +47,6 @@ impl Http {
     pub fn wait<T>(&self, future: impl Future<Output = T>) -> T {
         self.runtime.block_on(future)
     }
-}
-
-pub fn chain(error: &(dyn Error + 'static)) -> String {
-    let causes = std::iter::successors(Some(error), |&error| error.source());
-    causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
 }
 
 pub fn unreachable(error: reqwest::Error) -> Fault {

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use super::fault::{At, Cause, Result};
 use super::files;
 use super::node::Node;
-use crate::policy::agent::Config;
+use crate::policy::metadata::Config;
 
 impl Node {
     fn job_dir(&self, config: &Config, job: u32) -> PathBuf {

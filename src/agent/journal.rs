@@ -12,7 +12,7 @@ use super::fault::{Cause, Result};
 use super::files;
 use super::metadata::Metadata;
 use super::report::{ATTRIBUTE, Report};
-use crate::policy::agent::Config;
+use crate::policy::metadata::Config;
 
 const PER_MINUTE: usize = 6;
 /// Progress goes out this seldom, which keeps two writes a minute for outcomes.

@@ -12,7 +12,7 @@ use super::journal::{Haste, Journal};
 use super::metadata::Metadata;
 use super::report::{DatasetReport, DatasetState, MAX_MARKS, Mark, OWN_MARKS, Report};
 use super::stage::{self, Access, Options, Outcome, Progress, Store};
-use crate::policy::agent::Config;
+use crate::policy::metadata::Config;
 use crate::policy::stage::{Dataset, NAME_RULE, is_name};
 
 /// How long Cloud Storage may fail without a break before a node gives up.

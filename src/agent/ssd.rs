@@ -53,8 +53,7 @@ pub fn prepare(by_id: &Path, expected: u32, mount_point: &Path) -> Result<String
     if disks.is_empty() {
         return Ok(format!("no Local SSD, so {} is a plain directory", mount_point.display()));
     }
-    let contents = disks.iter().map(|disk| probe(disk)).collect::<Result<Vec<_>>>()?;
-    let plan = choose(&contents).map_err(|(index, why)| refuse(&disks[index], &why))?;
+    let (contents, plan) = examine(&disks)?;
     let device = match plan {
         Plan::Single => disks[0].clone(),
         Plan::Stripe => stripe(&disks)?,
@@ -80,6 +79,27 @@ pub fn prepare(by_id: &Path, expected: u32, mount_point: &Path) -> Result<String
         disks.len(),
         mount_point.display()
     ))
+}
+
+/// What [`prepare`] would do with the disks that are there now.
+pub fn preview(by_id: &Path, mount_point: &Path) -> Result<String> {
+    let (disks, place) = (find(by_id)?, mount_point.display());
+    if disks.is_empty() || (mount_point.exists() && is_mount_point(mount_point)?) {
+        return Ok(format!("Would use {place} as it is."));
+    }
+    let verb = match examine(&disks)? {
+        (_, Plan::Stripe | Plan::Rebuild) => "stripe and format",
+        (contents, Plan::Single) if contents[0] == Content::Blank => "format",
+        (_, Plan::Single | Plan::Assemble) => "keep",
+    };
+    let names: Vec<_> = disks.iter().map(|disk| disk.to_string_lossy()).collect();
+    Ok(format!("Would {verb} {}, and mount that on {place}.", names.join(", ")))
+}
+
+fn examine(disks: &[PathBuf]) -> Result<(Vec<Content>, Plan)> {
+    let contents = disks.iter().map(|disk| probe(disk)).collect::<Result<Vec<_>>>()?;
+    let plan = choose(&contents).map_err(|(index, why)| refuse(&disks[index], &why))?;
+    Ok((contents, plan))
 }
 
 /// The error names the disk that stands in the way.

@@ -15,7 +15,7 @@ use super::journal::Haste;
 use super::metadata::Metadata;
 use super::node::Node;
 use super::stage::{self, Outcome};
-use crate::policy::agent::{Config, REFRESH_KEY};
+use crate::policy::metadata::{Config, REFRESH_KEY};
 use crate::policy::stage::Dataset;
 
 const TICK: Duration = Duration::from_secs(1);

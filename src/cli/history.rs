@@ -16,10 +16,10 @@ pub struct Selection {
     /// Only this pool
     #[arg(long)]
     pub pool: Option<String>,
-    /// From this long ago, such as 7d, or from an RFC 3339 time [default: all history]
+    /// From this long ago, such as 7d, or from a date or time in UTC [default: all history]
     #[arg(long, value_parser = parse_since)]
     pub since: Option<Time>,
-    /// Up to this long ago, or up to an RFC 3339 time
+    /// Up to this long ago, or up to a date or time in UTC
     #[arg(long, value_parser = parse_since)]
     pub until: Option<Time>,
 }
@@ -43,7 +43,10 @@ impl Selection {
 }
 
 pub fn parse_since(text: &str) -> Result<Time, String> {
-    Time::parse(text).map_or_else(|| text.parse::<Span>().map(|span| Time::now() - span), Ok)
+    let midnight = || Time::parse(&format!("{text}T00:00:00Z"));
+    Time::parse(text)
+        .or_else(midnight)
+        .map_or_else(|| text.parse::<Span>().map(|span| Time::now() - span), Ok)
 }
 
 pub fn open_journal(state_dir: &Path) -> anyhow::Result<Journal> {

@@ -66,6 +66,10 @@ pub fn main() -> ExitCode {
     let Arguments { policy, command } = Arguments::parse();
     let policy = policy.as_deref();
     let result = match command {
+        // They would look for the service in the usual place, and say that it is not running.
+        Command::Asking(_) | Command::Operating(_) if policy.is_some_and(|file| !file.exists()) => {
+            load_policy(policy).map(|_| ExitCode::FAILURE).map_err(Into::into)
+        }
         Command::Serve(command) => command.run(policy),
         Command::Setup(command) => command.run(policy),
         Command::Asking(command) => command.run(policy),

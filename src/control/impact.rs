@@ -8,7 +8,7 @@ use super::upkeep::Window;
 use crate::engine::is_at_risk;
 use crate::names::without_domain;
 use crate::policy::Policy;
-use crate::slurm::{Client, JobRow, RunRow, hostlist};
+use crate::slurm::{Client, JobRow, RunRow, RunState, hostlist};
 use crate::time::{Span, Time};
 
 #[derive(Serialize)]
@@ -38,7 +38,7 @@ pub struct Impact {
 impl Impact {
     pub async fn of(windows: &[Window], policy: &Policy) -> anyhow::Result<Impact> {
         let slurm = Client::new(policy);
-        let (running, pending) = (slurm.running_jobs().await?, slurm.pending_jobs().await?);
+        let (running, pending) = (slurm.allocated_jobs().await?, slurm.pending_jobs().await?);
         let waits = |job: &&JobRow| windows.iter().any(|window| is_fenced_out(job, window, policy));
         let expand = |job: RunRow| hostlist::expand(&job.nodes).map(|names| (job, names));
         let jobs = running.into_iter().map(expand).collect::<Result<Vec<_>, _>>()?;
@@ -68,7 +68,8 @@ fn hits(
         }
         let at_risk = is_at_risk(job.limit_ends(), starts);
         counted.extend(at_risk.then_some(job.job));
-        let worked = if at_risk { starts.max(Time::now()) - job.start } else { Span::ZERO };
+        let began = if matches!(job.state, RunState::Configuring(_)) { Time::now() } else { job.start };
+        let worked = if at_risk { (starts.max(Time::now()) - began).max(Span::ZERO) } else { Span::ZERO };
         Some(Hit {
             id: job.job,
             user: job.user.clone(),

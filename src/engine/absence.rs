@@ -81,6 +81,13 @@ impl Engine {
             return self.reopen(id);
         }
         if view.busy && away.stopped && !view.down {
+            // The news of its stop may be old, and someone may have put it back in service.
+            if !self.confirmed_in_detail(id) {
+                return;
+            }
+            if self.nodes[id].booted_at > away.since && !view.unresponsive {
+                return self.mark_back(id, "its host has been maintained, and it has registered again");
+            }
             let reason = "its host went down for maintenance";
             if self.ask(id, Command::Down(reason.into())) {
                 self.note(id, Note::Evicted, reason);
@@ -172,8 +179,22 @@ impl Engine {
 
     fn mark_back(&mut self, id: NodeId, text: &str) {
         self.note(id, Note::MaintenanceOver, text);
-        self.vm_mut(id).away.iter_mut().for_each(|away| away.back = true);
+        let (now, booted_at) = (self.now, self.nodes[id].booted_at);
+        let vm = self.vm_mut(id);
+        if let Some(away) = &mut vm.away {
+            away.back = true;
+            vm.last_absence = (booted_at > away.since).then_some((away.since, now));
+        }
         self.touch(id);
+    }
+
+    /// Whether a late listing shows the stop that the VM has just come back from.
+    pub(super) fn predates_return(&self, fact: VmFact) -> bool {
+        let absence = self.nodes[fact.node].vm.as_ref().and_then(|vm| vm.last_absence);
+        fact.status == VmStatus::Stopped
+            && absence.is_some_and(|(left, back)| {
+                fact.started_at.is_some_and(|at| at < left) && self.now < back + START_SHOWS_WITHIN
+            })
     }
 
     /// Lifts our drain and Slurm's DOWN. Anyone else's mark is left for the ordinary review.

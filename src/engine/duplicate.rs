@@ -28,7 +28,12 @@ enum State {
 impl Engine {
     pub(super) fn add_duplicate(&mut self, fact: VmFact) {
         let key = (fact.node, fact.zone);
-        self.duplicates.entry(key).or_insert(Duplicate { fact, state: State::Undecided, failures: 0 });
+        let known =
+            self.duplicates.entry(key).or_insert(Duplicate { fact, state: State::Undecided, failures: 0 });
+        // It may be judged again after a pause.
+        if known.fact.id == fact.id {
+            known.fact = fact;
+        }
         self.out.read_slurm = true;
     }
 

@@ -115,7 +115,7 @@ impl Engine {
         let reachable = self.pools[demand.pool].rungs[index]
             .sources
             .iter()
-            .any(|s| pin.is_none_or(|zone| zone == s.zone));
+            .any(|s| pin.is_none_or(|zone| zone == s.zone && self.exists(s)));
         if deadline <= self.now
             || !reachable
             || self.objection(demand, config, &config.rungs[index]).is_some()
@@ -297,12 +297,13 @@ impl Engine {
             node.live_vm().map(|vm| vm.fact.zone).or(coming.map(|serial| self.attempts[&serial].open.zone))
         };
         let offered = |zone: &ZoneId| {
-            let mut sources = pool.rungs.iter().flat_map(|rung| &rung.sources).filter(|s| s.zone == *zone);
-            sources.any(|s| {
-                s.reservation.is_none_or(|id| self.reservations[id].state != ReservationState::Missing)
-            })
+            pool.rungs.iter().flat_map(|rung| &rung.sources).any(|s| s.zone == *zone && self.exists(s))
         };
         job.nodes.iter().filter_map(zone_of).find(offered)
+    }
+
+    fn exists(&self, source: &Source) -> bool {
+        source.reservation.is_none_or(|id| self.reservations[id].state != ReservationState::Missing)
     }
 
     fn give_up(&mut self, demand: &mut Demand) {

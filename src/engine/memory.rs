@@ -47,9 +47,12 @@ impl Engine {
         if !self.has_inventory && !self.recalled.is_empty() || !std::mem::take(&mut self.memory_changed) {
             return None;
         }
-        // Once a drained node is off, no suspension is coming, and a drain that is gone was lifted by hand.
+        // Once a drained node is off, with no VM to wake it, no suspension is coming, and a drain that is
+        // gone was lifted by hand.
         let at_risk = |node: &super::node::Node| {
-            node.view.power != super::Power::Off || !matches!(node.view.mark, super::Mark::Admin(_))
+            let may_wake =
+                node.view.power != super::Power::Off || node.vm.is_some() || node.attempt.is_some();
+            may_wake || !matches!(node.view.mark, super::Mark::Admin(_))
         };
         let nodes = self.nodes.iter().enumerate().filter(|(_, node)| at_risk(node));
         let pools = self.pools.iter().enumerate();

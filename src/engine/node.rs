@@ -68,6 +68,8 @@ pub(super) struct Node {
     /// The widest job that waits for it, and the strictest terms of all that do.
     pub job: Option<Arc<Job>>,
     pub terms: Option<Terms>,
+    /// The last job of several nodes that had to wait for one of them.
+    pub company: Option<Arc<Job>>,
     pub demand: Option<DemandId>,
     pub attempt: Option<Serial>,
     pub vm: Option<Vm>,
@@ -93,6 +95,8 @@ pub(super) enum Loss {
     Preempted,
     Expired,
     Vanished,
+    /// It had stopped before we knew of it, so it may not be the one that the node runs on.
+    Unwitnessed,
 }
 
 #[derive(Debug)]
@@ -102,6 +106,8 @@ pub(super) struct Vm {
     pub registered: bool,
     /// It has been seen stopped since its node was last failed or came up.
     pub seen_stopped: bool,
+    /// The renewal that was sent to keep it from registering once it had stopped.
+    pub barred_at: Time,
     /// It serves only the job that it was made for.
     pub single_use: bool,
     pub used: bool,
@@ -117,6 +123,8 @@ pub(super) struct Vm {
     pub listed: u32,
     /// It is in host maintenance, or on its way in or out.
     pub away: Option<Away>,
+    /// When it last left for maintenance, and when Slurm showed that it had booted again.
+    pub last_absence: Option<(Time, Time)>,
     pub urge: Option<Urge>,
     /// The cloud did not start its maintenance when asked.
     pub refused: bool,
@@ -174,6 +182,7 @@ impl Node {
             last_vm: 0,
             job: None,
             terms: None,
+            company: None,
             demand: None,
             attempt: None,
             vm: None,

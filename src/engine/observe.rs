@@ -83,9 +83,9 @@ impl Engine {
         }
         let kept = match view.mark {
             Mark::Admin(note) | Mark::Mismatch(note) => Some(note),
-            Mark::Ours | Mark::Slurm | Mark::Unhealthy => node.kept_drain,
-            // A drain that ends with a suspension was not lifted by a person.
-            Mark::None => {
+            Mark::Ours | Mark::Slurm => node.kept_drain,
+            // A drain that ends with a suspension was not lifted by a person. The agent overwrites none.
+            Mark::None | Mark::Unhealthy => {
                 let suspended = matches!(view.power, Power::PoweringDown | Power::Off);
                 let suspended_again =
                     old.stopping || (old.power, view.power) == (Power::Off, Power::PoweringDown);
@@ -93,8 +93,10 @@ impl Engine {
                     && matches!(old.power, Power::PoweringDown | Power::Off)
                     && !suspended_again;
                 // A job may take the node before the drain is back.
-                let not_restored_yet = old.mark == Mark::None && !first;
-                node.kept_drain.filter(|_| not_restored_yet || (suspended && !was_marked_and_off))
+                let not_restored_yet = matches!(old.mark, Mark::None | Mark::Unhealthy) && !first;
+                // Our failure of it ends in a suspension, which may pass between two readings.
+                let failed = old.mark == Mark::Ours && old.down && old.stopping;
+                node.kept_drain.filter(|_| not_restored_yet || failed || (suspended && !was_marked_and_off))
             }
         };
         self.memory_changed |= kept.is_some() || node.kept_drain.is_some();
@@ -138,6 +140,7 @@ impl Engine {
         for claims in claims.chunk_by(|a, b| a.0 == b.0) {
             let id = claims[0].0;
             let node = &mut self.nodes[id];
+            node.company = Some(claims[0].1).filter(|job| job.nodes.len() > 1).cloned();
             let waiting = matches!(node.view.power, Power::Unknown | Power::Requested | Power::PoweringUp);
             if !waiting || (!complete && node.terms.is_some()) || (complete && self.read_at < node.view_floor)
             {

@@ -57,7 +57,8 @@ impl Outbox {
         }
         if !self.commands.is_empty() {
             // Drains go first, or a job that a failure requeues would land on the nodes being closed.
-            self.commands.sort_by_key(|(command, _)| !matches!(command, Command::Drain(_)));
+            self.commands
+                .sort_by_key(|(command, _)| !matches!(command, Command::Drain(_) | Command::Retire(_)));
             actions.extend(self.commands.drain(..).map(|(command, nodes)| Action::Slurm(command, nodes)));
             self.read_slurm = true;
         }

@@ -16,6 +16,7 @@ impl Engine {
     pub(super) fn review_off(&mut self, id: NodeId) {
         let node = &mut self.nodes[id];
         (node.failing, node.lost, node.vmless_since) = (None, None, None);
+        self.memory_changed |= node.kept_drain.is_some();
         let doomed = self.release(id);
         if self.nodes[id].view.power != Power::Unknown {
             self.review_availability(id, doomed);

@@ -18,8 +18,9 @@ impl Engine {
         if let Some(away) = self.nodes[id].vm.as_ref().and_then(|vm| vm.away) {
             return self.review_away(id, away);
         }
-        // A forced power-down passes through "on and down", which is no registration.
-        if !self.nodes[id].view.down {
+        // A forced power-down passes through "on", either down or still silent, which is no registration.
+        let view = self.nodes[id].view;
+        if !(view.down || (view.stopping && view.unresponsive)) {
             self.notice_registration(id);
         }
         self.nodes[id].job = None;
@@ -97,7 +98,8 @@ impl Engine {
             self.nodes[id].failing = None;
             return;
         }
-        if node.failing.is_some() || (view.down && view.stopping) {
+        let at_work = node.lost == Some(Loss::Unwitnessed) && view.busy && !view.unresponsive;
+        if node.failing.is_some() || (view.down && view.stopping) || at_work {
             return;
         }
         let gone = node.vm.is_some() && node.live_vm().is_none();
@@ -107,7 +109,7 @@ impl Engine {
             match loss {
                 Some(Loss::Preempted) => "its Spot VM was preempted",
                 Some(Loss::Expired) => "its VM reached the end of its run duration",
-                Some(Loss::Vanished) | None => "its VM was deleted or stopped",
+                Some(Loss::Vanished | Loss::Unwitnessed) | None => "its VM was deleted or stopped",
             }
         } else if self.is_frozen(id) {
             return;
@@ -124,7 +126,30 @@ impl Engine {
             return;
         };
         if self.confirmed(id) {
+            if view.busy && self.nodes[id].lost == Some(Loss::Expired) {
+                self.start_company_afresh(id);
+            }
             self.fail(id, reason.into(), None);
+        }
+    }
+
+    /// The job waited so long for its other nodes that this one expired under it. If it kept those, they
+    /// would expire in turn while it waited for this one, for ever.
+    fn start_company_afresh(&mut self, id: NodeId) {
+        let Some(job) = self.nodes[id].company.take() else { return };
+        for &other in &job.nodes {
+            let frozen = self.is_frozen(other);
+            let node = &mut self.nodes[other];
+            if frozen || !node.view.busy || node.company.take_if(|company| company.id == job.id).is_none() {
+                continue;
+            }
+            let waits = node.job_id() == Some(job.id) && node.demand.is_some();
+            match &mut node.vm {
+                Some(vm) => vm.single_use |= vm.fact.capacity == Capacity::FlexStart,
+                None if waits => self.fail(other, "another VM of its job has expired".into(), None),
+                None => {}
+            }
+            self.touch(other);
         }
     }
 

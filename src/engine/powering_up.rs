@@ -37,13 +37,25 @@ impl Engine {
         if self.press_failure(id) || !self.absorb_loss(id) || !self.settle_renewal(id) {
             return;
         }
+        let unwanted = self.nodes[id].claimed && !self.nodes[id].view.busy && self.is_single_use(id);
         let node = &mut self.nodes[id];
         let Some(vm) = &mut node.vm else { return self.await_vm(id) };
         vm.orphan_since = None;
         match vm.phase {
             Phase::Deleting(_) => self.await_vm(id),
             Phase::Stopped if node.attempt.is_some() => {}
-            Phase::Ready | Phase::Stopped | Phase::Outdated if frozen => self.keep_timer_alive(id),
+            Phase::Ready | Phase::Stopped | Phase::Outdated if frozen => {
+                vm.barred_at = Time::NEVER;
+                self.keep_timer_alive(id);
+            }
+            // Ahead of any reset, which might land after the node had been let go and had registered unasked.
+            Phase::Booting { .. } | Phase::Outdated if unwanted => {
+                if self.confirmed(id) {
+                    self.fail(id, "no job waits for it any more".into(), None);
+                }
+            }
+            // It was away in maintenance.
+            Phase::Ready if !vm.registered => self.discard_stopped(id),
             // Slurm has not let go of it, so a job has asked for a reboot. Its data and its capacity stay.
             Phase::Ready if vm.stop.is_none() && !vm.single_use && !self.pools[node.pool].exclusive => {
                 if self.confirmed(id) {
@@ -52,12 +64,12 @@ impl Engine {
                     self.reset(id);
                 }
             }
-            Phase::Ready | Phase::Stopped => {
-                let reason = if vm.phase == Phase::Ready { StopReason::Stale } else { StopReason::Stopped };
+            Phase::Ready => {
                 if self.confirmed(id) {
-                    self.delete(id, reason);
+                    self.delete(id, StopReason::Stale);
                 }
             }
+            Phase::Stopped => self.discard_stopped(id),
             Phase::Starting => {
                 let deadline = vm.fact.created_at + STUCK_STARTING_AFTER;
                 if node.attempt.is_none() && self.due(id, deadline) {
@@ -178,13 +190,8 @@ impl Engine {
         if node.attempt.is_none() {
             self.leave_demand(id);
         }
-        let node = &self.nodes[id];
-        let timeout = self.pools[node.pool].config.boot_allowance();
-        if node.claimed && !node.view.busy && self.is_single_use(id) {
-            if self.confirmed(id) {
-                self.fail(id, "no job waits for it any more".into(), None);
-            }
-        } else if !self.due(id, since + timeout) {
+        let timeout = self.pools[self.nodes[id].pool].config.boot_allowance();
+        if !self.due(id, since + timeout) {
             self.retire_after_job(id);
         } else if self.confirmed(id) {
             self.count_failed_boot(id);
@@ -219,13 +226,33 @@ impl Engine {
         self.is_straggler(id, since).then_some(StopReason::Straggler)
     }
 
+    /// Whether Slurm has shown a sign of the last renewal. If not, it is sent again.
+    fn prove_renewal(&mut self, id: NodeId) -> bool {
+        let Some(sent) = self.nodes[id].unproven_renewal else { return true };
+        if self.due(id, sent + ASK_AGAIN_AFTER) && self.renew(id) {
+            self.note(id, Note::Renewed, "Slurm showed no sign of the last renewal");
+        }
+        false
+    }
+
+    /// Host maintenance may have started the VM again since we looked. After a renewal that boot cannot
+    /// register, so no job starts on a VM that is being deleted.
+    fn discard_stopped(&mut self, id: NodeId) {
+        let resumed_at = self.nodes[id].resumed_at;
+        if self.vm_mut(id).barred_at != resumed_at {
+            if !self.renew(id) {
+                return;
+            }
+            self.note(id, Note::Renewed, "so that its stopped VM cannot register, should it start again");
+        } else if self.prove_renewal(id) && self.nodes[id].oldest_boot != Time::NEVER && self.confirmed(id) {
+            return self.delete(id, StopReason::Stopped);
+        }
+        self.vm_mut(id).barred_at = self.nodes[id].resumed_at;
+    }
+
     /// Resets an outdated VM, or deletes one that is to be replaced.
     fn reset(&mut self, id: NodeId) {
-        if let Some(sent) = self.nodes[id].unproven_renewal {
-            if self.due(id, sent + ASK_AGAIN_AFTER) && self.renew(id) {
-                self.note(id, Note::Renewed, "Slurm showed no sign of the last renewal");
-            }
-        } else if self.confirmed(id) {
+        if self.prove_renewal(id) && self.confirmed(id) {
             let now = self.now;
             self.nodes[id].oldest_boot = Time::LONG_AGO;
             if let Some(

@@ -82,7 +82,9 @@ impl Engine {
                 let in_place = view.drain && matches!(view.mark, Mark::Admin(_) | Mark::Mismatch(_));
                 !in_place && (!view.down || node.vm.is_some() || !matches!(view.mark, Mark::Admin(_)))
             }
-            Power::Requested | Power::PoweringUp | Power::On => view.mark == Mark::None,
+            Power::Requested | Power::PoweringUp | Power::On => {
+                matches!(view.mark, Mark::None | Mark::Unhealthy)
+            }
         };
         if !missing {
             self.nodes[id].restored_at = Time::LONG_AGO;

@@ -229,6 +229,8 @@ impl Engine {
         match self.nodes[id].errand {
             None => return false,
             Some(Errand::Maintenance) => self.start_early(id),
+            // Its next VM has registered before we have heard of it.
+            Some(Errand::Replace { .. }) if self.nodes[id].vm.is_none() => {}
             Some(Errand::Replace { reason: StopReason::Unhealthy, .. }) => self.repair(id),
             Some(Errand::Replace { reason, .. }) => {
                 if self.ask(id, Command::Retire(reason.text().into())) {

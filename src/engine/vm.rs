@@ -47,6 +47,7 @@ impl Engine {
             phase: Phase::Starting,
             registered: false,
             seen_stopped: false,
+            barred_at: Time::NEVER,
             single_use,
             used: !fresh,
             anchors: !single_use,
@@ -56,6 +57,7 @@ impl Engine {
             known_since: self.now,
             listed: self.listings,
             away: None,
+            last_absence: None,
             urge: None,
             refused: false,
             reported: false,
@@ -77,7 +79,7 @@ impl Engine {
     /// Takes in news of the VM that the node already has.
     pub(super) fn update(&mut self, fact: VmFact) {
         let (id, now) = (fact.node, self.now);
-        if self.may_be_over(fact) {
+        if self.may_be_over(fact) || self.predates_return(fact) {
             return;
         }
         let leaving = matches!(self.vm_mut(id).phase, Phase::Stopped | Phase::Deleting(_));
@@ -173,6 +175,7 @@ impl Engine {
                 (Loss::Expired, "the VM reached the end of its run duration")
             }
             Capacity::Spot => (Loss::Preempted, "the Spot VM was preempted"),
+            _ if vm.used && vm.phase == Phase::Starting => (Loss::Unwitnessed, "the VM was found stopped"),
             _ => (Loss::Vanished, "the VM was deleted or stopped, and not by ebbtide"),
         };
         if loss == Loss::Vanished && matches!(vm.phase, Phase::Booting { .. }) && self.nodes[id].claimed {

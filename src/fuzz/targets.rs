@@ -3,7 +3,7 @@
 use super::{run, run_on_text};
 use crate::agent::report::Report;
 use crate::policy::Policy;
-use crate::policy::agent::Config;
+use crate::policy::metadata::Config;
 use crate::sim::trace;
 use crate::slurm::{hostlist, resume_file};
 use crate::world::CloudFile;

@@ -11,7 +11,8 @@ use http::{Extensions, HeaderMap, HeaderValue, header};
 use serde::Deserialize;
 use tokio::sync::OnceCell;
 
-use super::errors::{ApiError, Kind, chain};
+use super::errors::{ApiError, Kind};
+use crate::net::chain;
 
 const TOKEN_TIMEOUT: Duration = Duration::from_secs(15);
 const CURE: &str = "run on a VM with a service account, or set GOOGLE_APPLICATION_CREDENTIALS";

@@ -4,6 +4,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::cloud::{Failure, FailureClass};
+use crate::net::chain;
 
 const MAX_MESSAGE_CHARS: usize = 300;
 
@@ -217,11 +218,6 @@ fn kind_of(code: &str, message: &str, details: &[&Value], status: u16) -> Kind {
             _ => Kind::Refused,
         }
     }
-}
-
-/// An error with its causes, outermost first.
-pub(super) fn chain(error: &(dyn std::error::Error + 'static)) -> String {
-    anyhow::Chain::new(error).map(ToString::to_string).collect::<Vec<_>>().join(": ")
 }
 
 #[cfg(test)]

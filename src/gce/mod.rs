@@ -13,6 +13,7 @@ mod describe;
 mod errors;
 mod flex;
 mod groups;
+mod guest;
 mod instances;
 mod inventory;
 mod limits;

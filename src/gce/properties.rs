@@ -93,7 +93,7 @@ fn labels(cluster: &str, request: &Create, inherited: &Value, terms: &Terms) -> 
 
 /// A patch replaces an array whole, so the template's items are sent with the agent's.
 fn metadata(request: &Create, inherited: &Value) -> Vec<Value> {
-    let ours = crate::policy::agent::metadata_items(&request.pool);
+    let ours = crate::policy::metadata::metadata_items(&request.pool);
     let theirs = inherited["metadata"]["items"].as_array().into_iter().flatten();
     let kept = theirs.filter(|item| ours.iter().all(|(key, _)| item["key"] != *key)).cloned();
     kept.chain(ours.iter().map(|(key, value)| json!({"key": key, "value": value}))).collect()

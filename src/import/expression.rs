@@ -116,11 +116,13 @@ impl<'a> Reader<'a> {
     }
 
     fn operand(&mut self) -> Read {
-        for (sign, name, left) in [("!", "!=", Value::Bool(true)), ("-", "-", Value::from(0))] {
-            if self.eat(sign) {
-                let right = self.scope.nested(|| self.operand())?;
-                return Ok(right.and_then(|right| functions::operate(name, &left, &right)));
-            }
+        if self.eat("!") {
+            let right = self.scope.nested(|| self.operand())?;
+            return Ok(right.and_then(|right| functions::truth(&right)).map(|truth| Value::Bool(!truth)));
+        }
+        if self.eat("-") {
+            let right = self.scope.nested(|| self.operand())?;
+            return Ok(right.and_then(|right| functions::operate("-", &Value::from(0), &right)));
         }
         let mut value = self.primary()?;
         loop {
@@ -234,6 +236,7 @@ mod tests {
         for (text, expected) in [
             ("$(vars.n)", json!(4)),
             ("((var.n))", json!(4)),
+            ("$(!\"true\")", json!(false)),
             ("n$(vars.n)-$(vars.zone)", json!("n4-us-east1-b")),
             ("\\$(vars.n) costs $5", json!("$(vars.n) costs $5")),
             ("$(1 + vars.n * 2 - 6 / -2 - 1)", json!(11)),

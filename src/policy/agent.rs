@@ -1,81 +1,144 @@
-//! The instance metadata that configures a node's agent: one versioned JSON document.
-//!
-//! Images outlive controllers, so unknown keys are ignored. `version` rises only when a meaning changes.
+//! `[pool.NAME.agent]`: how the agent works on each of a pool's nodes.
+
+use std::path::{Component, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use super::Pool;
-use super::stage::{AgentSettings, Dataset, MAX_DATASETS, MAX_PARALLELISM, is_name, is_signal};
+use super::health::{self, Health};
+use super::table::{Table, Value};
+use crate::time::Span;
 
-pub const METADATA_KEY: &str = "ebbtide-agent";
-/// A change to this metadata item's value makes a running node refresh its datasets.
-pub const REFRESH_KEY: &str = "ebbtide-refresh";
-const VERSION: u32 = 1;
+/// Each transfer holds about 1 MiB of buffers.
+pub const MAX_PARALLELISM: u32 = 64;
+pub const DEFAULT_PARALLELISM: u32 = 16;
+pub const GOOGLE_STORAGE: &str = "https://storage.googleapis.com";
+/// What a file system offers of one 375 GiB Local SSD.
+const USABLE_GIB_PER_SSD: u64 = 365;
+pub(super) const SIGNALS: [&str; 8] = ["HUP", "INT", "QUIT", "USR1", "USR2", "TERM", "URG", "XCPU"];
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Config {
-    version: u32,
-    #[serde(flatten)]
-    pub settings: AgentSettings,
-    /// The least number of Local SSDs that the VM has.
-    pub expected_ssds: u32,
-    pub datasets: Vec<Dataset>,
+pub struct AgentSettings {
+    /// Where Local SSD is mounted.
+    pub data_dir: PathBuf,
+    /// False leaves the disks alone, and `data_dir` is used as it is.
+    pub local_ssd: bool,
+    pub parallelism: u32,
+    /// The window over which the pool's nodes begin to fetch.
+    pub stagger: Span,
+    /// For disks, stagger and all datasets together at boot, and for each refresh.
+    pub stage_timeout: Span,
+    /// The count of the node's `tmpdisk` GRES.
+    pub tmpdisk_gib: Option<u64>,
+    /// Without `SIG`.
+    pub preempt_signal: Option<String>,
+    pub storage_endpoint: String,
+    /// From the pool's `health` table.
+    pub health: Option<Health>,
 }
 
-/// The items that a pool's VMs need, beside those of its template.
-pub fn metadata_items(pool: &Pool) -> [(&'static str, String); 2] {
-    [(METADATA_KEY, Config::of(pool).to_json()), ("enable-guest-attributes", "TRUE".into())]
-}
-
-impl Config {
-    pub fn of(pool: &Pool) -> Config {
-        let (settings, datasets) = (pool.agent.clone(), pool.datasets.clone());
-        Config { version: VERSION, settings, expected_ssds: pool.bundled_ssds(), datasets }
-    }
-
-    pub fn to_json(&self) -> String {
-        serde_json::to_string(self).expect("its paths came from text")
-    }
-
-    pub fn parse(text: &str) -> Result<Config, String> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            version: u32,
-        }
-        let bad =
-            |why: &dyn std::fmt::Display| format!("the metadata item {METADATA_KEY} is unusable: {why}");
-        let Versioned { version } = serde_json::from_str(text).map_err(|error| bad(&error))?;
-        if version != VERSION {
-            return Err(bad(&format!("it is version {version}, not {VERSION}; update ebbtide in the image")));
-        }
-        let config: Config = serde_json::from_str(text).map_err(|error| bad(&error))?;
-        let Config { settings, datasets, .. } = &config;
-        let checks = [
-            (datasets.len() <= MAX_DATASETS && datasets.iter().all(|each| is_name(&each.name)), "datasets"),
-            ((1..=MAX_PARALLELISM).contains(&settings.parallelism), "parallelism"),
-            (settings.data_dir.is_absolute() && settings.data_dir.file_name().is_some(), "data_dir"),
-            (settings.preempt_signal.as_deref().is_none_or(is_signal), "preempt_signal"),
-        ];
-        match checks.into_iter().find(|(holds, _)| !holds) {
-            Some((_, key)) => Err(bad(&format!("no policy allows its `{key}`; let ebbtide write it"))),
-            None => Ok(config),
+impl Default for AgentSettings {
+    fn default() -> Self {
+        AgentSettings {
+            data_dir: "/mnt/localssd".into(),
+            local_ssd: true,
+            parallelism: DEFAULT_PARALLELISM,
+            stagger: Span::ZERO,
+            stage_timeout: Span::from_hours(1),
+            tmpdisk_gib: None,
+            preempt_signal: None,
+            storage_endpoint: GOOGLE_STORAGE.into(),
+            health: None,
         }
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn unknown_keys_pass_but_new_versions_and_unsafe_values_do_not() {
-        let dataset = Dataset { name: "a".into(), source: "gs://b/c".parse().unwrap(), refresh: None };
-        let settings = AgentSettings::default();
-        let config = Config { version: VERSION, settings, expected_ssds: 2, datasets: vec![dataset] };
-        let edited = |from, to| Config::parse(&config.to_json().replacen(from, to, 1));
-        assert_eq!(edited("{", r#"{"later":1,"#), Ok(config.clone()));
-        assert!(edited(r#""version":1"#, r#""version":2"#).unwrap_err().contains("update ebbtide"));
-        assert!(edited(r#""a""#, r#""../a""#).unwrap_err().contains("datasets"));
-        assert!(edited("/mnt/localssd", "/").unwrap_err().contains("data_dir"));
+impl Pool {
+    /// How much longer than `boot_timeout` a node may take to register.
+    pub fn staging_allowance(&self) -> Span {
+        let staging = if self.datasets.is_empty() { Span::ZERO } else { self.agent.stage_timeout };
+        staging + self.agent.health.as_ref().map_or(Span::ZERO, Health::boot_allowance)
     }
+
+    /// The Local SSDs that come with every machine type that the pool may get.
+    pub fn bundled_ssds(&self) -> u32 {
+        self.rungs.iter().map(|rung| rung.machine.local_ssds).min().unwrap_or(self.machine.local_ssds)
+    }
+}
+
+pub fn is_signal(name: &str) -> bool {
+    SIGNALS.contains(&name)
+}
+
+pub(super) fn read(pool: &mut Pool, pool_table: &mut Table<'_>) {
+    let mut table = pool_table.section("agent");
+    let defaults = AgentSettings::default();
+    // Nothing for a small pool, then 50 ms a node.
+    let stagger = Span::from_millis(50 * i64::from(pool.size().saturating_sub(32))).min(Span::from_mins(1));
+    let stage_timeout = table
+        .span("stage_timeout", Span::from_secs(1), Span::from_hours(16))
+        .unwrap_or(defaults.stage_timeout);
+    pool.agent = AgentSettings {
+        data_dir: table.get("data_dir").and_then(|value| read_data_dir(&value)).unwrap_or(defaults.data_dir),
+        local_ssd: table.flag("local_ssd").unwrap_or(defaults.local_ssd),
+        parallelism: table.count("parallelism", 1..=MAX_PARALLELISM).unwrap_or(defaults.parallelism),
+        stagger: table
+            .span("stagger", Span::ZERO, stage_timeout / 2)
+            .unwrap_or(stagger.min(stage_timeout / 2)),
+        stage_timeout,
+        tmpdisk_gib: table.get("tmpdisk").and_then(|value| read_tmpdisk(&value, pool)),
+        preempt_signal: table.get("preempt_signal").and_then(|value| {
+            let bare = |name: &str| name.strip_prefix("SIG").unwrap_or(name).to_owned();
+            let rule = format!("use one of {}", SIGNALS.join(", "));
+            value.name(|name| is_signal(&bare(name)), &rule).as_deref().map(bare)
+        }),
+        storage_endpoint: table
+            .get("storage_endpoint")
+            .and_then(|value| read_endpoint(&value))
+            .unwrap_or(defaults.storage_endpoint),
+        health: None,
+    };
+    table.finish();
+    pool.agent.health = health::read(pool, pool_table);
+}
+
+fn read_data_dir(value: &Value<'_>) -> Option<PathBuf> {
+    let path = value.path()?;
+    if path.parent().is_none() || path.components().any(|part| part == Component::ParentDir) {
+        value.error("cannot be a mount point", "give a directory of its own, like \"/mnt/localssd\"");
+    }
+    Some(path)
+}
+
+fn read_endpoint(value: &Value<'_>) -> Option<String> {
+    let valid = |text: &str| {
+        let host = text.strip_prefix("https://").or(text.strip_prefix("http://")).unwrap_or_default();
+        let host = host.trim_end_matches('/');
+        !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "-.:[]".contains(c))
+    };
+    let endpoint = value.name(valid, &format!("give a scheme and host only, like \"{GOOGLE_STORAGE}\""))?;
+    Some(endpoint.trim_end_matches('/').to_owned())
+}
+
+/// A size, or `true` for all of the machine's own Local SSD.
+fn read_tmpdisk(value: &Value<'_>, pool: &Pool) -> Option<u64> {
+    let cure = "give the room that jobs may use, like \"500G\" or \"2T\"";
+    let whole = u64::from(pool.bundled_ssds()) * USABLE_GIB_PER_SSD;
+    let Some(text) = value.as_text() else {
+        let wanted = value.flag()?;
+        if wanted && (whole == 0 || !pool.datasets.is_empty()) {
+            value.error("needs a size here, as Slurm must know it before the node exists", cure);
+        }
+        return wanted.then_some(whole);
+    };
+    let in_unit = |unit, gib: u64| Some(u64::from(text.strip_suffix(unit)?.parse::<u32>().ok()?) * gib);
+    let gib = in_unit('G', 1).or(in_unit('T', 1024)).filter(|&gib| gib > 0);
+    match gib {
+        None => value.error(format!("cannot be {text:?}"), cure),
+        Some(gib) if whole > 0 && gib > whole => {
+            value.error(format!("is more than the machine's {whole}G of Local SSD"), "lower it");
+        }
+        Some(_) => {}
+    }
+    gib
 }

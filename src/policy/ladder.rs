@@ -1,9 +1,9 @@
 //! A pool's `capacity` list and its prices. What Google would never sell is refused here.
 
 use super::cluster::{is_project, is_resource_name};
+use super::commitment::{self, Term};
 use super::diagnostics::closest;
 use super::pools::{read_machine, read_machine_type, read_template, read_zones};
-use super::prices::{Commitment, Term};
 use super::table::{Table, Value};
 use super::{FLEX_RUN_RANGE, Pool, ReservationRef, Rung, prices};
 use crate::machines::{self, Capacity};
@@ -11,7 +11,6 @@ use crate::time::Span;
 
 const MAX_RUNGS: usize = 16;
 const MAX_WAIT: Span = Span::from_hours(30 * 24);
-const MAX_COMMITTED: u32 = 65_536;
 const MAX_PRICE: f64 = 100_000.0;
 
 pub(super) fn read(pool: &mut Pool, table: &mut Table<'_>, project: &str) {
@@ -39,40 +38,7 @@ pub(super) fn read(pool: &mut Pool, table: &mut Table<'_>, project: &str) {
         rung.price = rung.price.or(of_pool).or_else(|| prices::list(&rung.machine_type)?.of(rung.kind));
     }
     pool.rungs = rungs;
-    read_commitment(pool, table, committed);
-}
-
-fn read_commitment(pool: &mut Pool, table: &mut Table<'_>, stated: [Option<f64>; 2]) {
-    let own =
-        |kind| pool.rungs.iter().find(|rung| rung.kind == kind && rung.machine_type == pool.machine_type);
-    let full_price = own(Capacity::OnDemand).or(own(Capacity::Reservation)).and_then(|rung| rung.price);
-    // A list price set against a site's own would show a discount that nobody offers.
-    let list = prices::list(&pool.machine_type).filter(|list| {
-        let is_listed = |(listed, full): (f64, f64)| (listed - full).abs() <= listed * 0.005;
-        list.on_demand.zip(full_price).is_none_or(is_listed)
-    });
-    let prices = [
-        stated[0].or(list.and_then(|list| list.commit_1y)),
-        stated[1].or(list.and_then(|list| list.commit_3y)),
-    ];
-    pool.commitment = Commitment { count: 0, term: Term::OneYear, prices, full_price };
-    let Some(value) = table.get("commitment") else { return };
-    let Some(mut keys) = value.table() else { return };
-    let commitment = &mut pool.commitment;
-    commitment.count =
-        keys.require("count", "10").and_then(|count| count.count(0..=MAX_COMMITTED)).unwrap_or(0);
-    let named = |text: &str| Term::ALL.into_iter().find(|term| term.name() == text);
-    let term =
-        keys.get("term").and_then(|term| term.name(|text| named(text).is_some(), "use \"1y\" or \"3y\""));
-    commitment.term = term.as_deref().and_then(named).unwrap_or_default();
-    keys.finish();
-    if commitment.count > 0 && commitment.price().is_none() {
-        let cure = format!("add `{}` to the pool's `price` table, in USD per VM-hour", commitment.term.key());
-        value.error(format!("needs a {} price", commitment.term.adjective()), cure);
-    } else if commitment.count > 0 && full_price.is_none() {
-        value
-            .warn("covers nothing, as it applies only to on-demand VMs and reservations", "check `capacity`");
-    }
+    commitment::read(pool, table, committed);
 }
 
 fn plain_rung(kind: Capacity, pool: &Pool) -> Rung {

@@ -1,8 +1,9 @@
 //! The policy file, as validated types. A [`Policy`] holds no contradiction, and no default is left open.
 
-pub mod agent;
+pub(crate) mod agent;
 pub(crate) mod budget;
 mod cluster;
+pub(crate) mod commitment;
 mod diagnostics;
 pub(crate) mod health;
 pub(crate) mod history;
@@ -10,6 +11,7 @@ mod idle;
 mod ladder;
 mod load;
 pub(crate) mod locate;
+pub mod metadata;
 pub(crate) mod notify;
 mod partitions;
 mod pools;
@@ -124,10 +126,10 @@ pub struct Pool {
     pub labels: Vec<(String, String)>,
     pub node_conf: Conf,
     pub datasets: Vec<stage::Dataset>,
-    pub agent: stage::AgentSettings,
+    pub agent: agent::AgentSettings,
     pub upkeep: upkeep::Upkeep,
     pub budget: Option<budget::Budget>,
-    pub commitment: prices::Commitment,
+    pub commitment: commitment::Commitment,
 }
 
 /// One step of the capacity ladder.
@@ -200,6 +202,11 @@ pub struct NodeShape {
 impl Policy {
     pub fn pool(&self, name: &str) -> Option<&Pool> {
         self.pools.iter().find(|pool| pool.name == name)
+    }
+
+    /// An index into `partitions`.
+    pub fn default_partition(&self) -> usize {
+        self.partitions.iter().position(|partition| partition.default).unwrap_or(0)
     }
 
     pub fn partition(&self, name: &str) -> Option<&Partition> {

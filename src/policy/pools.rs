@@ -89,7 +89,7 @@ fn read_pool(name: &str, mut table: Table<'_>, project: &str, zone: &TimeZone) -
             .map(|value| value.conf(NODE_KEYS, &reserved_keys))
             .unwrap_or_default(),
         datasets: Vec::new(),
-        agent: stage::AgentSettings::default(),
+        agent: Default::default(),
         upkeep: super::upkeep::read(&mut table, zone),
         budget: None,
         commitment: Default::default(),

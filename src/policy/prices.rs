@@ -18,62 +18,9 @@ pub struct ListPrice {
     pub date: &'static str,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, clap::ValueEnum)]
-pub enum Term {
-    #[default]
-    #[serde(rename = "1y")]
-    #[value(name = "1y")]
-    OneYear,
-    #[serde(rename = "3y")]
-    #[value(name = "3y")]
-    ThreeYears,
-}
-
-impl Term {
-    pub const ALL: [Term; 2] = [Term::OneYear, Term::ThreeYears];
-
-    /// As the policy spells it.
-    pub fn name(self) -> &'static str {
-        ["1y", "3y"][self as usize]
-    }
-
-    pub fn adjective(self) -> &'static str {
-        ["one-year", "three-year"][self as usize]
-    }
-
-    /// The key that sets its price in a pool's `price` table.
-    pub fn key(self) -> &'static str {
-        ["commitment", "commitment_3y"][self as usize]
-    }
-}
-
-/// A pool's commitment. It changes what is paid, and no decision.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Commitment {
-    /// In nodes. Above zero, [`Commitment::price`] is known.
-    pub count: u32,
-    pub term: Term,
-    /// USD per node-hour, by [`Term`].
-    pub(super) prices: [Option<f64>; 2],
-    /// What the pool's own machine type costs with no discount.
-    pub(super) full_price: Option<f64>,
-}
-
-impl Commitment {
-    pub fn price(&self) -> Option<f64> {
-        self.price_for(self.term)
-    }
-
-    pub fn price_for(&self, term: Term) -> Option<f64> {
-        self.prices[term as usize]
-    }
-
-    /// Whether it applies to a VM or a reserved slot at this price. Discounts do not stack, and another
-    /// machine type is told by its price. The margin allows for a list price that someone has rounded.
-    pub fn covers(&self, kind: Capacity, usd_per_hour: f64) -> bool {
-        matches!(kind, Capacity::OnDemand | Capacity::Reservation)
-            && self.full_price.is_some_and(|full| (usd_per_hour - full).abs() <= full * 0.005)
-    }
+/// The margin allows for a price that someone has rounded.
+pub fn is_same_price(a: f64, b: f64) -> bool {
+    (a - b).abs() <= a * 0.005
 }
 
 const fn row(

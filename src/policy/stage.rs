@@ -1,27 +1,19 @@
-//! `[[pool.NAME.stage]]` and `[pool.NAME.agent]`: what the agent does on each of a pool's nodes.
+//! `[[pool.NAME.stage]]`: the datasets that each of a pool's nodes has.
 
 use std::fmt;
-use std::path::{Component, PathBuf};
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
 use super::Pool;
-use super::health::{self, Health};
 use super::table::{Table, Value};
 use crate::time::Span;
 
 pub const MAX_DATASETS: usize = 32;
-/// Each transfer holds about 1 MiB of buffers.
-pub const MAX_PARALLELISM: u32 = 64;
-pub const DEFAULT_PARALLELISM: u32 = 16;
-pub const GOOGLE_STORAGE: &str = "https://storage.googleapis.com";
 pub const NAME_RULE: &str = "use up to 63 letters, digits, `_`, `-` and `.`, starting with a letter or digit";
 /// Google's limit for an object's name.
 const MAX_SOURCE_BYTES: usize = 1024;
-/// What a file system offers of one 375 GiB Local SSD.
-const USABLE_GIB_PER_SSD: u64 = 365;
-pub(super) const SIGNALS: [&str; 8] = ["HUP", "INT", "QUIT", "USR1", "USR2", "TERM", "URG", "XCPU"];
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Dataset {
@@ -40,55 +32,6 @@ pub enum Source {
         prefix: String,
     },
     Directory(PathBuf),
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct AgentSettings {
-    /// Where Local SSD is mounted.
-    pub data_dir: PathBuf,
-    /// False leaves the disks alone, and `data_dir` is used as it is.
-    pub local_ssd: bool,
-    pub parallelism: u32,
-    /// The window over which the pool's nodes begin to fetch.
-    pub stagger: Span,
-    /// For disks, stagger and all datasets together at boot, and for each refresh.
-    pub stage_timeout: Span,
-    /// The count of the node's `tmpdisk` GRES.
-    pub tmpdisk_gib: Option<u64>,
-    /// Without `SIG`.
-    pub preempt_signal: Option<String>,
-    pub storage_endpoint: String,
-    /// From the pool's `health` table.
-    pub health: Option<Health>,
-}
-
-impl Default for AgentSettings {
-    fn default() -> Self {
-        AgentSettings {
-            data_dir: "/mnt/localssd".into(),
-            local_ssd: true,
-            parallelism: DEFAULT_PARALLELISM,
-            stagger: Span::ZERO,
-            stage_timeout: Span::from_hours(1),
-            tmpdisk_gib: None,
-            preempt_signal: None,
-            storage_endpoint: GOOGLE_STORAGE.into(),
-            health: None,
-        }
-    }
-}
-
-impl Pool {
-    /// How much longer than `boot_timeout` a node may take to register.
-    pub fn staging_allowance(&self) -> Span {
-        let staging = if self.datasets.is_empty() { Span::ZERO } else { self.agent.stage_timeout };
-        staging + self.agent.health.as_ref().map_or(Span::ZERO, Health::boot_allowance)
-    }
-
-    /// The Local SSDs that come with every machine type that the pool may get.
-    pub fn bundled_ssds(&self) -> u32 {
-        self.rungs.iter().map(|rung| rung.machine.local_ssds).min().unwrap_or(self.machine.local_ssds)
-    }
 }
 
 impl FromStr for Source {
@@ -143,45 +86,13 @@ pub fn is_name(name: &str) -> bool {
         && name.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c))
 }
 
-pub fn is_signal(name: &str) -> bool {
-    SIGNALS.contains(&name)
-}
-
 pub(super) fn read(pool: &mut Pool, pool_table: &mut Table<'_>) {
     let listed = pool_table.get("stage").map(|value| value.list(MAX_DATASETS)).unwrap_or_default();
     for value in &listed {
         let dataset = read_dataset(value, &pool.datasets);
         pool.datasets.extend(dataset);
     }
-    let mut table = pool_table.section("agent");
-    let defaults = AgentSettings::default();
-    // Nothing for a small pool, then 50 ms a node.
-    let stagger = Span::from_millis(50 * i64::from(pool.size().saturating_sub(32))).min(Span::from_mins(1));
-    let stage_timeout = table
-        .span("stage_timeout", Span::from_secs(1), Span::from_hours(16))
-        .unwrap_or(defaults.stage_timeout);
-    pool.agent = AgentSettings {
-        data_dir: table.get("data_dir").and_then(|value| read_data_dir(&value)).unwrap_or(defaults.data_dir),
-        local_ssd: table.flag("local_ssd").unwrap_or(defaults.local_ssd),
-        parallelism: table.count("parallelism", 1..=MAX_PARALLELISM).unwrap_or(defaults.parallelism),
-        stagger: table
-            .span("stagger", Span::ZERO, stage_timeout / 2)
-            .unwrap_or(stagger.min(stage_timeout / 2)),
-        stage_timeout,
-        tmpdisk_gib: table.get("tmpdisk").and_then(|value| read_tmpdisk(&value, pool)),
-        preempt_signal: table.get("preempt_signal").and_then(|value| {
-            let bare = |name: &str| name.strip_prefix("SIG").unwrap_or(name).to_owned();
-            let rule = format!("use one of {}", SIGNALS.join(", "));
-            value.name(|name| is_signal(&bare(name)), &rule).as_deref().map(bare)
-        }),
-        storage_endpoint: table
-            .get("storage_endpoint")
-            .and_then(|value| read_endpoint(&value))
-            .unwrap_or(defaults.storage_endpoint),
-        health: None,
-    };
-    table.finish();
-    pool.agent.health = health::read(pool, pool_table);
+    super::agent::read(pool, pool_table);
 }
 
 fn read_dataset(value: &Value<'_>, earlier: &[Dataset]) -> Option<Dataset> {
@@ -200,47 +111,6 @@ fn read_dataset(value: &Value<'_>, earlier: &[Dataset]) -> Option<Dataset> {
     let refresh = table.span("refresh", Span::from_secs(1), Span::from_hours(365 * 24));
     table.finish();
     Some(Dataset { name: name?, source: source?, refresh })
-}
-
-fn read_data_dir(value: &Value<'_>) -> Option<PathBuf> {
-    let path = value.path()?;
-    if path.parent().is_none() || path.components().any(|part| part == Component::ParentDir) {
-        value.error("cannot be a mount point", "give a directory of its own, like \"/mnt/localssd\"");
-    }
-    Some(path)
-}
-
-fn read_endpoint(value: &Value<'_>) -> Option<String> {
-    let valid = |text: &str| {
-        let host = text.strip_prefix("https://").or(text.strip_prefix("http://")).unwrap_or_default();
-        let host = host.trim_end_matches('/');
-        !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "-.:[]".contains(c))
-    };
-    let endpoint = value.name(valid, &format!("give a scheme and host only, like \"{GOOGLE_STORAGE}\""))?;
-    Some(endpoint.trim_end_matches('/').to_owned())
-}
-
-/// A size, or `true` for all of the machine's own Local SSD.
-fn read_tmpdisk(value: &Value<'_>, pool: &Pool) -> Option<u64> {
-    let cure = "give the room that jobs may use, like \"500G\" or \"2T\"";
-    let whole = u64::from(pool.bundled_ssds()) * USABLE_GIB_PER_SSD;
-    let Some(text) = value.as_text() else {
-        let wanted = value.flag()?;
-        if wanted && (whole == 0 || !pool.datasets.is_empty()) {
-            value.error("needs a size here, as Slurm must know it before the node exists", cure);
-        }
-        return wanted.then_some(whole);
-    };
-    let in_unit = |unit, gib: u64| Some(u64::from(text.strip_suffix(unit)?.parse::<u32>().ok()?) * gib);
-    let gib = in_unit('G', 1).or(in_unit('T', 1024)).filter(|&gib| gib > 0);
-    match gib {
-        None => value.error(format!("cannot be {text:?}"), cure),
-        Some(gib) if whole > 0 && gib > whole => {
-            value.error(format!("is more than the machine's {whole}G of Local SSD"), "lower it");
-        }
-        Some(_) => {}
-    }
-    gib
 }
 
 #[cfg(test)]

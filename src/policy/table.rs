@@ -203,6 +203,9 @@ impl<'a> Value<'a> {
     }
 }
 
+/// TOML puts one that is added at the end of the file in the last table.
+const TOP_KEYS: [&str; 5] = ["version", "cluster", "timezone", "state_dir", "shared_dir"];
+
 impl<'a> Table<'a> {
     pub fn new(
         report: &'a Report<'a>,
@@ -224,7 +227,7 @@ impl<'a> Table<'a> {
     }
 
     pub fn get(&mut self, key: &'static str) -> Option<Value<'a>> {
-        self.known.push(key);
+        self.known.extend((!self.known.contains(&key)).then_some(key));
         let value = self.entries?.get(key)?;
         Some(Value { report: self.report, path: self.path_of(key), value })
     }
@@ -279,6 +282,7 @@ impl<'a> Table<'a> {
                 continue;
             }
             let cure = match closest(name, self.known.iter().copied()) {
+                _ if TOP_KEYS.contains(&name) => "move it above the first table".to_owned(),
                 Some(meant) => {
                     self.missing.retain(|(key, _)| *key != meant);
                     format!("did you mean `{meant}`?")

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
 
-use super::stage::SIGNALS;
+use super::agent::SIGNALS;
 use super::table::{Table, Value};
 use super::week::Weekly;
 use crate::time::Span;

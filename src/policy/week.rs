@@ -76,5 +76,5 @@ fn parse_hours(text: &str) -> Option<Vec<usize>> {
         |text: &str| text.trim().trim_end_matches(":00").parse::<usize>().ok().filter(|hour| *hour <= 24);
     let (from, to) = text.split_once('-')?;
     let (from, to) = (hour(from)?, hour(to)?);
-    (from != to).then(|| (from..if to < from { to + 24 } else { to }).collect())
+    (from != to && from < 24).then(|| (from..if to < from { to + 24 } else { to }).collect())
 }

@@ -8,3 +8,8 @@ pub fn csv_text(text: &str) -> Cow<'_, str> {
         text.starts_with(['\t', '\r', '\n']) || text.trim_start().starts_with(['=', '+', '-', '@']);
     if is_formula { format!("'{text}").into() } else { text.into() }
 }
+
+/// To a hundredth of a cent, or of a percent, which is all that JSON shows.
+pub fn rounded(value: f64) -> f64 {
+    (value * 10_000.0).round() / 10_000.0
+}

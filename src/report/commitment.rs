@@ -4,42 +4,8 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use super::Steps;
 use crate::time::{Span, Time};
-
-/// A count of nodes through time, as its changes. They may come in any order.
-#[derive(Clone, Debug, Default)]
-pub struct Steps(Vec<(Time, i64)>);
-
-impl Steps {
-    #[inline]
-    pub fn change(&mut self, at: Time, by: i64) {
-        match self.0.last_mut() {
-            Some(last) if last.0 == at => last.1 += by,
-            _ => self.0.push((at, by)),
-        }
-    }
-
-    pub fn add(&mut self, during: Range<Time>, count: u32) {
-        if !during.is_empty() {
-            self.change(during.start, count.into());
-            self.change(during.end, -i64::from(count));
-        }
-    }
-
-    pub fn absorb(&mut self, other: &Steps) {
-        self.0.extend(&other.0);
-    }
-
-    /// Each stretch between two changes, in order, and the count during it.
-    pub fn stretches(&mut self) -> impl Iterator<Item = (Range<Time>, usize)> {
-        self.0.sort_by_key(|(at, _)| *at);
-        let mut count = 0;
-        self.0.windows(2).filter_map(move |pair| {
-            count += pair[0].1;
-            (pair[0].0 < pair[1].0).then_some((pair[0].0..pair[1].0, count.max(0) as usize))
-        })
-    }
-}
 
 /// How long there were so many nodes that a commitment could cover. It prices a commitment of any size.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -8,7 +8,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{Cover, Usage};
 use crate::machines::Capacity;
-use crate::policy::prices::Commitment;
+use crate::policy::commitment::Commitment;
 use crate::time::{Span, Time};
 
 const MINIMUM_CHARGE: Span = Span::from_mins(1);
@@ -174,13 +174,19 @@ impl Ledger {
 
     /// One pool's ledger, or any slice of it, with a commitment's discount spread evenly over what it covers.
     pub fn discounted(&self, commitment: &Commitment, cover: Cover) -> Ledger {
+        self.at_rates(|Tariff { capacity, usd_per_hour }| match commitment.covers(capacity, usd_per_hour) {
+            true => cover.rate(usd_per_hour),
+            false => usd_per_hour,
+        })
+    }
+
+    pub(super) fn at_rates(&self, rate: impl Fn(Tariff) -> f64) -> Ledger {
         let mut ledger = Ledger::default();
         for &(full, millis) in &self.0 {
-            let covered = commitment.covers(full.capacity, full.usd_per_hour);
-            let cheaper = Tariff { usd_per_hour: cover.rate(full.usd_per_hour), ..full };
+            let cheaper = Tariff { usd_per_hour: rate(full), ..full };
             for part in Part::ALL {
                 // No VM runs during a top-up.
-                let tariff = if covered && part != Part::Minimum { cheaper } else { full };
+                let tariff = if part == Part::Minimum { full } else { cheaper };
                 ledger.row(tariff)[part as usize] += millis[part as usize];
             }
         }

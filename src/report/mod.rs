@@ -11,12 +11,14 @@ pub mod latency;
 mod ledger;
 pub mod shadow;
 mod spread;
+mod steps;
 mod usage;
 
 pub use boot::{AgentTimes, Boot, PHASES};
-pub use cell::csv_text;
-pub use commitment::{Cover, Load, Steps};
+pub use cell::{csv_text, rounded};
+pub use commitment::{Cover, Load};
 pub use entry::{AttemptEntry, Entry};
 pub use ledger::{Ledger, Part, Parts, ReservationTerm, Tariff, VmLife};
 pub use spread::Spread;
+pub use steps::Steps;
 pub use usage::{JobSpan, Usage};

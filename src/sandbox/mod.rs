@@ -113,7 +113,7 @@ pub async fn run(options: Options) -> anyhow::Result<u8> {
     }
     command
         .env("EBBTIDE_SANDBOX", &dir)
-        .env("EBBTIDE_POLICY", dir.join("ebbtide.toml"))
+        .env("EBBTIDE_POLICY", dir.join(crate::policy::locate::FILE_NAME))
         .env("SLURM_CONF", dir.join("slurm.conf"));
     command
         .env("EBBTIDE_EMULATOR", format!("http://{EMULATOR_ADDRESS}"))

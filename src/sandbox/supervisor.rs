@@ -77,7 +77,7 @@ async fn start(dir: &Path) -> anyhow::Result<()> {
         serde_json::from_slice(&fs::read(dir.join(EXTRAS_FILE))?)?;
     let buckets: Vec<_> =
         buckets.into_iter().map(|(name, directory)| emulator::BucketSeed { name, directory }).collect();
-    let policy = Policy::load(&dir.join("ebbtide.toml"))?.policy;
+    let policy = Policy::load(&dir.join(crate::policy::locate::FILE_NAME))?.policy;
     let config = emulator::Config {
         cloud: CloudFile::load(dir.join("cloud.toml"))?,
         templates: template_seeds(&policy),

@@ -179,9 +179,12 @@ impl Service {
         let (next, next_at) = match slowest {
             Some(node) if job.is_none() || rank(&node).is_some() => self.engine.next_for(node),
             Some(_) => ("nothing; its nodes are up".to_owned(), None),
-            None => partition
-                .and_then(|names| self.closure(names))
-                .unwrap_or(("nothing; it holds no node of ours".to_owned(), None)),
+            None => match partition.filter(|_| list.is_empty()) {
+                Some(names) => {
+                    self.closure(names).unwrap_or(("wait for Slurm to give it nodes".into(), None))
+                }
+                None => ("nothing; it holds no node of ours".to_owned(), None),
+            },
         };
         let (attempts, events) = split_history(entries);
         Ok(Why {

@@ -18,7 +18,6 @@ use crate::gce;
 use crate::policy::Policy;
 use crate::slurm::{self, hostlist};
 
-const REASON: &str = "ebbtide teardown";
 /// A suspension clears a drain, which must be back before the node is.
 const ROUND: Duration = Duration::from_millis(700);
 const INCOMPLETE: &str = "the teardown is not complete; mend this, and run it again";
@@ -250,7 +249,7 @@ impl Teardown {
 
     async fn command_slurm(&mut self) -> anyhow::Result<()> {
         let Some(slurm) = &self.slurm else { return Ok(()) };
-        let ours = self.notes.intern(REASON);
+        let ours = self.notes.intern(slurm::TEARDOWN_REASON);
         let mut steps: BTreeMap<Step, Vec<String>> = BTreeMap::new();
         for (node, (name, view)) in &self.nodes {
             let booting = matches!(view.power, Power::Requested | Power::PoweringUp);

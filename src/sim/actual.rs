@@ -2,10 +2,11 @@
 
 use serde::Serialize;
 
-use super::outcome::{rough, rounded};
+use super::summary::rough;
 use super::{Fate, Outcome};
 use crate::report::Spread;
 use crate::report::html::number;
+use crate::report::rounded;
 use crate::time::Span;
 
 #[derive(Clone, Copy, Serialize)]

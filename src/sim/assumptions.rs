@@ -1,7 +1,7 @@
 //! What a result takes for granted, in sentences for its reader.
 
 use super::job::Format;
-use super::outcome::prices_of;
+use super::summary::prices_of;
 use super::{Scheduler, Setup};
 use crate::machines::Capacity;
 use crate::report::html::number;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::machines::Capacity;
 use crate::policy::Pool;
-use crate::policy::prices::Commitment;
+use crate::policy::commitment::Commitment;
 use crate::report::{Cover, Ledger, Load, Steps, Tariff};
 use crate::time::Time;
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::job::{Job, MAX_JOBS, Trace};
+use super::job::{Job, Trace};
 use super::{Fate, Outcome, Scheduler};
 use crate::policy::Partition;
 use crate::time::Time;
@@ -22,10 +22,10 @@ pub(super) struct Work<'a> {
 impl Outcome {
     pub(super) fn work(&self) -> impl Iterator<Item = Work<'_>> {
         let (setup, policy) = (&self.setup, &self.setup.policy);
-        let default =
-            policy.partitions.iter().find(|partition| partition.default).unwrap_or(&policy.partitions[0]);
+        let default = &policy.partitions[policy.default_partition()];
         let route = |name: &str| {
             let partition = policy.partition(name).unwrap_or(default);
+            // The largest, so that a lower bound stays one.
             let largest = partition.pools.iter().map(|pool| policy.pools[*pool].shape().cpus).max();
             (partition, setup.cores_per_node.or(largest).unwrap_or(1).max(1))
         };
@@ -44,11 +44,8 @@ impl Outcome {
 }
 
 /// The same days with `factor` times the work: jobs are repeated or left out at even intervals, within each
-/// class of size. `None` if that is over the limit of jobs.
-pub(super) fn scaled(trace: &Trace, factor: f64) -> Option<Trace> {
-    if trace.jobs.len() as f64 * factor > MAX_JOBS as f64 {
-        return None;
-    }
+/// class of size.
+pub(super) fn scaled(trace: &Trace, factor: f64) -> Trace {
     let mut owed: BTreeMap<u32, f64> = BTreeMap::new();
     let mut jobs = Vec::new();
     for job in &trace.jobs {
@@ -58,11 +55,11 @@ pub(super) fn scaled(trace: &Trace, factor: f64) -> Option<Trace> {
         *owed += (factor - copies) * work as f64;
         jobs.extend(std::iter::repeat_n(*job, copies as usize));
     }
-    Some(Trace {
+    Trace {
         jobs,
         names: trace.names.clone(),
         skipped: trace.skipped.clone(),
         format: trace.format,
         notes: Vec::new(),
-    })
+    }
 }

@@ -18,6 +18,7 @@ pub(crate) mod plan;
 pub(crate) mod scenario;
 mod service;
 mod simulation;
+mod summary;
 pub(crate) mod sweep;
 #[cfg(test)]
 mod tests;
@@ -26,5 +27,6 @@ pub mod trace;
 pub mod workload;
 
 pub(crate) use cluster::{Fate, Scheduler};
-pub(crate) use outcome::{Outcome, Summary, side_by_side};
+pub(crate) use outcome::Outcome;
 pub(crate) use simulation::{Setup, SimError, Simulation};
+pub(crate) use summary::{Summary, side_by_side};

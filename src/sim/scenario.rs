@@ -2,7 +2,9 @@
 //!
 //! A variant's tables are merged into the file's, key by key. Anything else, a list included, replaces.
 
-use std::collections::BTreeMap;
+use std::cell::RefCell;
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
@@ -18,7 +20,7 @@ use super::sweep::Setting;
 use super::trace::{self, Options};
 use super::workload::{self, Workload};
 use crate::policy::{Diagnostic, Loaded, Policy};
-use crate::world::{CloudFile, line_of};
+use crate::world::{CloudFile, CloudFileError, line_of};
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
 const MAX_VARIANTS: usize = 64;
@@ -60,6 +62,19 @@ pub struct Overrides {
     pub seed: Option<u64>,
 }
 
+impl Overrides {
+    /// The option that takes the place of this key of a scenario, if it was given.
+    fn overrules(&self, key: &str) -> Option<&'static str> {
+        match key {
+            "seed" => self.seed.map(|_| "--seed"),
+            "scheduler" => self.scheduler.map(|_| "--scheduler"),
+            "cores_per_node" => self.cores_per_node.map(|_| "--cores-per-node"),
+            "workload" => self.trace.as_ref().map(|_| "--trace"),
+            _ => None,
+        }
+    }
+}
+
 pub struct Variant {
     pub setup: Setup,
     pub warnings: Vec<Diagnostic>,
@@ -81,7 +96,7 @@ impl Variant {
     }
 }
 
-fn read_table(file: &Path) -> Result<Table, InputError> {
+fn read_text(file: &Path) -> Result<String, InputError> {
     let mut text = String::new();
     std::fs::File::open(file)
         .and_then(|open| open.take(MAX_FILE_BYTES + 1).read_to_string(&mut text))
@@ -91,9 +106,13 @@ fn read_table(file: &Path) -> Result<Table, InputError> {
     if text.len() as u64 > MAX_FILE_BYTES {
         return Err(blame(file, format!("it is over the limit of {} MiB", MAX_FILE_BYTES >> 20)));
     }
+    Ok(text)
+}
+
+fn parse_table(file: &Path, text: &str) -> Result<Table, InputError> {
     // The library's own text quotes the line, however long it is.
     text.parse().map_err(|error| {
-        let (line, cause) = (line_of(&error, &text), error.message());
+        let (line, cause) = (line_of(&error, text), error.message());
         blame(file, format!("line {line}: {cause}. It must be TOML; a job history goes after --trace"))
     })
 }
@@ -115,12 +134,20 @@ pub struct Scenario {
     changes: Table,
     /// Each is read or generated once, and shared.
     traces: BTreeMap<String, Arc<Trace>>,
+    clouds: BTreeMap<String, CloudFile>,
+    /// Every file that has been read.
+    inputs: BTreeSet<PathBuf>,
+    /// A pipe can be read only once.
+    texts: RefCell<BTreeMap<PathBuf, String>>,
 }
 
 impl Scenario {
     pub fn open(file: Option<&Path>, overrides: Overrides) -> Result<Scenario, InputError> {
-        let mut base = file.map(read_table).transpose()?.unwrap_or_default();
+        let mut base = file.map(|file| parse_table(file, &read_text(file)?)).transpose()?.unwrap_or_default();
         let file = file.unwrap_or(Path::new("the options")).to_owned();
+        if base.contains_key("cluster") {
+            return Err(blame(&file, "it is a policy, not a scenario; put --policy before it"));
+        }
         let changes = match base.remove("variant") {
             None => Table::from_iter([(String::new(), Value::Table(Table::new()))]),
             Some(Value::Table(changes)) if (1..=MAX_VARIANTS).contains(&changes.len()) => changes,
@@ -131,7 +158,16 @@ impl Scenario {
                 ));
             }
         };
-        Ok(Scenario { file, overrides, base, changes, traces: BTreeMap::new() })
+        Ok(Scenario {
+            file,
+            overrides,
+            base,
+            changes,
+            traces: BTreeMap::new(),
+            clouds: BTreeMap::new(),
+            inputs: BTreeSet::new(),
+            texts: RefCell::default(),
+        })
     }
 
     /// In the file's order. A file with no variants has one with no name.
@@ -153,6 +189,12 @@ impl Scenario {
         })
     }
 
+    pub fn has_read(&self, path: &Path) -> bool {
+        let (Ok(path), texts) = (path.canonicalize(), self.texts.borrow()) else { return false };
+        let mut inputs = self.inputs.iter().chain(texts.keys()).chain([&self.file]);
+        inputs.any(|input| input.canonicalize().is_ok_and(|input| input == path))
+    }
+
     fn beside(&self, path: impl AsRef<Path>) -> PathBuf {
         self.file.parent().unwrap_or(Path::new("")).join(path)
     }
@@ -162,23 +204,48 @@ impl Scenario {
         value.map_or(given.cloned(), |value| value.as_str().map(|path| self.beside(path)))
     }
 
+    fn text(
+        &self,
+        path: &Path,
+        read: impl FnOnce(&Path) -> Result<String, InputError>,
+    ) -> Result<String, InputError> {
+        Ok(match self.texts.borrow_mut().entry(path.to_owned()) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(place) => place.insert(read(path)?).clone(),
+        })
+    }
+
     fn table(&self, name: &str, settings: &[Setting]) -> Result<Table, InputError> {
         let Some(Value::Table(change)) = self.changes.get(name) else {
             return Err(blame(&self.file, "write it as a table, [variant.NAME]"));
         };
         let mut table = self.base.clone();
         let files = [("policy", &self.overrides.policy), ("cloud", &self.overrides.cloud)];
-        table.retain(|key, _| !files.iter().any(|(name, given)| *name == key && given.is_some()));
+        let is_given = |key: &str| files.iter().any(|(name, given)| *name == key && given.is_some());
+        let mut change = change.clone();
+        table.retain(|key, _| !is_given(key));
+        change.retain(|key, value| value.is_table() || !is_given(key));
+        if let Some((setting, option)) =
+            settings.iter().find_map(|one| Some((one, self.overrides.overrules(one.top())?)))
+        {
+            return Err(InputError(format!(
+                "--sweep {} would change nothing beside {option}; leave one out",
+                setting.key
+            )));
+        }
         let open_files = |table: &mut Table, is_patched: &dyn Fn(&str) -> bool| {
             for (key, given) in files.iter().filter(|(key, _)| is_patched(key)) {
                 if let Some(path) = self.path(table.get(*key), given.as_ref()) {
-                    table.insert((*key).to_owned(), Value::Table(read_table(&path)?));
+                    table.insert(
+                        (*key).to_owned(),
+                        Value::Table(parse_table(&path, &self.text(&path, read_text)?)?),
+                    );
                 }
             }
             Ok(())
         };
         open_files(&mut table, &|key| change.get(key).is_some_and(Value::is_table))?;
-        merge(&mut table, change.clone());
+        merge(&mut table, change);
         open_files(&mut table, &|key| settings.iter().any(|setting| setting.reaches_into(key)))?;
         settings.iter().try_for_each(|setting| setting.apply(&mut table)).map_err(InputError)?;
         Ok(table)
@@ -188,13 +255,8 @@ impl Scenario {
         let (file, overrides) = (&self.file.clone(), &self.overrides.clone());
         let keys: Keys = table.try_into().map_err(|error| blame(file, error))?;
         let (Loaded { policy, warnings }, source) = self.policy(keys.policy.as_ref())?;
-        let mut cloud = match (self.path(keys.cloud.as_ref(), overrides.cloud.as_ref()), &keys.cloud) {
-            (Some(path), _) => CloudFile::load(path).map_err(|error| InputError(error.to_string()))?,
-            (None, Some(inline)) => {
-                inline.clone().try_into().map_err(|error| blame(file, format!("cloud: {error}")))?
-            }
-            (None, None) => CloudFile::default(),
-        };
+        self.inputs.extend(self.path(keys.policy.as_ref(), overrides.policy.as_ref()));
+        let mut cloud = self.cloud(keys.cloud.as_ref())?;
         cloud.seed = overrides.seed.or(keys.seed).unwrap_or(cloud.seed).wrapping_add(later_seed);
         let setup = Setup {
             policy: Arc::new(policy),
@@ -205,6 +267,26 @@ impl Scenario {
             cores_per_node: overrides.cores_per_node.or(keys.cores_per_node).map(NonZeroU32::get),
         };
         Ok(Variant { setup, warnings, policy: source })
+    }
+
+    fn cloud(&mut self, value: Option<&Value>) -> Result<CloudFile, InputError> {
+        let path = self.path(value, self.overrides.cloud.as_ref());
+        let key = format!("{path:?} {value:?}");
+        if !self.clouds.contains_key(&key) {
+            let plain = |error: CloudFileError| InputError(error.to_string());
+            let cloud = match (path, value) {
+                (Some(path), _) => {
+                    let text = self.text(&path, |path| CloudFile::read(path).map_err(plain))?;
+                    CloudFile::parse(&text, path).map_err(plain)?
+                }
+                (None, Some(inline)) => {
+                    inline.clone().try_into().map_err(|error| blame(&self.file, format!("cloud: {error}")))?
+                }
+                (None, None) => CloudFile::default(),
+            };
+            self.clouds.insert(key.clone(), cloud);
+        }
+        Ok(self.clouds[&key].clone())
     }
 
     fn policy(&self, value: Option<&Value>) -> Result<(Loaded, PolicySource), InputError> {
@@ -247,11 +329,14 @@ impl Scenario {
                 return Err(blame(&self.file, "give either trace = \"FILE\" or a [workload] table"));
             }
         };
+        self.inputs.insert(path.clone());
         let given = self.overrides.trace_options.clone();
         let columns = given.columns.or_else(|| keys.columns.clone());
         let options =
             Options { columns, timezone: given.timezone.or_else(|| keys.timezone.clone()), ..given };
-        self.shared(format!("{path:?}"), || trace::read(&path, &options).map_err(|error| blame(&path, error)))
+        self.shared(format!("{path:?} {options:?}"), || {
+            trace::read(&path, &options).map_err(|error| blame(&path, error))
+        })
     }
 
     fn shared(

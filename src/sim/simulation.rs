@@ -37,6 +37,22 @@ pub struct Setup {
     pub cores_per_node: Option<u32>,
 }
 
+impl Setup {
+    /// Says so if the policy names a reservation that the cloud lacks, on which every job would fail.
+    pub fn lacking_reservation(&self) -> Option<String> {
+        let mut rungs = self.policy.pools.iter().flat_map(|pool| &pool.rungs);
+        rungs.find_map(|rung| {
+            let (name, zone, machine_type) = (&rung.reservation.as_ref()?.name, &rung.zones[0], &rung.machine_type);
+            self.cloud.reservation.iter().all(|entry| entry.name != *name).then(|| {
+                format!(
+                    "the size of reservation {name} is not known; give --cloud a file that has\n  \
+                     [[reservation]]\n  name = {name:?}\n  zone = {zone:?}\n  machine_type = {machine_type:?}\n  count = 4  # its size"
+                )
+            })
+        })
+    }
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum SimError {
     #[error(

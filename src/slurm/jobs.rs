@@ -22,6 +22,25 @@ pub struct JobRow {
 pub(super) const UNLIMITED: Span = Span::from_hours(364 * 24);
 const FORMAT: &str = "JobID:|,State:|,Partition:|,NodeList:|,TimeLimit:|,Requeue:|,BatchFlag:|,Reason:";
 
+/// How the reasons begin for which a job pends whatever nodes there are.
+const HELD_BACK: [&str; 9] = [
+    "JobHeld",
+    "Dependency",
+    "PartitionConfig",
+    "PartitionTimeLimit",
+    "PartitionDown",
+    "PartitionInactive",
+    "Invalid",
+    "QOS",
+    "Assoc",
+];
+
+impl JobRow {
+    pub fn is_held_back(&self) -> bool {
+        self.state == "PENDING" && HELD_BACK.iter().any(|reason| self.reason.starts_with(reason))
+    }
+}
+
 impl Client {
     async fn jobs(&self, selection: &str) -> Result<Vec<JobRow>, Error> {
         Ok(parse(&self.run("squeue", &["-a", "-h", selection, "-O", FORMAT]).await?))

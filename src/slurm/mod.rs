@@ -28,3 +28,5 @@ pub(crate) use settings::{Settings, Version};
 pub(crate) const REASON_PREFIX: &str = "ebbtide: ";
 /// Starts the reason with which the agent drains a node that fails its health check.
 pub(crate) const HEALTH_PREFIX: &str = "ebbtide-health: ";
+/// It looks like an admin's, so that the service keeps the drain.
+pub(crate) const TEARDOWN_REASON: &str = "ebbtide teardown";

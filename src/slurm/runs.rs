@@ -2,7 +2,7 @@
 
 use super::client::{Client, Error, one_line};
 use super::jobs::{UNLIMITED, is_requeueable};
-use crate::time::Time;
+use crate::time::{Span, Time};
 
 const FIELDS: [&str; 12] = [
     "JobID",
@@ -24,6 +24,8 @@ const MAX_TEXT: usize = 200;
 pub enum RunState {
     /// Not begun, or requeued.
     Waiting,
+    /// It has its nodes, and waits for some to boot. With its time limit.
+    Configuring(Option<Span>),
     /// With the end of its time limit.
     Running(Option<Time>),
     /// Slurm does not say yet whether it has ended or is requeued, and lists only some of its nodes.
@@ -52,9 +54,13 @@ pub struct RunRow {
 }
 
 impl RunRow {
-    /// `None` unless it runs and has a limit.
+    /// `None` if it has no limit, or no nodes. One that is configuring is taken to start now.
     pub fn limit_ends(&self) -> Option<Time> {
-        if let RunState::Running(end) = self.state { end } else { None }
+        match self.state {
+            RunState::Running(end) => end,
+            RunState::Configuring(limit) => limit.map(|limit| Time::now() + limit),
+            RunState::Waiting | RunState::Completing | RunState::Ended { .. } => None,
+        }
     }
 }
 
@@ -66,6 +72,11 @@ impl Client {
 
     pub async fn running_jobs(&self) -> Result<Vec<RunRow>, Error> {
         self.runs_in("--states=RUNNING,SUSPENDED,STOPPED").await
+    }
+
+    /// The same, with those that wait for some of their nodes.
+    pub async fn allocated_jobs(&self) -> Result<Vec<RunRow>, Error> {
+        self.runs_in("--states=RUNNING,SUSPENDED,STOPPED,CONFIGURING").await
     }
 
     async fn runs_in(&self, states: &str) -> Result<Vec<RunRow>, Error> {
@@ -85,8 +96,12 @@ fn parse(text: &str, marker: &str) -> Vec<RunRow> {
             let (start, end) = (time(start), time(end));
             let state = match (state, start, end) {
                 ("COMPLETING", ..) => RunState::Completing,
-                ("PENDING" | "CONFIGURING" | "REQUEUED" | "REQUEUE_HOLD" | "SPECIAL_EXIT", ..)
-                | (_, None, _) => RunState::Waiting,
+                ("CONFIGURING", Some(start), _) => {
+                    RunState::Configuring(end.map(|end| end - start).filter(|limit| *limit < UNLIMITED))
+                }
+                ("PENDING" | "REQUEUED" | "REQUEUE_HOLD" | "SPECIAL_EXIT", ..) | (_, None, _) => {
+                    RunState::Waiting
+                }
                 ("RUNNING" | "SUSPENDED" | "STOPPED" | "SIGNALING" | "RESIZING", Some(start), _)
                 | (_, Some(start), None) => RunState::Running(end.filter(|end| *end - start < UNLIMITED)),
                 (_, _, Some(at)) => RunState::Ended { at, lost: matches!(state, "NODE_FAIL" | "PREEMPTED") },

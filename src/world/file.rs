@@ -3,10 +3,11 @@
 use std::io::Read;
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer, de};
 
-use super::{Metric, Recurring, TimedEvent, TimingFile};
+use super::{Event, Metric, Recurring, TimedEvent, TimingFile};
 use crate::machines::Capacity;
 use crate::time::Span;
 
@@ -14,7 +15,7 @@ use crate::time::Span;
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[serde(remote = "Self", default, deny_unknown_fields)]
 pub struct CloudFile {
     pub seed: u64,
     pub timing: TimingFile,
@@ -24,8 +25,26 @@ pub struct CloudFile {
     pub quota: Vec<QuotaEntry>,
     pub reservation: Vec<ReservationEntry>,
     pub template: Vec<TemplateEntry>,
-    pub event: Vec<TimedEvent>,
+    /// There may be many, and a sweep has a copy of the file for each run.
+    pub event: Arc<[TimedEvent]>,
     pub maintenance: Option<Recurring>,
+}
+
+impl<'de> Deserialize<'de> for CloudFile {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let cloud = CloudFile::deserialize(deserializer)?;
+        let is_known = |name: &String| cloud.reservation.iter().any(|entry| entry.name == *name);
+        for timed in cloud.event.iter() {
+            if let Event::Reservation { name, .. } = &timed.event
+                && !is_known(name)
+            {
+                let cause =
+                    format!("an event resizes the reservation {name:?}, which no [[reservation]] names");
+                return Err(de::Error::custom(format!("{cause}; correct the name, or add one")));
+            }
+        }
+        Ok(cloud)
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -42,7 +61,10 @@ pub enum CloudFileError {
 
 impl CloudFile {
     pub fn load(path: impl AsRef<Path>) -> Result<CloudFile, CloudFileError> {
-        let path = path.as_ref();
+        CloudFile::parse(&CloudFile::read(path.as_ref())?, path)
+    }
+
+    pub(crate) fn read(path: &Path) -> Result<String, CloudFileError> {
         let mut bytes = Vec::new();
         std::fs::File::open(path)
             .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
@@ -50,8 +72,7 @@ impl CloudFile {
         if bytes.len() as u64 > MAX_FILE_BYTES {
             return Err(CloudFileError::TooLarge { path: path.into() });
         }
-        let text = String::from_utf8(bytes).map_err(|_| CloudFileError::NotText { path: path.into() })?;
-        CloudFile::parse(&text, path)
+        String::from_utf8(bytes).map_err(|_| CloudFileError::NotText { path: path.into() })
     }
 
     /// `path` only names the text in errors.

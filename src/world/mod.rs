@@ -37,12 +37,15 @@ pub(crate) use delay::{Delay, Timing, TimingFile};
 pub(crate) use event::{Death, Event, EventError, TimedEvent};
 pub use file::CloudFile;
 pub(crate) use file::line_of;
-pub(crate) use file::{Faults, Fraction, Limits, QuotaEntry, ReservationEntry, StockEntry, TemplateEntry};
+pub(crate) use file::{
+    CloudFileError, Faults, Fraction, Limits, QuotaEntry, ReservationEntry, StockEntry, TemplateEntry,
+};
 pub(crate) use groups::{Group, RequestState, ResizeRequest};
 pub(crate) use maintenance::{Maintenance, Recurring};
 pub(crate) use names::{MachineType, Name, Zone};
 pub(crate) use operations::{BulkStatus, Operation, OperationId, RequestId, Scope, Verb};
 pub(crate) use quota::{Metric, Quota};
+pub(crate) use random::NORMAL_P95;
 pub(crate) use refusal::{Kind, Refusal};
 pub(crate) use reservations::{Cell, Reservation};
 #[cfg(test)]

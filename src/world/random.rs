@@ -8,7 +8,7 @@ use super::{Delay, Fraction};
 use crate::time::Span;
 
 /// The 95th percentile of the standard normal distribution.
-const NORMAL_P95: f64 = 1.644_853_626_951_472;
+pub const NORMAL_P95: f64 = 1.644_853_626_951_472;
 
 /// A purpose's position is its stream number: add new ones at the end.
 #[derive(Clone, Copy)]

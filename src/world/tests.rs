@@ -5,7 +5,6 @@ use std::collections::BTreeSet;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::file::CloudFileError;
 use super::*;
 use crate::machines::Capacity;
 use crate::time::Span;

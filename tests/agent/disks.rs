@@ -83,8 +83,11 @@ fn a_disk_is_formatted_once_remounted_with_its_data_and_staged_again_when_blank(
         assert_holds(&machine.lab.path("mount/ebbtide/data/set"), &tree(&[("file", 5000)]));
         machine.lab.count("downloads")
     };
+    let preview = || succeed(machine.agent("boot").arg("--dry-run"));
+    assert!(preview().starts_with("Would format") && fs::read(&ssd).unwrap() == vec![0; 32 << 20]);
     assert_eq!([boot(), boot()], [1, 1]);
     machine.restart();
+    assert!(preview().starts_with("Would keep") && machine.mounted().is_empty());
     assert_eq!(boot(), 1);
     machine.restart();
     write_at(&ssd, 0, &vec![0; 32 << 20]);

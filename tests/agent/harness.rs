@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use ebbtide::agent::report::{ATTRIBUTE, Report};
 use ebbtide::emulator::{self, Config, TemplateSeed};
 use ebbtide::policy::Policy;
-use ebbtide::policy::agent::metadata_items;
+use ebbtide::policy::metadata::metadata_items;
 use ebbtide::world::CloudFile;
 use rand::{Rng, SeedableRng};
 use reqwest::{Method, RequestBuilder};

@@ -208,3 +208,17 @@ fn a_foreign_vm_with_a_nodes_name_is_left_alone() {
         until_only(&["t-a-0"]);
     });
 }
+
+#[test]
+fn a_node_that_is_forced_down_while_it_boots_has_not_registered() {
+    sandbox(policy("", ""), "timing.boot = '1h'", || {
+        // Slurm shows the node as up for less than a second, so this takes several tries to be seen.
+        for index in 0..3 {
+            run(&format!("scontrol update nodename=t-a-{index} state=power_up"));
+            until_node(&format!("t-a-{index}"), "booting");
+            run(&format!("scontrol update nodename=t-a-{index} state=power_down_force"));
+            until_only(&[]);
+        }
+        assert!(events("--kind registered").is_empty());
+    });
+}

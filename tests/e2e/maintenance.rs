@@ -225,10 +225,27 @@ fn a_pause_stops_all_changes_and_keeps_jobs_waiting() {
                 .iter()
                 .all(|id| text(&ebbtide(&format!("why {id}"))["next"]).contains("paused"))
         );
+        let held = sbatch("-H", "true");
+        assert!(text(&ebbtide(&format!("why {held}"))["next"]).contains("no node would let it start"));
+        run(&format!("scancel {held}"));
 
         run("ebbtide unpause");
         [waiting, pending].iter().for_each(|id| until_job(*id, "COMPLETED"));
         assert_eq!(restarts(waiting), 0);
         until_only(&[]);
+    });
+}
+
+#[test]
+fn impact_lists_a_job_that_still_waits_for_its_other_nodes() {
+    sandbox(policy("", "machine_type = 'g2-standard-4'\nnode_count_static = 1"), "", || {
+        until_node("t-a-0", "idle");
+        post(json!({ "kind": "timing", "boot": "1h" }));
+        let id = sbatch("-N2 -t 600", "true");
+        until_job(id, "CONFIGURING");
+        announce("t-a-0", "2h", "1h", false);
+        until("it is listed", || ebbtide("maintenance impact")["jobs"][0]["id"] == id);
+        let window = ebbtide("maintenance schedule t-a-3 --at 3d --for 1h")["window"].clone();
+        run(&format!("ebbtide maintenance cancel {window}"));
     });
 }

@@ -165,6 +165,8 @@ fn teardown_waits_for_jobs_and_removes_what_we_own_and_nothing_else() {
         assert_eq!((lifetimes().len(), restarts(long), job(pending, "State")), (7, 0, "PENDING".into()));
         assert_eq!(slurm_node("t-a-3", "reason"), "bad disk");
 
+        assert!(run("ebbtide doctor || true").contains("a teardown has left nodes drained"));
+
         // The way back; and then by force, with no service.
         run(&format!("scancel {pending}; scontrol update nodename=t-a-0 state=resume"));
         until_node("t-a-0", "idle");

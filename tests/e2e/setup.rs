@@ -101,6 +101,13 @@ fn doctor_finds_each_planted_misconfiguration_and_nothing_in_a_clean_installatio
         policy(&reserve("typo"), &["error reservations", "no reservation typo"]);
         policy(&reserve("big"), &["error reservations", "holds n2-standard-4"]);
 
+        let unread = try_run("ebbtide doctor --policy /dev/null --json");
+        assert!(
+            unread.status.code() == Some(2)
+                && String::from_utf8_lossy(&unread.stdout).contains("has no `cluster`")
+        );
+        assert_eq!(refused("ebbtide status --policy typo.toml").1, 2);
+
         let conf = |script: &str, parts: &[&str]| assert_finds_after_edit("slurm.conf", script, parts);
         conf("/^Include/d", &["error slurm-conf", "does not include", "Include ebbtide.conf"]);
         conf("s/^SlurmctldParameters=/&enable_configless,/", &["error slurm-conf", "included by a path"]);

@@ -96,3 +96,30 @@ fn bad_input_exits_with_2_and_names_cause_and_cure() {
         assert!(message.contains(words), "{arguments}: {message}");
     }
 }
+
+#[test]
+fn no_input_of_a_comparison_is_dropped_in_silence() {
+    let variants = "policy = 'policy.toml'\ntrace = 'jobs.psv'\n[variant.utc]\n\
+        [variant.paris]\ntimezone = 'Europe/Paris'\ncloud = 'absent.toml'\n";
+    // In Paris the clocks went forward between the two.
+    let jobs = "JobID|Submit|Elapsed|NNodes\n1|2024-03-31T01:00:00|10:00|1\n2|2024-03-31T05:00:00|10:00|1\n";
+    let site = site().with("zones.toml", variants).with("jobs.psv", jobs);
+    let mut command = site.command("compare --scenario zones.toml --cloud /dev/stdin --seeds 2 --json");
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    std::io::Write::write_all(&mut child.stdin.take().unwrap(), b"timing.boot = '10m'").unwrap();
+    let found: serde_json::Value = serde_json::from_slice(&child.wait_with_output().unwrap().stdout).unwrap();
+    let runs = [0, 1].map(|row| found["results"][row]["runs"][1].clone());
+    assert!(runs.iter().all(|run| number(&run["wait_s"]["p50"]) > 600.0), "{found}");
+    assert!((number(&runs[0]["makespan_s"]) - number(&runs[1]["makespan_s"]) - 3600.0).abs() < 60.0);
+
+    assert!(site.refusal("simulate small.toml --sweep seed=1,2 --seed 7").contains("beside --seed"));
+    assert!(site.refusal("simulate zones.toml --variant utc --csv ./jobs.psv").contains("one of the inputs"));
+    assert!(site.refusal("plan small.toml --html policy.toml").contains("one of the inputs"));
+    assert!(site.refusal("simulate policy.toml --trace jobs.psv").contains("put --policy before it"));
+    let site = site.with("held.toml", &policy("capacity = [{ kind = 'reservation', name = 'r' }]"));
+    assert!(
+        site.refusal("simulate small.toml --policy held.toml").contains("[[reservation]]\n  name = \"r\"")
+    );
+    let site = site.with("typo.toml", "event = [{ at = '1h', kind = 'reservation', name = 'x', count = 1 }]");
+    assert!(site.refusal("simulate small.toml --cloud typo.toml").contains("no [[reservation]] names"));
+}

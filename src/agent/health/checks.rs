@@ -13,8 +13,8 @@ use serde::Serialize;
 use super::gpus;
 use crate::agent::node::Node;
 use crate::agent::{files, process, ssd};
-use crate::policy::agent::Config;
 use crate::policy::health::{Health, SiteCheck};
+use crate::policy::metadata::Config;
 
 const RDMA_DEVICES: &str = "/sys/class/infiniband";
 

@@ -13,8 +13,8 @@ use super::journal::Haste;
 use super::metadata::Metadata;
 use super::node::Node;
 use super::report::HEALTH;
-use crate::policy::agent::Config;
 use crate::policy::health::Health;
+use crate::policy::metadata::Config;
 use crate::slurm::HEALTH_PREFIX;
 
 pub use checks::Reading;
@@ -86,7 +86,9 @@ impl Node {
             maybe_drained |= self.journal.read().report.unhealthy.is_some();
             if maybe_drained || checked.elapsed() >= interval {
                 checked = Instant::now();
-                if warn_of(self.check_if_idle(config, health, None)) == Some(true) && maybe_drained {
+                let healthy = warn_of(self.check_if_idle(config, health, None)) == Some(true);
+                // Our drain may have taken the place of one for a dataset that is still missing.
+                if healthy && maybe_drained && !self.journal.read().drained {
                     maybe_drained = warn_of(self.undrain(name, HEALTH_PREFIX)).is_none();
                 }
             }

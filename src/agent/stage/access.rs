@@ -8,8 +8,9 @@ use reqwest::{RequestBuilder, Response, StatusCode};
 use tokio::sync::Mutex;
 
 use crate::agent::fault::{Cause, Result};
-use crate::agent::http::{chain, unreachable};
+use crate::agent::http::unreachable;
 use crate::agent::metadata::Metadata;
+use crate::net::chain;
 
 const TOKEN_TIMEOUT: Duration = Duration::from_secs(15);
 /// A token that dies sooner is refused with 401, and renewed then.

@@ -1,5 +1,6 @@
 //! `ebbtide events`.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::process::ExitCode;
 
@@ -33,7 +34,7 @@ pub struct Events {
     /// Only this kind, such as attempt, failed or delete
     #[arg(long)]
     kind: Option<String>,
-    /// Only since this long ago, such as 2h, or since an RFC 3339 time
+    /// Only since this long ago, such as 2h, or since a date or time in UTC
     #[arg(long, value_parser = parse_since)]
     since: Option<Time>,
     /// The newest so many
@@ -55,12 +56,14 @@ impl Events {
         }
         let node = node.map(|name| without_domain(&name).to_owned());
         let (query, dir) = (Query { node, job, pool, kind, since, limit }, state_dir(flag));
-        let events: Vec<Entry> = match control::ask(&dir, &Request::Events(query.clone())) {
-            Err(error) if error.is::<control::NotRunning>() => {
-                Journal::open_read_only(&dir).and_then(|journal| journal.events(&query)).map_err(|_| error)?
+        let events = read(&dir, &query)?;
+        if events.is_empty() && query.kind.is_some() {
+            let others = read(&dir, &Query { kind: None, ..query })?;
+            let kinds = BTreeSet::from_iter(others.iter().map(|event| event.kind.as_str()));
+            if !kinds.is_empty() {
+                eprintln!("There are these kinds: {}.", Vec::from_iter(kinds).join(", "));
             }
-            result => result?,
-        };
+        }
         if events.len() == limit as usize {
             eprintln!("These are the newest {limit}; --limit shows more.");
         }
@@ -81,5 +84,14 @@ impl Events {
             vec![output::moment(event.at), event.kind.clone(), subject, jobs.join(","), event.reason.clone()]
         };
         output::text(&output::table(&["TIME", "EVENT", "NODES", "JOBS", "REASON"], events.iter().map(row)))
+    }
+}
+
+fn read(state_dir: &Path, query: &Query) -> anyhow::Result<Vec<Entry>> {
+    match control::ask(state_dir, &Request::Events(query.clone())) {
+        Err(error) if error.is::<control::NotRunning>() => {
+            Journal::open_read_only(state_dir).and_then(|journal| journal.events(query)).map_err(|_| error)
+        }
+        result => result,
     }
 }

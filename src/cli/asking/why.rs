@@ -65,8 +65,7 @@ fn about_node(name: &str, flag: Option<&Path>) -> anyhow::Result<Answer> {
         .map(|(kind, zone)| format!(", {kind} in {zone}"))
         .unwrap_or_default();
     let job = node.job.map(|job| format!(", for job {job}")).unwrap_or_default();
-    let drain =
-        node.drain.as_ref().map(|reason| format!(" Someone drained it: {reason}")).unwrap_or_default();
+    let drain = node.drain.as_ref().map(|reason| format!(" It is drained: {reason}")).unwrap_or_default();
     Ok(Answer {
         summary: format!("Node {}: {}{vm}{job}.{drain}", node.name, node.state.name()),
         job: node.job,
@@ -83,7 +82,11 @@ fn about_job(id: &str, flag: Option<&Path>) -> anyhow::Result<Answer> {
     let live = row.filter(|row| ["PENDING", "CONFIGURING", "RUNNING"].contains(&row.state.as_str()));
     let nodes = live.map(|row| row.nodes.clone()).unwrap_or_default();
     let request = Request::Why { job, nodes, partition: live.map(|row| row.partition.clone()) };
-    let why: control::Why = control::ask(&state_dir(flag), &request)?;
+    let mut why: control::Why = control::ask(&state_dir(flag), &request)?;
+    if live.is_some_and(JobRow::is_held_back) {
+        why.next = format!("nothing, as no node would let it start; see `scontrol show job {id}`");
+        why.next_at = None;
+    }
     let summary = match found {
         Ok(Some(row)) => describe(&row, &why),
         Ok(None) if why.attempts.is_empty() && why.events.is_empty() => {

@@ -70,7 +70,11 @@ struct Place {
 enum Action {
     /// Prepare the disks, stage every dataset and check health; slurmd waits for this
     #[command(after_help = "Example:\n  ebbtide agent boot")]
-    Boot,
+    Boot {
+        /// Say what would be formatted and staged, and change nothing
+        #[arg(long)]
+        dry_run: bool,
+    },
     /// Keep running: refresh datasets, check health while idle, and signal jobs on a preemption notice
     #[command(after_help = "Example:\n  ebbtide agent watch")]
     Watch,
@@ -160,7 +164,8 @@ impl Agent {
             emulated,
         })?;
         match self.action {
-            Action::Boot => node.boot()?,
+            Action::Boot { dry_run: true } => return output::text(&node.preview_boot()?.join("\n")),
+            Action::Boot { dry_run: false } => node.boot()?,
             Action::Watch => match node.watch()? {},
             Action::Mark { name } => node.mark(&name).map_err(blame)?,
             Action::Refresh { names, dry_run, json } => return refresh(&node, &names, dry_run, json),

@@ -12,7 +12,8 @@ use serde_json::json;
 use crate::agent::stage::{self, Access, Options, Outcome, Progress};
 use crate::agent::{Cause, Fault};
 use crate::cli::{BadInput, output};
-use crate::policy::stage::{DEFAULT_PARALLELISM, GOOGLE_STORAGE, MAX_PARALLELISM, Source};
+use crate::policy::agent::{DEFAULT_PARALLELISM, GOOGLE_STORAGE, MAX_PARALLELISM};
+use crate::policy::stage::Source;
 use crate::time::Span;
 
 const REDRAW: Duration = Duration::from_millis(100);

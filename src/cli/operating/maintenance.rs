@@ -98,6 +98,9 @@ struct Schedule {
     /// Say what would happen, and change nothing
     #[arg(long)]
     dry_run: bool,
+    /// Print `window`, `starts`, `ends` and `nodes` as JSON
+    #[arg(long)]
+    json: bool,
 }
 
 impl Maintenance {
@@ -176,7 +179,7 @@ impl Start {
 
 impl Schedule {
     fn run(self, flag: Option<&Path>) -> anyhow::Result<ExitCode> {
-        let Schedule { nodes, pool, at, length, reason, dry_run, .. } = self;
+        let Schedule { nodes, pool, at, length, reason, dry_run, json, .. } = self;
         let (clock, now) = (Clock::of_site(flag), Time::now().to_second());
         let starts = clock.parse(&at, now, false)?;
         let objection = match () {
@@ -193,6 +196,12 @@ impl Schedule {
         objection.map_or(Ok(()), |text| Err(BadInput(text)))?;
         let (which, ends) = (Selection { nodes, pool }, starts + length);
         let changed = apply(flag, Change::Schedule { which, starts, ends, reason }, dry_run)?;
+        if json {
+            let (window, nodes) = (changed.window, changed.nodes);
+            return output::json(
+                &serde_json::json!({ "window": window, "starts": starts, "ends": ends, "nodes": nodes }),
+            );
+        }
         output::text(&format!(
             "{} window {}: {}, on {}. Running jobs that reach into it are requeued before it opens{}{}",
             if dry_run { "Would schedule" } else { "Scheduled" },

@@ -7,7 +7,7 @@ use anyhow::{Context, bail};
 use clap::Args;
 
 use crate::cli::history::Selection;
-use crate::cli::output;
+use crate::cli::{BadInput, output};
 use crate::report::calibrate::{self, Answer};
 use crate::store::journal::{MAX_EVENTS_PER_QUERY, Query};
 use crate::store::write_atomically;
@@ -15,11 +15,11 @@ use crate::time::Time;
 
 /// Write a cloud file from the recorded timings, stockouts and preemptions
 #[derive(Args)]
-#[command(after_help = "Example:\n  ebbtide calibrate --pool h4d --since 30d --output cloud.toml")]
+#[command(after_help = "Example:\n  ebbtide calibrate --pool h4d --since 30d --output measured.toml")]
 pub struct Calibrate {
     #[command(flatten)]
     selection: Selection,
-    /// Write it to this file instead of printing it
+    /// Write it to this new file instead of printing it
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
     /// Print it, and write nothing
@@ -32,6 +32,15 @@ pub struct Calibrate {
 
 impl Calibrate {
     pub fn run(self, flag: Option<&Path>) -> anyhow::Result<ExitCode> {
+        if let Some(path) =
+            self.output.as_ref().filter(|path| path.symlink_metadata().is_ok() && !self.dry_run)
+        {
+            return Err(BadInput(format!(
+                "{} exists, and is not overwritten; name a new file",
+                path.display()
+            ))
+            .into());
+        }
         let (_, journal, boots) = self.selection.read(flag)?;
         if boots.is_empty() {
             bail!("no VM was made in that period, so there is nothing to measure; try a longer --since");

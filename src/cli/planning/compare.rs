@@ -42,7 +42,6 @@ pub struct Compare {
 
 impl Compare {
     pub fn run(self, policy: Option<&Path>) -> anyhow::Result<ExitCode> {
-        inputs::check_place(self.reports.html.as_ref())?;
         let policies: Vec<_> = policy.map(Path::to_owned).into_iter().chain(self.policies).collect();
         let mut source = self.inputs.open(self.scenario.as_deref(), None)?;
         if policies.len() < 2 && source.names.len() < 2 && self.sweep.is_empty() {
@@ -51,6 +50,7 @@ impl Compare {
             );
         }
         let entries = entries(&mut source, &policies, &self.sweep, self.batch.seeds.unwrap_or(USUAL_SEEDS))?;
+        source.check_outputs(&[&self.reports.html])?;
         run(&entries, self.batch.runner(&self.inputs)?, &self.reports)
     }
 }
@@ -83,6 +83,9 @@ pub fn entries(
                     true => error,
                     false => BadInput(format!("with {name}: {error}")),
                 })?;
+            if let Some(cause) = loaded[0].setup.lacking_reservation() {
+                return Err(BadInput(if name.is_empty() { cause } else { format!("{name}: {cause}") }));
+            }
             let setups = loaded.into_iter().map(|variant| variant.setup).collect();
             entries.push(Entry { name, settings: settings.clone(), setups });
         }
@@ -121,7 +124,7 @@ pub fn write_page(path: &Path, entries: &[Entry], comparison: &Comparison) -> an
 }
 
 pub fn all_finished(summaries: &[Summary]) -> anyhow::Result<ExitCode> {
-    let unfinished: u64 = summaries.iter().map(|summary| summary.unfinished).sum();
+    let unfinished = summaries.iter().map(|summary| summary.unfinished).max().unwrap_or(0);
     anyhow::ensure!(
         unfinished == 0,
         "{} never finished, and the cost includes five weeks or more of trying; check that the cloud has \

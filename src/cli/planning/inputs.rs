@@ -151,6 +151,21 @@ impl Source {
         Ok(variants)
     }
 
+    /// Refuses, before the work and not after it, a file that has nowhere to go or is one of the inputs.
+    pub fn check_outputs(&self, outputs: &[&Option<PathBuf>]) -> Result<(), BadInput> {
+        for path in outputs.iter().copied().flatten() {
+            let fault = if path.is_dir() || !crate::store::directory_of(path).is_dir() {
+                "name a file in a directory that exists"
+            } else if self.scenario.has_read(path) {
+                "it is one of the inputs, so name another file"
+            } else {
+                continue;
+            };
+            return Err(BadInput(format!("cannot write {}; {fault}", path.display())));
+        }
+        Ok(())
+    }
+
     /// The variant's name, for something that takes just one.
     pub fn only(&self, what: &str) -> Result<String, BadInput> {
         match &self.names[..] {
@@ -160,15 +175,6 @@ impl Source {
             }
         }
     }
-}
-
-/// Refuses, before the work and not after it, a file that has nowhere to go.
-pub fn check_place(path: Option<&PathBuf>) -> Result<(), BadInput> {
-    let has_place =
-        |path: &&PathBuf| !path.is_dir() && path.parent().is_some_and(|dir| dir.join(".").is_dir());
-    path.filter(|path| !has_place(path)).map_or(Ok(()), |path| {
-        Err(BadInput(format!("cannot write {}; name a file in a directory that exists", path.display())))
-    })
 }
 
 pub fn write(path: &Path, text: impl AsRef<[u8]>) -> Result<(), BadInput> {

@@ -8,7 +8,7 @@ use clap::{ArgGroup, Args, value_parser};
 use super::bullets;
 use super::inputs::{self, Batch, Inputs, Reports};
 use crate::cli::output;
-use crate::policy::prices::Term;
+use crate::policy::commitment::Term;
 use crate::sim::plan::{Planner, Search};
 use crate::sim::sweep::Counts;
 use crate::sim::{Simulation, pages};
@@ -85,11 +85,9 @@ fn growth(text: &str) -> Result<f64, &'static str> {
 
 impl Plan {
     pub fn run(self, policy: Option<&Path>) -> anyhow::Result<ExitCode> {
-        [&self.reports.html, &self.write]
-            .into_iter()
-            .try_for_each(|path| inputs::check_place(path.as_ref()))?;
         let mut source = self.inputs.open(self.scenario.as_deref(), policy)?;
         let variants = source.load(&source.only("plan")?, &[], self.batch.seeds.unwrap_or(1))?;
+        source.check_outputs(&[&self.reports.html, &self.write])?;
         let search = Search {
             pool: self.pool,
             reserve: self.reserve,

@@ -74,14 +74,12 @@ fn replay(setup: &Setup, bar: &ProgressBar) -> Result<Outcome, SimError> {
 
 impl Simulate {
     pub fn run(self, policy: Option<&Path>) -> anyhow::Result<ExitCode> {
-        [&self.reports.html, &self.csv]
-            .into_iter()
-            .try_for_each(|path| inputs::check_place(path.as_ref()))?;
         let mut source = self.inputs.open(self.scenario.as_deref(), policy)?;
         if self.csv.is_some() || self.compare_actual {
             source.only(if self.compare_actual { "--compare-actual" } else { "--csv" })?;
         }
         let entries = compare::entries(&mut source, &[], &self.sweep, self.batch.seeds.unwrap_or(1))?;
+        source.check_outputs(&[&self.reports.html, &self.csv])?;
         if !self.sweep.is_empty() || self.batch.is_asked_for() {
             return compare::run(&entries, self.batch.runner(&self.inputs)?, &self.reports);
         }

@@ -15,7 +15,7 @@ use crate::policy::{Loaded, Policy, locate};
 /// Check the installation, and give a cure for each finding
 ///
 /// It reads the policy, Slurm, the service and Compute Engine, and without --live changes nothing.
-/// Exits with 1 if it finds an error. Warnings do not change the exit code.
+/// Exits with 1 if it finds an error, and with 2 if that is in the policy. Warnings do not change the exit code.
 #[derive(Args)]
 #[command(after_help = "Examples:\n  sudo ebbtide doctor\n  sudo ebbtide doctor --live --pool h4d")]
 pub struct Doctor {
@@ -39,7 +39,12 @@ pub struct Doctor {
 impl Doctor {
     pub fn run(self, flag: Option<&Path>) -> anyhow::Result<ExitCode> {
         let file = locate::find(flag);
-        let Loaded { policy, warnings } = Policy::load(&file)?;
+        let Loaded { policy, warnings } = match Policy::load(&file) {
+            Err(errors) if self.json => {
+                return json(&Report::of_bad_policy(errors), None).map(|_| ExitCode::from(2));
+            }
+            loaded => loaded?,
+        };
         let policy = Arc::new(policy);
         let choose = || {
             trial::Trial::choose(&policy, self.pool.as_deref())
@@ -59,10 +64,7 @@ impl Doctor {
         }
         let errors = report.errors();
         if self.json {
-            let Report { findings, skipped } = &report;
-            output::json(
-                &json!({ "ok": errors == 0, "findings": findings, "skipped": skipped, "live": tried }),
-            )?;
+            json(&report, tried)?;
         } else {
             let warnings = output::count(report.findings.len() - errors, "warning");
             let live = report.text(if tried.is_some() { &[trial::CHECK] } else { &[] });
@@ -70,6 +72,13 @@ impl Doctor {
         }
         Ok(ExitCode::from(u8::from(errors > 0)))
     }
+}
+
+fn json(report: &Report, tried: Option<trial::Tried>) -> anyhow::Result<ExitCode> {
+    let Report { findings, skipped } = report;
+    output::json(
+        &json!({ "ok": report.errors() == 0, "findings": findings, "skipped": skipped, "live": tried }),
+    )
 }
 
 fn is_agreed() -> anyhow::Result<bool> {

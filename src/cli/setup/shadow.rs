@@ -28,7 +28,7 @@ const VERDICTS: [(Verdict, &str); 4] = [
 #[derive(Args)]
 #[command(after_help = "Example:\n  ebbtide shadow --since 1d")]
 pub struct Shadow {
-    /// Only since this long ago, such as 2h, or since an RFC 3339 time
+    /// Only since this long ago, such as 2h, or since a date or time in UTC
     #[arg(long, value_parser = parse_since)]
     since: Option<Time>,
     /// List the agreements too

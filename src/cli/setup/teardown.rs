@@ -4,7 +4,6 @@ use std::io::{self, BufRead, Read};
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::bail;
 use clap::Args;
 
 use crate::cli::{BadInput, block_on, load_policy, output};
@@ -87,7 +86,10 @@ fn confirm(cluster: &str) -> anyhow::Result<()> {
     let mut answer = String::new();
     io::stdin().lock().take(MAX_ANSWER_BYTES).read_line(&mut answer)?;
     if answer.trim() != cluster {
-        bail!("that is not {cluster:?}, so nothing has changed; a script may pass --yes");
+        return Err(BadInput(format!(
+            "that is not {cluster:?}, so nothing has changed; a script may pass --yes"
+        ))
+        .into());
     }
     Ok(())
 }

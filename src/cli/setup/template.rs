@@ -42,7 +42,12 @@ impl Cloud {
         block_on(async {
             Client::impatient(policy.clone())?.describe(path, zone).await.map_err(|failure| {
                 let said = format!("cannot read template {path}: {}", failure.message);
-                if failure.class == FailureClass::Config { BadInput(said).into() } else { anyhow!(said) }
+                let cure = "check its name and project with `gcloud compute instance-templates list`";
+                if failure.class == FailureClass::Config {
+                    BadInput(format!("{said}; {cure}")).into()
+                } else {
+                    anyhow!(said)
+                }
             })
         })
     }

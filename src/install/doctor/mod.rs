@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use crate::gce;
 use crate::policy::locate::Redirect;
-use crate::policy::{Diagnostic, Policy};
+use crate::policy::{Diagnostic, Policy, PolicyError};
 
 /// In the order of the report.
 pub const CHECKS: [&str; 11] = [
@@ -44,6 +44,16 @@ pub struct Report {
 }
 
 impl Report {
+    pub fn of_bad_policy(PolicyError(errors): PolicyError) -> Report {
+        let mut report = Report { findings: Vec::new(), skipped: CHECKS[1..].into() };
+        errors.into_iter().for_each(|error| report.about_policy(Report::error, error));
+        report
+    }
+
+    fn about_policy(&mut self, add: fn(&mut Report, &'static str, String, String), found: Diagnostic) {
+        add(self, "policy", format!("line {}: {}", found.line.unwrap_or(1), found.cause), found.cure);
+    }
+
     fn error(&mut self, check: &'static str, cause: impl Into<String>, cure: impl Into<String>) {
         self.findings.push(Finding { check, severity: "error", cause: cause.into(), cure: cure.into() });
     }
@@ -80,9 +90,7 @@ impl Report {
 /// `warnings` are the loader's, of the policy in `file`.
 pub async fn examine(policy: &Arc<Policy>, file: &Path, warnings: Vec<Diagnostic>) -> anyhow::Result<Report> {
     let mut report = Report::default();
-    for Diagnostic { line, cause, cure, .. } in warnings {
-        report.warn("policy", format!("line {}: {cause}", line.unwrap_or(1)), cure);
-    }
+    warnings.into_iter().for_each(|warning| report.about_policy(Report::warn, warning));
     let settings = slurm::check(policy, Redirect::path_beside(file).exists(), &mut report).await;
     host::check(policy, file, settings.as_ref(), &mut report).await;
     check_cloud(policy, &mut report).await?;

@@ -9,7 +9,7 @@ use super::Report;
 use crate::install::conf::Order;
 use crate::policy::{Policy, Pool};
 use crate::slurm::conf::{INCLUDE_FILE, Site};
-use crate::slurm::{Client, Settings, hostlist};
+use crate::slurm::{Client, Settings, TEARDOWN_REASON, hostlist};
 
 const APPLY: &str = "run `sudo ebbtide slurm-conf --apply`, and do what it says";
 const HOOKS: [&str; 4] = ["ResumeProgram", "SuspendProgram", "ResumeFailProgram", "PrologSlurmctld"];
@@ -110,6 +110,16 @@ async fn check_controller(
         if Path::new(running) != Path::new(path) {
             report.error("hooks", format!("the running slurmctld has {key}={running}, not {path}"), APPLY);
         }
+    }
+    let closed = expanded(
+        rows.iter()
+            .filter(|row| row.reason == TEARDOWN_REASON && row.state.has("drain"))
+            .map(|row| &row.nodes),
+    );
+    if !closed.is_empty() {
+        let list = hostlist::compress(closed);
+        let cure = format!("to use them again: scontrol update nodename='{list}' state=idle");
+        report.warn("slurm-conf", "a teardown has left nodes drained", cure);
     }
     let known = expanded(rows.iter().map(|row| &row.nodes));
     let unknown: Vec<&String> = nodes.difference(&known).collect();

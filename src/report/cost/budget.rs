@@ -8,6 +8,7 @@ use super::{Month, Records};
 use crate::policy::Policy;
 use crate::policy::budget::Budget;
 use crate::report::html::usd;
+use crate::report::rounded;
 use crate::time::{Span, Time};
 
 /// A forecast takes the spend so far to have taken at least this long.
@@ -72,7 +73,7 @@ impl State {
     }
 }
 
-/// USD by pool. A shared node counts once, and a reserved one not at all, as it is paid for anyway.
+/// USD by pool. A shared node counts once. One that a reservation or a commitment pays for anyway does not.
 fn committed(records: &Records, month_end: Time) -> BTreeMap<&str, f64> {
     let mut held: HashMap<&str, Time> = HashMap::new();
     for run in records.runs.iter().filter(|run| run.end.is_none()) {
@@ -81,12 +82,25 @@ fn committed(records: &Records, month_end: Time) -> BTreeMap<&str, f64> {
             *until = deadline.max(*until);
         }
     }
+    let mut cover: HashMap<&str, i64> = HashMap::new();
+    for term in records.terms.iter().filter(|term| term.end.is_none()) {
+        let sign = if term.reservation.is_none() { 1 } else { -i64::from(term.coverable) };
+        *cover.entry(&term.pool).or_default() += sign * i64::from(term.size);
+    }
+    let running = records.stints.iter().filter(|stint| stint.end.is_none() && stint.reservation.is_none());
+    let mut busy: Vec<_> =
+        running.filter_map(|stint| Some((*held.get(stint.node.as_str())?, stint))).collect();
+    // The cover floats, so it is with the jobs that run longest.
+    busy.sort_by_key(|(until, _)| std::cmp::Reverse(*until));
     let mut pools = BTreeMap::new();
-    for stint in records.stints.iter().filter(|stint| stint.end.is_none() && stint.reservation.is_none()) {
-        let left =
-            held.get(stint.node.as_str()).map_or(Span::ZERO, |until| month_end.min(*until) - records.as_of);
-        *pools.entry(stint.pool.as_str()).or_default() +=
-            left.secs_f64().max(0.0) / 3600.0 * stint.price.unwrap_or(0.0);
+    for (until, stint) in busy {
+        match cover.get_mut(stint.pool.as_str()).filter(|spare| stint.coverable && **spare > 0) {
+            Some(spare) => *spare -= 1,
+            None => {
+                let hours = (month_end.min(until) - records.as_of).secs_f64().max(0.0) / 3600.0;
+                *pools.entry(stint.pool.as_str()).or_default() += hours * stint.price.unwrap_or(0.0);
+            }
+        }
     }
     pools
 }
@@ -115,13 +129,12 @@ impl Budgets {
                 spend.pools.iter().filter(|(name, _)| covers(name)).fold(0.0, |sum, (_, usd)| sum + usd);
             let promised =
                 committed.iter().filter(|(name, _)| covers(name)).fold(0.0, |sum, (_, usd)| sum + usd);
-            let round = |usd: f64| (usd * 10_000.0).round() / 10_000.0;
             let mut standing = Standing {
                 name: pool.unwrap_or(&policy.cluster).to_owned(),
                 monthly_usd: budget.map(|budget| budget.monthly),
-                spent_usd: round(spent),
-                committed_usd: round(promised),
-                forecast_usd: round(spent + (spent * ahead).max(promised)),
+                spent_usd: rounded(spent),
+                committed_usd: rounded(promised),
+                forecast_usd: rounded(spent + (spent * ahead).max(promised)),
                 state: State::Ok,
             };
             let Some(Budget { monthly, warn_percent, cap }) = budget else { return standing };

@@ -5,7 +5,7 @@ use std::ops::Range;
 use jiff::Timestamp;
 use maud::{Markup, html};
 
-use super::records::{length, overlap};
+use super::records::length;
 use super::{Row, Statement};
 use crate::machines::Capacity;
 use crate::report::html::{self, Area, Bar, Ink, Series, bars, number, table, usd};
@@ -43,14 +43,7 @@ impl Timeline {
     fn chart(&self) -> Option<Area<'static>> {
         let (start, step) = (self.period.start, (length(&self.period) / STEPS).max(Span::from_millis(1)));
         let means = |name: &str, steps: &Steps| {
-            let mut values = vec![0.0; STEPS as usize];
-            for (during, count) in steps.clone().stretches() {
-                let place = |at: Time| ((at - start).millis() / step.millis()).clamp(0, STEPS - 1);
-                for index in place(during.start)..=place(during.end) {
-                    let shared = overlap(&during, &(start + step * index..start + step * (index + 1)));
-                    values[index as usize] += count as f64 * length(&shared).secs_f64() / step.secs_f64();
-                }
-            }
+            let values = steps.clone().means(start, step, STEPS as usize);
             values.iter().any(|value| *value > 0.0).then(|| Series { name: name.to_owned(), values })
         };
         let layer = |kind: Capacity| Some((Ink::of(kind), means(kind.name(), &self.vms[kind as usize])?));

@@ -102,12 +102,15 @@ impl Records {
     /// Gives today's price to whatever had none at the time.
     pub fn fill_prices(&mut self, policy: &Policy) {
         for stint in self.stints.iter_mut().filter(|stint| stint.price.is_none()) {
-            let pool = policy.pool(&stint.pool);
-            stint.price = pool.and_then(|pool| price_of(pool, None, stint.capacity, &stint.machine_type));
+            let Some(pool) = policy.pool(&stint.pool) else { continue };
+            stint.price = price_of(pool, None, stint.capacity, &stint.machine_type);
+            stint.coverable = is_coverable(pool, stint.capacity, stint.price);
         }
         for term in self.terms.iter_mut().filter(|term| term.price.is_none()) {
-            let mut rungs = policy.pool(&term.pool).into_iter().flat_map(|pool| &pool.rungs);
-            term.price = rungs.find(|rung| rung.kind == Capacity::Reservation).and_then(|rung| rung.price);
+            let Some(pool) = policy.pool(&term.pool) else { continue };
+            term.price =
+                pool.rungs.iter().find(|rung| rung.kind == Capacity::Reservation).and_then(|rung| rung.price);
+            term.coverable = is_coverable(pool, Capacity::Reservation, term.price);
         }
     }
 }

@@ -183,10 +183,11 @@ impl Statement {
             let usd_per_hour = book.rate(&stint.pool, stint.capacity.name(), stint.price, stint.coverable);
             let (tariff, rest) =
                 (Tariff { usd_per_hour, ..life.tariff }, by.rest(&stint.pool, stint.capacity.name()));
-            (life.tariff, life.usage) = (tariff, spans.iter().map(|(_, span)| *span).collect());
+            life.usage = spans.iter().map(|(_, span)| *span).collect();
             timeline.add_vm(stint.capacity, life.running_since..life.end);
             let mut ledger = Ledger::default();
             ledger.add_vm(life);
+            let mut ledger = ledger.at_rates(|_| usd_per_hour);
             // A VM that was preempted in its first minute is free to its jobs too.
             let spans = if ledger.seconds().total > 0.0 { &spans[..] } else { &[] };
             shares::divide(spans, records, |during, shares| {

@@ -159,3 +159,13 @@ fn months_follow_the_sites_clock() {
     assert!(month("1").unwrap().starts_with("2026-01") && month("2026-13").is_none());
     assert_eq!(Month::of(now, &zone).to_string(), "2026-12");
 }
+
+#[test]
+fn a_commitment_pays_for_running_jobs_and_for_no_top_up() {
+    let job = Run { deadline: Some(at(200)), nodes: vec!["n".into(), "m".into()], ..run(1, 1, 0, None) };
+    let stints = vec![vm("n", 0, None), vm("m", 0, None), vm("brief", 0, Some(20))];
+    let records = Records { stints, terms: vec![term(None, 1800.0, 1)], runs: vec![job], as_of: at(100) };
+    let (budgets, _) = Budgets::review(&policy("", "").unwrap(), &mut Spend::default(), &records, true);
+    assert_eq!(budgets.cluster.committed_usd, 100.0);
+    assert_eq!(statement(&records, 0, 100).cost_usd[Part::Minimum], 40.0);
+}

@@ -64,14 +64,16 @@ impl Jobs {
         let mut before = std::mem::take(&mut self.known);
         for row in rows {
             let mut old = before.remove(&row.job);
-            let is_requeued =
-                |old: &mut Run| old.submitted != row.submitted || row.state == RunState::Waiting;
+            let is_requeued = |old: &mut Run| {
+                old.submitted != row.submitted
+                    || matches!(row.state, RunState::Waiting | RunState::Configuring(_))
+            };
             if let Some(cut) = old.take_if(is_requeued).filter(|cut| cut.end.is_none()) {
                 let end = if row.submitted > cut.submitted { row.submitted } else { as_of };
                 changes.put(&Run { end: Some(end.max(cut.start)), deadline: None, lost: true, ..cut });
             }
             let (end, deadline, lost) = match row.state {
-                RunState::Waiting | RunState::Completing => {
+                RunState::Waiting | RunState::Configuring(_) | RunState::Completing => {
                     self.known.extend(old.map(|old| (row.job, old)));
                     continue;
                 }

@@ -73,7 +73,7 @@ impl Layout {
             pools.sort_by_key(|&pool| (policy.pools[pool].node_conf.number("Weight").unwrap_or(1u32), pool));
             partitions.push(Partition { pools, exclusive: partition.exclusive });
         }
-        let default = policy.partitions.iter().position(|partition| partition.default).unwrap_or(0) as u16;
+        let default = policy.default_partition() as u16;
         Layout { pools: pools.collect(), partitions, routes, default, textbook }
     }
 

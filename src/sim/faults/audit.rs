@@ -227,13 +227,16 @@ impl Audit {
             return;
         }
         self.check_unused(now, id, VmId(target.id), cluster);
-        let NodeNotes { recorded_at, had_stray, .. } = self.nodes[id.0 as usize];
+        let NodeNotes { recorded_at, had_stray, last_command, .. } = self.nodes[id.0 as usize];
         self.require(recorded_at == now, 7, now, || format!("the deletion of {id:?} has no recorded reason"));
         let vm = client.world.get(client.zone(target.zone), client.name_of(id));
         let will_register =
             vm.is_some_and(|vm| vm.powered && !vm.booted && !vm.boot_fails && node.accepts(vm.powered_on_at));
         let awaited = node.view().power == Power::PoweringUp && !node.view().down && !had_stray;
-        self.require(!(will_register && awaited), 5, now, || {
+        // A renewal bars the boots before it. Of a stopped VM that starts after it, nobody can know.
+        let barred =
+            self.stopped.contains(&VmId(target.id)) && last_command == Some(discriminant(&Command::PowerUp));
+        self.require(!(will_register && awaited) || barred, 5, now, || {
             format!("{id:?} lost the VM that it was waiting for")
         });
     }

@@ -1,7 +1,7 @@
 //! What people and the cloud do to a cluster during a fault run, and the mending of it all at the end.
 
 use super::audit::Drain;
-use super::plan::{Plan, ZONES};
+use super::case::{Case, ZONES};
 use crate::engine::{self, Command, Mark, NodeId, NoteId, PoolId, Power, ZoneId};
 use crate::machines::Capacity;
 use crate::sim::client::Label;
@@ -55,7 +55,7 @@ impl Mishap {
     ];
 }
 
-impl Plan {
+impl Case {
     pub fn pause(&mut self) -> Span {
         Span::from_millis(self.dice.roll(1..=2 * self.mean_pause.millis() as u32).into())
     }

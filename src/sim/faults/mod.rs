@@ -4,8 +4,8 @@
 //! and nothing may be left behind.
 
 mod audit;
+mod case;
 mod mishap;
-mod plan;
 mod rest;
 mod upkeep;
 
@@ -25,7 +25,7 @@ use super::simulation::{SimError, Simulation};
 use crate::engine::NodeState;
 use crate::machines::Capacity;
 use crate::time::{Span, Time};
-use plan::Plan;
+use case::Case;
 
 /// How long after the last fault admins' drains must be back, and everything must be at rest.
 const DRAINS_BACK_WITHIN: Span = Span::from_mins(4);
@@ -121,7 +121,7 @@ impl Coverage {
         Glitch::ALL.iter().for_each(|(_, name)| want("fault", name));
         mishap::Mishap::ALL.iter().for_each(|(_, name, _)| want("fault", name));
         upkeep::MISHAPS.iter().for_each(|name| want("fault", name));
-        plan::FEATURES.iter().for_each(|name| want("feature", name));
+        case::FEATURES.iter().for_each(|name| want("feature", name));
         NodeState::ALL.iter().for_each(|state| want("node state", state.name()));
         Capacity::ALL.iter().for_each(|kind| want("capacity", kind.name()));
         coverage
@@ -179,7 +179,7 @@ pub fn run(seeds: Range<u64>, done: impl Fn() + Sync) -> Findings {
     });
     let one = |seed| {
         SEED.set(Some(seed));
-        let audit = play(Plan::draw(seed, has_upkeep(seed)), false);
+        let audit = play(Case::draw(seed, has_upkeep(seed)), false);
         SEED.set(None);
         done();
         Findings {
@@ -193,7 +193,7 @@ pub fn run(seeds: Range<u64>, done: impl Fn() + Sync) -> Findings {
 
 /// One seed's inputs and all that happened in it, up to its violation if it has one.
 pub fn narrate(seed: u64) -> (Vec<String>, Option<Violation>) {
-    let audit = play(Plan::draw(seed, has_upkeep(seed)), true);
+    let audit = play(Case::draw(seed, has_upkeep(seed)), true);
     (audit.story.unwrap_or_default(), audit.violation)
 }
 
@@ -204,10 +204,10 @@ fn has_upkeep(seed: u64) -> bool {
 /// A seed with the faults of upkeep or without them, whichever it would have had.
 #[cfg(test)]
 pub(super) fn replay(seed: u64, upkeep: bool) -> Option<Violation> {
-    play(Plan::draw(seed, upkeep), false).violation
+    play(Case::draw(seed, upkeep), false).violation
 }
 
-fn play(mut plan: Plan, narrated: bool) -> Box<Audit> {
+fn play(mut plan: Case, narrated: bool) -> Box<Audit> {
     let mut sim = Simulation::new(plan.setup.clone()).expect("a plan has prices, and jobs that fit");
     let mut audit = Audit::new(sim.service.engine.fleet().node_count());
     audit.story = narrated.then(|| plan.describe());
@@ -232,7 +232,7 @@ impl Simulation {
     }
 }
 
-fn storm(sim: &mut Simulation, plan: &mut Plan) -> Result<(), SimError> {
+fn storm(sim: &mut Simulation, plan: &mut Case) -> Result<(), SimError> {
     sim.client.may_read_reservations = plan.may_read_reservations;
     plan.plant_foreign_vms(sim);
     let end = sim.now + plan.storm;
@@ -245,7 +245,7 @@ fn storm(sim: &mut Simulation, plan: &mut Plan) -> Result<(), SimError> {
     Ok(())
 }
 
-fn calm(sim: &mut Simulation, plan: &Plan) -> Result<(), SimError> {
+fn calm(sim: &mut Simulation, plan: &Case) -> Result<(), SimError> {
     plan.mend(sim);
     while !sim.service.is_running() {
         sim.run_until(sim.now + CHECK_EVERY)?;

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::Audit;
-use super::plan::Dice;
+use super::case::Dice;
 use crate::engine::{
     Action, Command, Engine, Event, JobOrder, Mark, NodeId, NodeView, Operation, PoolId, Power, RolloutState,
     RolloutStep, SiteWindow, StopReason, Urge, What,

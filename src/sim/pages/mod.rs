@@ -5,8 +5,8 @@ mod run;
 use maud::{Markup, html};
 
 use super::actual::Actual;
-use super::outcome::rough;
 use super::plan::{Candidate, Plan};
+use super::summary::rough;
 use super::sweep::{Comparison, Range, Row};
 use super::{Outcome, assumptions};
 use crate::report::Part;

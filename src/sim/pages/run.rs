@@ -8,9 +8,9 @@ use crate::machines::Capacity;
 use crate::report::html::{Area, Bar, Ink, Series, bars, number, table, usd};
 use crate::report::{Part, Steps};
 use crate::sim::demand::NODE;
-use crate::sim::outcome::rough;
+use crate::sim::summary::rough;
 use crate::sim::{Outcome, Summary};
-use crate::time::{Span, Time};
+use crate::time::Span;
 use crate::world::Timing;
 
 const MOST_STEPS: i64 = 400;
@@ -32,20 +32,6 @@ pub(super) fn sections(outcome: &Outcome) -> Markup {
     }
 }
 
-/// The mean count in each of `count` steps.
-fn means(steps: &mut Steps, start: Time, step: Span, count: usize) -> Vec<f64> {
-    let mut means = vec![0.0; count];
-    let index = |at: Time| (((at - start).millis() / step.millis()).max(0) as usize).min(count - 1);
-    for (during, level) in steps.stretches() {
-        for (at, mean) in means.iter_mut().enumerate().take(index(during.end) + 1).skip(index(during.start)) {
-            let from = start + step * at as i64;
-            let within = (during.end.min(from + step) - during.start.max(from)).max(Span::ZERO);
-            *mean += level as f64 * within.secs_f64() / step.secs_f64();
-        }
-    }
-    means
-}
-
 fn nodes(outcome: &Outcome) -> Markup {
     let (start, length) = (outcome.period.start, outcome.period.end - outcome.period.start);
     let round = STEP_MINUTES.map(Span::from_mins).into_iter().find(|step| *step * MOST_STEPS >= length);
@@ -55,7 +41,7 @@ fn nodes(outcome: &Outcome) -> Markup {
         let mut all = Steps::default();
         let running = outcome.books.iter().flat_map(|books| &books.running);
         running.filter(|(tariff, _)| tariff.capacity == kind).for_each(|(_, steps)| all.absorb(steps));
-        let values = means(&mut all, start, step, count);
+        let values = all.means(start, step, count);
         values
             .iter()
             .any(|value| *value > 0.0)
@@ -63,8 +49,7 @@ fn nodes(outcome: &Outcome) -> Markup {
     };
     let mut asked = Steps::default();
     outcome.work().for_each(|work| asked.add(work.job.submit..work.job.submit + work.job.run, work.size));
-    let values =
-        means(&mut asked, start, step, count).into_iter().map(|size| size / f64::from(NODE)).collect();
+    let values = asked.means(start, step, count).into_iter().map(|size| size / f64::from(NODE)).collect();
     let (layers, line) = (
         Capacity::ALL.into_iter().filter_map(layer).collect(),
         Some(Series { name: "demand".into(), values }),

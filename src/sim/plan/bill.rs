@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::policy::prices::Commitment;
+use crate::policy::commitment::Commitment;
 use crate::report::{Ledger, Load, Parts, Steps};
 use crate::sim::demand::NODE;
 use crate::sim::{Outcome, books};

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::Shape;
-use crate::policy::prices::Term;
+use crate::policy::commitment::Term;
 use crate::report::{Parts, Spread};
 use crate::sim::sweep::Range;
 

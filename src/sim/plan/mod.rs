@@ -12,12 +12,13 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::job::{MAX_JOBS, Trace};
-use super::outcome::rounded;
+use super::job::MAX_JOBS;
 use super::scenario::Variant;
+use super::summary::fewest_too_large;
 use super::sweep::{Range, Run, Runner, Trial};
 use super::{Setup, Summary, assumptions, demand};
-use crate::policy::prices::Term;
+use crate::policy::commitment::Term;
+use crate::report::rounded;
 use crate::report::{Parts, Spread};
 pub(super) use bill::PoolBill;
 pub use candidate::Candidate;
@@ -95,18 +96,18 @@ impl Planner {
     }
 
     fn at_demand(&self, growth: f64) -> Result<Vec<Setup>, Refusal> {
-        let mut last: Option<(&Arc<Trace>, Arc<Trace>)> = None;
         let mut setups = self.setups.clone();
-        for (setup, own) in setups.iter_mut().zip(&self.setups).filter(|_| growth != 1.0) {
-            setup.trace = match last.filter(|(from, _)| Arc::ptr_eq(from, &own.trace)) {
-                Some((_, scaled)) => scaled,
-                None => Arc::new(demand::scaled(&own.trace, growth).ok_or_else(|| {
-                    Refusal(format!(
-                        "{growth} times these jobs is over the limit of {MAX_JOBS}; lower --growth"
-                    ))
-                })?),
-            };
-            last = Some((&own.trace, setup.trace.clone()));
+        // Seeds share a recorded trace, and each has its own generated one.
+        let mut alike: Vec<_> = setups.chunk_by_mut(|a, b| Arc::ptr_eq(&a.trace, &b.trace)).collect();
+        if alike.iter().map(|seeds| seeds[0].trace.jobs.len()).sum::<usize>() as f64 * growth
+            > MAX_JOBS as f64
+        {
+            let cause = format!("{growth} times these jobs is over the limit of {MAX_JOBS}");
+            return Err(Refusal(format!("{cause}; lower --growth or --seeds")));
+        }
+        for seeds in alike.iter_mut().filter(|_| growth != 1.0) {
+            let scaled = Arc::new(demand::scaled(&seeds[0].trace, growth));
+            seeds.iter_mut().for_each(|setup| setup.trace = scaled.clone());
         }
         Ok(setups)
     }
@@ -119,14 +120,11 @@ impl Planner {
 
     fn group<'a>(&self, shapes: &'a [Shape], runs: &'a [Run], trials: &'a [Trial]) -> Vec<Tried<'a>> {
         let seeds = self.setups.len();
-        // Turning jobs away is cheap, so it must not win.
-        let turned_away = |trials: &[Trial]| summaries(trials).map(Summary::too_large).sum::<u64>();
-        let ran = |trials: &&[Trial]| summaries(trials).count() == seeds;
-        let fewest = trials.chunks(seeds).filter(ran).map(turned_away).min();
+        let fewest = fewest_too_large(summaries(trials));
         let each = shapes.iter().zip(runs.chunks(seeds).zip(trials.chunks(seeds)));
         each.map(|(shape, (runs, trials))| {
-            let finished = ran(&trials) && summaries(trials).all(|summary| summary.unfinished == 0);
-            Tried { shape, runs, trials, complete: finished && Some(turned_away(trials)) == fewest }
+            let complete = summaries(trials).filter(|run| run.is_complete(&fewest)).count() == seeds;
+            Tried { shape, runs, trials, complete }
         })
         .collect()
     }

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use super::candidate::{cents, cheapest};
-use super::grid::{Grid, reservation_name};
+use super::grid::{Grid, Shape, reservation_name};
 use super::{Candidate, Plan};
-use crate::policy::prices::Term;
+use crate::policy::commitment::Term;
 use crate::report::html::{number, usd};
 use crate::sim::Summary;
-use crate::sim::outcome::rough;
+use crate::sim::summary::rough;
 
 const MOST_ROWS: usize = 12;
 const HOURS_A_YEAR: f64 = 8760.0;
@@ -78,7 +78,7 @@ impl Plan {
         self.notes = self.caveats(grid, runs);
         let priced = Term::ALL.into_iter().filter_map(|term| Some((term, grid.commitment_price(term)?)));
         for (term, price) in priced.filter(|_| grid.searches_commit) {
-            let source = if grid.list_commitment(term) { "us-central1 list price" } else { "the policy" };
+            let source = if grid.is_list_priced(term) { "us-central1 list price" } else { "the policy" };
             let line = format!("Price: {} commitment, {price:.4} USD an hour ({source}).", term.adjective());
             self.assumptions.insert(self.assumptions.len() - 1, line);
         }
@@ -136,6 +136,11 @@ impl Plan {
 
     fn caveats(&self, grid: &Grid, runs: &[&Summary]) -> Vec<String> {
         let mut notes = Vec::new();
+        let size = |shape: &Shape| shape.node_count_static + shape.node_count_dynamic_max;
+        let grown = self.best.as_ref().map(|best| size(&best.shape)).filter(|new| *new > size(&grid.present));
+        notes.extend(
+            grown.map(|new| format!("The pool grows from {} to {}.", size(&grid.present), nodes(new))),
+        );
         if self.availability_only {
             notes.push(
                 "At these prices a reservation saves nothing by itself: it buys availability only.".into(),

@@ -6,7 +6,9 @@ use serde::Serialize;
 
 use super::Setting;
 use crate::report::html::{number, usd};
-use crate::sim::outcome::{rough, rounded};
+use crate::report::rounded;
+use crate::sim::summary::fewest_too_large;
+use crate::sim::summary::rough;
 use crate::sim::{Setup, Summary, assumptions};
 
 /// One of the things compared, with a run for each seed.
@@ -42,7 +44,7 @@ impl Range {
 pub struct Row {
     pub name: String,
     settings: BTreeMap<String, toml::Value>,
-    /// It finished as many jobs as any other, with every seed. Otherwise its cost says little.
+    /// With every seed. Otherwise its cost says little.
     pub complete: bool,
     pub cost_usd: Range,
     /// Over the first row's, seed by seed.
@@ -66,15 +68,14 @@ impl Comparison {
     /// `summaries` has one for each setup of each entry, in order.
     pub fn new(entries: &[Entry], summaries: &[Summary]) -> Comparison {
         let all: Vec<_> = summaries.chunks(entries[0].setups.len()).collect();
+        let fewest = fewest_too_large(summaries);
         let row = |(entry, runs): (&Entry, &&[Summary])| {
             let range = |figure: fn(&Summary) -> f64| Range::of(runs.iter().map(figure));
             let extra = runs.iter().zip(all[0]).map(|(run, first)| run.cost_usd.total - first.cost_usd.total);
             Row {
                 name: entry.name.clone(),
                 settings: entry.settings.iter().map(|one| (one.key.clone(), one.value.clone())).collect(),
-                complete: runs.iter().all(|run| {
-                    run.unfinished == 0 && run.too_large() <= fewest_too_large(summaries, run.seed)
-                }),
+                complete: runs.iter().all(|run| run.is_complete(&fewest)),
                 cost_usd: range(|run| run.cost_usd.total),
                 extra_cost_usd: Range::of(extra),
                 mean_wait_s: range(|run| run.wait_s.mean),
@@ -165,8 +166,4 @@ impl Comparison {
         );
         notes
     }
-}
-
-fn fewest_too_large(summaries: &[Summary], seed: u64) -> u64 {
-    summaries.iter().filter(|other| other.seed == seed).map(Summary::too_large).min().unwrap_or(0)
 }

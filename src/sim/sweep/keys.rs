@@ -119,6 +119,11 @@ pub fn combinations(sweeps: &[Sweep], most: usize) -> Option<Vec<Vec<Setting>>> 
 }
 
 impl Setting {
+    /// The key of the scenario that it is in.
+    pub fn top(&self) -> &str {
+        &self.path[0]
+    }
+
     pub fn reaches_into(&self, file: &str) -> bool {
         self.path.len() > 1 && self.path[0] == file
     }

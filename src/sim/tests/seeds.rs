@@ -96,3 +96,53 @@ fn a_late_listing_of_maintenance_that_is_over_costs_no_vm() {
 fn a_node_that_has_been_away_is_not_sent_again_for_the_same_cause() {
     passes_with_upkeep(&[51722, 70940, 81622, 82390, 89830]);
 }
+
+/// With the faults of upkeep or without, as `ebbtide faults` runs them.
+fn passes_as_drawn(seeds: &[u64]) {
+    seeds.iter().for_each(|&seed| assert_eq!(faults::narrate(seed).1, None, "seed {seed}"));
+}
+
+#[test]
+fn a_stopped_vm_is_kept_from_registering_before_it_is_deleted() {
+    passes_as_drawn(&[
+        104542, 144556, 172896, 226086, 239712, 253472, 393096, 395496, 459652, 463628, 565136,
+    ]);
+    passes_as_drawn(&[
+        660274, 736886, 739080, 794682, 858204, 863935, 878242, 905486, 926960, 962086, 987895,
+    ]);
+}
+
+#[test]
+fn a_vm_that_no_job_waits_for_is_not_reset() {
+    passes_as_drawn(&[449541, 466500]);
+}
+
+#[test]
+fn old_news_of_a_stop_evicts_no_job_and_fails_no_node() {
+    passes_as_drawn(&[108800, 243770, 575599, 599696, 602760, 787138]);
+}
+
+#[test]
+fn an_admins_drain_outlasts_a_suspension_that_no_reading_shows() {
+    passes_as_drawn(&[243175, 476471]);
+}
+
+#[test]
+fn a_node_that_falls_sick_as_its_admin_resumes_it_is_repaired() {
+    passes_as_drawn(&[338230, 410362, 500996, 520672, 594822, 792154]);
+}
+
+#[test]
+fn no_job_waits_for_ever_on_nodes_that_expire_in_turn_or_stay_sick() {
+    passes_as_drawn(&[103466, 270261, 454362, 579578, 604070, 876022, 906916, 970456]);
+}
+
+#[test]
+fn a_duplicate_is_judged_on_its_latest_sighting() {
+    passes_as_drawn(&[595224, 715182, 813354]);
+}
+
+#[test]
+fn a_rollout_does_not_replace_the_replacement() {
+    passes_as_drawn(&[778170]);
+}

@@ -13,9 +13,8 @@ use serde::de::{self, DeserializeOwned, IntoDeserializer, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
 use crate::time::Span;
+use crate::world::NORMAL_P95;
 
-/// Standard deviations from the median to the 95th percentile.
-const P95_DEVIATIONS: f64 = 1.644_853_626_951_472_2;
 const MAX_CHOICES: usize = 1000;
 const MAX_WEIGHT: f64 = 1e12;
 const FORMS: &str = "one value, { min, max }, { mean }, { median, p95 } or { choice, weights }";
@@ -157,7 +156,7 @@ impl<T: Quantity> Table<T> {
                 if ratio < 1.0 {
                     return Err(format!("p95 ({p95}) is below the median ({median})"));
                 }
-                Shape::LogNormal { median: median.amount(), sigma: ratio.ln() / P95_DEVIATIONS }
+                Shape::LogNormal { median: median.amount(), sigma: ratio.ln() / NORMAL_P95 }
             }
             (None, None, None, Some(values), weights) => {
                 let weights = weights.unwrap_or_else(|| vec![1.0; values.len()]);

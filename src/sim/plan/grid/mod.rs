@@ -5,11 +5,12 @@ mod realise;
 
 use std::sync::Arc;
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 use toml_edit::DocumentMut;
 
 use crate::machines::Capacity;
-use crate::policy::prices::Term;
+use crate::policy::commitment::Term;
+use crate::policy::prices::is_same_price;
 use crate::policy::{Policy, Pool, Rung};
 use crate::sim::Setup;
 use crate::sim::sweep::{Counts, MAX_RUNS};
@@ -46,7 +47,16 @@ pub struct Shape {
     pub reserve: u32,
     pub node_count_static: u32,
     pub node_count_dynamic_max: u32,
+    /// As the policy spells it.
+    #[serde(flatten, serialize_with = "idle_timeout_keys")]
     pub idle_timeout: String,
+}
+
+/// As `status` has them, but with no seconds for one that is learned.
+fn idle_timeout_keys<S: Serializer>(text: &str, serializer: S) -> Result<S::Ok, S::Error> {
+    let seconds = text.parse().ok().map(Span::secs_f64);
+    serde_json::json!({ "idle_timeout_s": seconds, "idle_timeout_auto": seconds.is_none() })
+        .serialize(serializer)
 }
 
 pub(super) struct Grid {
@@ -275,10 +285,12 @@ impl Grid {
     pub fn reservation_saves_nothing(&self) -> bool {
         let on_demand = self.config().rungs.iter().find(|rung| rung.kind == Capacity::OnDemand);
         let other = on_demand.map_or(self.lowest_prices().0, |rung| rung.price);
-        self.reservation_price().zip(other).is_some_and(|(reserved, other)| reserved >= other * 0.995)
+        self.reservation_price()
+            .zip(other)
+            .is_some_and(|(reserved, other)| reserved >= other || is_same_price(other, reserved))
     }
 
-    pub fn list_commitment(&self, term: Term) -> bool {
+    pub fn is_list_priced(&self, term: Term) -> bool {
         let list = crate::policy::prices::list(&self.config().machine_type);
         list.is_some_and(|list| {
             [list.commit_1y, list.commit_3y][term as usize] == self.commitment_price(term)

@@ -7,7 +7,7 @@ use super::edit::PoolText;
 use super::{Grid, Refusal, Shape, reservation_name};
 use crate::policy::Policy;
 use crate::sim::Setup;
-use crate::world::{CloudFile, Event, ReservationEntry};
+use crate::world::{CloudFile, Event, ReservationEntry, TimedEvent};
 
 impl Grid {
     /// Only what differs is written, so that the present shape gives the present text.
@@ -65,9 +65,10 @@ impl Grid {
             calendar: false,
             ..entry
         }));
-        cloud
-            .event
-            .retain(|timed| !matches!(&timed.event, Event::Reservation { name: other, .. } if other == name));
+        let resizes = |timed: &TimedEvent| matches!(&timed.event, Event::Reservation { name: other, .. } if other == name);
+        if cloud.event.iter().any(resizes) {
+            cloud.event = cloud.event.iter().filter(|timed| !resizes(timed)).cloned().collect();
+        }
     }
 
     pub fn shaped(&self, shape: &Shape, setups: &[Setup]) -> Result<Vec<Setup>, Refusal> {

@@ -68,7 +68,7 @@ impl Dice {
     }
 }
 
-pub(super) struct Plan {
+pub(super) struct Case {
     pub setup: Setup,
     pub dice: Dice,
     /// Present in the seeds that have faults of upkeep.
@@ -98,8 +98,8 @@ struct Draft {
     missing_reservations: Vec<ReservationEntry>,
 }
 
-impl Plan {
-    pub fn draw(seed: u64, upkeep: bool) -> Plan {
+impl Case {
+    pub fn draw(seed: u64, upkeep: bool) -> Case {
         let mut draft = Draft {
             dice: Dice(ChaCha8Rng::seed_from_u64(seed)),
             policy: String::new(),
@@ -132,7 +132,7 @@ impl Plan {
             slurm: Settings { slurmd_timeout: dice.seconds(30..=300), ..Settings::default() },
             cores_per_node: None,
         };
-        Plan {
+        Case {
             setup,
             storm,
             odds: [0.5, 0.5, 0.5, 0.3, 0.3, 0.3, 0.8, 0.8].map(|most| dice.rate(most)),

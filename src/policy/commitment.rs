@@ -1,0 +1,99 @@
+//! `commitment`: a discount on so many of a pool's nodes, for one or three years.
+
+use super::prices::is_same_price;
+use super::table::Table;
+use super::{Pool, prices};
+use crate::machines::Capacity;
+
+const MAX_COMMITTED: u32 = 65_536;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, clap::ValueEnum)]
+pub enum Term {
+    #[default]
+    #[serde(rename = "1y")]
+    #[value(name = "1y")]
+    OneYear,
+    #[serde(rename = "3y")]
+    #[value(name = "3y")]
+    ThreeYears,
+}
+
+impl Term {
+    pub const ALL: [Term; 2] = [Term::OneYear, Term::ThreeYears];
+
+    /// As the policy spells it.
+    pub fn name(self) -> &'static str {
+        ["1y", "3y"][self as usize]
+    }
+
+    pub fn adjective(self) -> &'static str {
+        ["one-year", "three-year"][self as usize]
+    }
+
+    /// The key that sets its price in a pool's `price` table.
+    pub fn key(self) -> &'static str {
+        ["commitment", "commitment_3y"][self as usize]
+    }
+}
+
+/// A pool's commitment. It changes what is paid, and no decision.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Commitment {
+    /// In nodes. Above zero, [`Commitment::price`] is known.
+    pub count: u32,
+    pub term: Term,
+    /// USD per node-hour, by [`Term`].
+    pub(super) prices: [Option<f64>; 2],
+    /// What the pool's own machine type costs with no discount.
+    pub(super) full_price: Option<f64>,
+}
+
+impl Commitment {
+    pub fn price(&self) -> Option<f64> {
+        self.price_for(self.term)
+    }
+
+    pub fn price_for(&self, term: Term) -> Option<f64> {
+        self.prices[term as usize]
+    }
+
+    /// Whether it applies to a VM or a reserved slot at this price. Discounts do not stack, and another
+    /// machine type is told by its price.
+    pub fn covers(&self, kind: Capacity, usd_per_hour: f64) -> bool {
+        matches!(kind, Capacity::OnDemand | Capacity::Reservation)
+            && self.full_price.is_some_and(|full| is_same_price(full, usd_per_hour))
+    }
+}
+
+pub(super) fn read(pool: &mut Pool, table: &mut Table<'_>, stated: [Option<f64>; 2]) {
+    let own =
+        |kind| pool.rungs.iter().find(|rung| rung.kind == kind && rung.machine_type == pool.machine_type);
+    let full_price = own(Capacity::OnDemand).or(own(Capacity::Reservation)).and_then(|rung| rung.price);
+    // A list price set against a site's own would show a discount that nobody offers.
+    let list = prices::list(&pool.machine_type).filter(|list| {
+        let is_listed = |(listed, full)| is_same_price(listed, full);
+        list.on_demand.zip(full_price).is_none_or(is_listed)
+    });
+    let prices = [
+        stated[0].or(list.and_then(|list| list.commit_1y)),
+        stated[1].or(list.and_then(|list| list.commit_3y)),
+    ];
+    pool.commitment = Commitment { count: 0, term: Term::OneYear, prices, full_price };
+    let Some(value) = table.get("commitment") else { return };
+    let Some(mut keys) = value.table() else { return };
+    let commitment = &mut pool.commitment;
+    commitment.count =
+        keys.require("count", "10").and_then(|count| count.count(0..=MAX_COMMITTED)).unwrap_or(0);
+    let named = |text: &str| Term::ALL.into_iter().find(|term| term.name() == text);
+    let term =
+        keys.get("term").and_then(|term| term.name(|text| named(text).is_some(), "use \"1y\" or \"3y\""));
+    commitment.term = term.as_deref().and_then(named).unwrap_or_default();
+    keys.finish();
+    if commitment.count > 0 && commitment.price().is_none() {
+        let cure = format!("add `{}` to the pool's `price` table, in USD per VM-hour", commitment.term.key());
+        value.error(format!("needs a {} price", commitment.term.adjective()), cure);
+    } else if commitment.count > 0 && full_price.is_none() {
+        value
+            .warn("covers nothing, as it applies only to on-demand VMs and reservations", "check `capacity`");
+    }
+}

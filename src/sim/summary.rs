@@ -1,0 +1,184 @@
+//! A simulation in a few figures, for people and for JSON.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::cluster::Scheduler;
+use super::job::Skip;
+use crate::machines::Capacity;
+use crate::policy::{Policy, prices};
+use crate::report::{Part, Parts, Spread};
+use crate::time::Span;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Summary {
+    pub scheduler: Scheduler,
+    pub seed: u64,
+    /// Those replayed, whatever their fate.
+    pub jobs: u64,
+    pub skipped: u64,
+    pub skipped_by_reason: BTreeMap<String, u64>,
+    /// Lost a node and could not be requeued.
+    pub failed: u64,
+    /// Had not ended when the simulation gave up.
+    pub unfinished: u64,
+    pub requeues: u64,
+    /// From arrival to the start of the run that finished.
+    pub wait_s: Spread,
+    pub bounded_slowdown_mean: f64,
+    pub makespan_s: f64,
+    pub boots: u64,
+    /// The busy share of the billed time.
+    pub utilisation: f64,
+    pub node_s: Parts,
+    /// Node time for which nodes were up and empty, but drained or down, as they are for maintenance.
+    pub out_of_service_node_s: f64,
+    pub cost_usd: Parts,
+    pub staging_usd_per_job: f64,
+    pub cost_usd_by_capacity: BTreeMap<Capacity, f64>,
+    pub prices: Vec<Price>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Price {
+    pub machine_type: String,
+    pub capacity: Capacity,
+    pub usd_per_hour: f64,
+    pub source: String,
+}
+
+impl fmt::Display for Price {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Price { machine_type, capacity, usd_per_hour, source } = self;
+        write!(f, "Price: {machine_type} {capacity}, {usd_per_hour:.4} USD an hour ({source})")
+    }
+}
+
+pub(super) fn rough(seconds: f64) -> String {
+    Span::from_secs_f64(seconds).rough().to_string()
+}
+
+pub(super) fn prices_of(policy: &Policy) -> Vec<Price> {
+    let mut all = Vec::new();
+    for rung in policy.pools.iter().flat_map(|pool| &pool.rungs) {
+        let list = prices::list(&rung.machine_type).filter(|list| list.of(rung.kind) == rung.price);
+        let source = list.map_or("the policy".to_owned(), |list| {
+            format!("us-central1 list price of {}, {} confidence", list.date, list.confidence)
+        });
+        let (machine_type, usd_per_hour) = (rung.machine_type.clone(), rung.price.unwrap_or_default());
+        let price = Price { machine_type, capacity: rung.kind, usd_per_hour, source };
+        if !all.contains(&price) {
+            all.push(price);
+        }
+    }
+    all
+}
+
+/// By seed, the fewest jobs that any of these runs turned away.
+pub(super) fn fewest_too_large<'a>(runs: impl IntoIterator<Item = &'a Summary>) -> BTreeMap<u64, u64> {
+    let mut fewest = BTreeMap::new();
+    for run in runs {
+        let least = fewest.entry(run.seed).or_insert(u64::MAX);
+        *least = run.too_large().min(*least);
+    }
+    fewest
+}
+
+impl Summary {
+    /// Leaving jobs unfinished or turning them away is cheap, so a run that does must not win.
+    pub(super) fn is_complete(&self, fewest_too_large: &BTreeMap<u64, u64>) -> bool {
+        self.unfinished == 0 && fewest_too_large.get(&self.seed) == Some(&self.too_large())
+    }
+
+    pub(super) fn too_large(&self) -> u64 {
+        self.skipped_by_reason.get(Skip::TooLarge.key()).copied().unwrap_or(0)
+    }
+
+    /// Label, value, and whether the line is worth showing.
+    pub(super) fn lines(&self) -> Vec<(String, String, bool)> {
+        let mut lines = Vec::new();
+        let mut line = |label: &str, value: String, shown| lines.push((label.to_owned(), value, shown));
+        line("Jobs", self.jobs.to_string(), true);
+        for (label, count) in
+            [("  failed", self.failed), ("  unfinished", self.unfinished), ("  requeues", self.requeues)]
+        {
+            line(label, count.to_string(), count > 0);
+        }
+        line("Records skipped", self.skipped.to_string(), self.skipped > 0);
+        let Spread { mean, p50, p95, max, .. } = self.wait_s;
+        for (label, seconds) in [("Wait, mean", mean), ("  median", p50), ("  p95", p95), ("  longest", max)]
+        {
+            line(label, rough(seconds), true);
+        }
+        line("Bounded slowdown", format!("{:.2}", self.bounded_slowdown_mean), true);
+        line("Makespan", rough(self.makespan_s), true);
+        line("Boots", self.boots.to_string(), true);
+        line("Node-hours billed", format!("{:.1}", self.node_s.total / 3600.0), true);
+        for (label, seconds) in [
+            ("Lost work, node-hours", self.node_s[Part::Lost]),
+            ("Out of service, node-hours", self.out_of_service_node_s),
+        ] {
+            line(label, format!("{:.1}", seconds / 3600.0), seconds >= 360.0);
+        }
+        line("Utilisation", format!("{:.1}%", self.utilisation * 100.0), true);
+        line("Cost, USD", format!("{:.2}", self.cost_usd.total), true);
+        for part in Part::ALL {
+            let label = format!("  {}", part.label());
+            line(&label, format!("{:.2}", self.cost_usd[part]), self.node_s[part] > 0.0);
+        }
+        line(
+            "Staging per job, USD",
+            format!("{:.2}", self.staging_usd_per_job),
+            self.node_s[Part::Staging] > 0.0,
+        );
+        for capacity in Capacity::ALL {
+            let cost = self.cost_usd_by_capacity.get(&capacity).copied().unwrap_or(0.0);
+            let offered = self.prices.iter().any(|price| price.capacity == capacity);
+            let alone = self.prices.iter().all(|price| price.capacity == capacity);
+            line(&format!("Spent on {capacity}"), format!("{cost:.2}"), offered && !alone);
+        }
+        lines
+    }
+}
+
+/// A table with a column for each summary, and then what was skipped and where the prices come from.
+pub fn side_by_side(columns: &[(&str, &Summary)]) -> String {
+    let lines: Vec<_> = columns.iter().map(|(_, summary)| summary.lines()).collect();
+    let mut rows: Vec<Vec<&str>> = Vec::new();
+    if columns.len() > 1 {
+        rows.push([""].into_iter().chain(columns.iter().map(|(name, _)| *name)).collect());
+    }
+    for (index, (label, ..)) in lines.first().into_iter().flatten().enumerate() {
+        if lines.iter().any(|column| column[index].2) {
+            rows.push(
+                [label.as_str()]
+                    .into_iter()
+                    .chain(lines.iter().map(|column| column[index].1.as_str()))
+                    .collect(),
+            );
+        }
+    }
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let mut text = String::new();
+    for row in &rows {
+        text += &format!("{:1$}", row[0], width(0));
+        text.extend((1..row.len()).map(|column| format!("{:>1$}", row[column], width(column) + 3)));
+        text.push('\n');
+    }
+    let mut notes = Vec::new();
+    for (_, summary) in columns {
+        let skips = summary
+            .skipped_by_reason
+            .iter()
+            .map(|(why, n)| format!("Skipped: {n} {}", why.replace('_', " ")));
+        let prices = summary.prices.iter().map(Price::to_string);
+        for note in skips.chain(prices) {
+            if !notes.contains(&note) {
+                notes.push(note);
+            }
+        }
+    }
+    format!("{text}\n{}\n", notes.join("\n"))
+}
