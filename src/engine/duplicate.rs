@@ -21,6 +21,8 @@ pub(super) struct Duplicate {
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum State {
     Undecided,
+    /// To be judged again, on a listing begun after this.
+    Doubted(Time),
     DeleteAt(Time),
     Deleting,
 }
@@ -32,7 +34,7 @@ impl Engine {
             self.duplicates.entry(key).or_insert(Duplicate { fact, state: State::Undecided, failures: 0 });
         // It may be judged again after a pause.
         if known.fact.id == fact.id {
-            known.fact = fact;
+            known.fact = VmFact { address: fact.address.or(known.fact.address), ..fact };
         }
         self.out.read_slurm = true;
     }
@@ -62,8 +64,12 @@ impl Engine {
         for mut loser in undecided {
             self.duplicates.remove(&(id, loser.zone));
             let node = &self.nodes[id];
-            let in_use = node.view.power == Power::On && address.is_some() && loser.address == address;
             let tracked = node.vm.as_ref().map(|vm| (vm.fact, vm.phase));
+            // A listing may leave an address out.
+            let not_the_other =
+                tracked.is_some_and(|(fact, _)| fact.address.is_some() && fact.address != address);
+            let its_address = if loser.address.is_some() { loser.address == address } else { not_the_other };
+            let in_use = node.view.power == Power::On && address.is_some() && its_address;
             self.touch(id);
             match tracked {
                 // The other is on its way out; the next listing adopts this one.
@@ -87,7 +93,15 @@ impl Engine {
     pub(super) fn doubt_duplicates(&mut self) {
         let unsent =
             |other: &&mut Duplicate| matches!(other.state, State::DeleteAt(_)) && other.failures == 0;
-        self.duplicates.values_mut().filter(unsent).for_each(|other| other.state = State::Undecided);
+        self.duplicates.values_mut().filter(unsent).for_each(|other| other.state = State::Doubted(self.now));
+    }
+
+    pub(super) fn reopen_doubts(&mut self, listed_at: Time) {
+        for other in self.duplicates.values_mut() {
+            if matches!(other.state, State::Doubted(since) if since <= listed_at) {
+                (other.state, self.out.read_slurm) = (State::Undecided, true);
+            }
+        }
     }
 
     pub(super) fn review_duplicates(&mut self) {
@@ -101,7 +115,7 @@ impl Engine {
                     duplicate.state = State::Deleting;
                     self.out.deletes.push(duplicate.fact.target());
                 }
-                State::DeleteAt(_) | State::Deleting => {}
+                State::Doubted(_) | State::DeleteAt(_) | State::Deleting => {}
             }
         }
     }

@@ -30,6 +30,7 @@ impl Engine {
         for fact in vms {
             self.sight(*fact, as_of);
         }
+        self.reopen_doubts(as_of);
         for index in 0..self.nodes.len() {
             let id = NodeId(index as u32);
             let node = &mut self.nodes[id];

@@ -35,7 +35,8 @@ curl() { command curl --fail-with-body "$@"; }
 
 await_shadow() { until ebbtide shadow; do sleep 0.1; done; }
 
-mkdir -p root/{etc/{ebbtide,slurm,systemd/system},usr/local/bin,slurm/scripts} clustershell
+mkdir -p root/{etc/{ebbtide,munge,slurm,systemd/system},usr/local/bin,slurm/scripts} clustershell
+touch root/etc/munge/munge.key
 cp "$ROOT/tests/data/toolkit/config.yaml" root/slurm/scripts/
 cp "$ROOT"/tests/data/manual/*.toml .
 for name in my now spot; do cp ebbtide.toml $name.toml; done
