@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use super::event::{Power, VmFact};
 use super::fleet::{NodeId, ZoneId};
 use super::node::Phase;
-use super::record::{StopReason, What};
+use super::record::{Note, StopReason, What};
 use super::vm::delete_pause;
 use super::{Engine, Timer};
 use crate::cloud::VmStatus;
@@ -72,8 +72,17 @@ impl Engine {
             let in_use = node.view.power == Power::On && address.is_some() && its_address;
             self.touch(id);
             match tracked {
-                // The other is on its way out; the next listing adopts this one.
-                None | Some((_, Phase::Deleting(_))) => continue,
+                None if self.nodes[id].attempt.is_none() => {
+                    self.attach(loser, false);
+                    self.note(id, Note::Adopted, "its other VM has gone");
+                    continue;
+                }
+                // Forgetting it would let the node get a third.
+                None | Some((_, Phase::Deleting(_))) => {
+                    let waiting = Duplicate { fact: loser, state: State::Doubted(self.now), failures: 0 };
+                    self.duplicates.insert((id, loser.zone), waiting);
+                    continue;
+                }
                 Some((tracked, phase))
                     if loser.status != VmStatus::Stopped && (in_use || phase == Phase::Stopped) =>
                 {

@@ -18,9 +18,13 @@ impl Engine {
         if let Some(away) = self.nodes[id].vm.as_ref().and_then(|vm| vm.away) {
             return self.review_away(id, away);
         }
-        // A forced power-down passes through "on", either down or still silent, which is no registration.
         let view = self.nodes[id].view;
-        if !(view.down || (view.stopping && view.unresponsive)) {
+        let failed = self.nodes[id].vm.as_ref().is_some_and(|vm| vm.stop == Some(StopReason::Failed));
+        // Neither a view from before its failure is a registration, nor a forced power-down, which passes
+        // through "on", either down or still silent.
+        if failed && !self.reading_is_fresh {
+            self.await_reading(id);
+        } else if !(view.down || (view.stopping && view.unresponsive)) {
             self.notice_registration(id);
         }
         self.nodes[id].job = None;

@@ -119,7 +119,7 @@ fn a_vm_that_no_job_waits_for_is_not_reset() {
 
 #[test]
 fn old_news_of_a_stop_evicts_no_job_and_fails_no_node() {
-    passes_as_drawn(&[108800, 243770, 575599, 599696, 602760, 787138]);
+    passes_as_drawn(&[108800, 243770, 575599, 599696, 602760, 787138, 815505]);
 }
 
 #[test]
@@ -139,7 +139,7 @@ fn no_job_waits_for_ever_on_nodes_that_expire_in_turn_or_stay_sick() {
 
 #[test]
 fn a_duplicate_is_judged_on_its_latest_sighting() {
-    passes_as_drawn(&[595224, 715182, 813354]);
+    passes_as_drawn(&[240986, 595224, 715182, 813354, 973022]);
 }
 
 #[test]
