@@ -52,7 +52,7 @@ struct Queue<'a> {
     rows: VecDeque<Row>,
     last_id: i64,
     /// Files that take turns, each with the starts of its chunks that no worker has taken.
-    chunks: VecDeque<(Arc<Large>, VecDeque<u64>)>,
+    chunks: Vec<(Arc<Large>, VecDeque<u64>)>,
     /// Chunks not yet recorded, by file.
     missing: BTreeMap<i64, usize>,
 }
@@ -117,10 +117,18 @@ impl Queue<'_> {
         Ok(Some(Task::Whole(batch)))
     }
 
+    /// From the file with the largest share left, so that the biggest is not written alone at the end.
     fn next_chunk(&mut self) -> Option<Task> {
-        let (large, mut starts) = self.chunks.pop_front()?;
+        let left = |(large, starts): &(Arc<Large>, VecDeque<u64>)| {
+            starts.len() as f64 / large.row.entry.size.div_ceil(CHUNK_BYTES) as f64
+        };
+        let index = (0..self.chunks.len())
+            .min_by(|&a, &b| left(&self.chunks[b]).total_cmp(&left(&self.chunks[a])))?;
+        let (large, starts) = &mut self.chunks[index];
         let task = Task::Chunk(large.clone(), starts.pop_front()?);
-        self.chunks.extend((!starts.is_empty()).then_some((large, starts)));
+        if starts.is_empty() {
+            self.chunks.remove(index);
+        }
         Some(task)
     }
 
@@ -168,7 +176,7 @@ impl Queue<'_> {
             return self.finish(&large);
         }
         self.missing.insert(large.row.id, wanted.len());
-        self.chunks.push_back((large, wanted));
+        self.chunks.push((large, wanted));
         Ok(())
     }
 

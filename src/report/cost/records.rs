@@ -116,6 +116,13 @@ impl Records {
 }
 
 impl Stint {
+    /// It went while the service was down, at some time before `now`.
+    pub fn miss_end(&mut self, now: Time) {
+        // Whenever that was, a Spot VM that was preempted so young is free.
+        let preempted = self.capacity == Capacity::Spot && self.stopping_at.is_none();
+        self.end_unseen = !(preempted && now - self.start < UNDIVIDED);
+    }
+
     /// Its bill for the period, with no jobs yet.
     pub(super) fn life(&self, period: &Range<Time>, as_of: Time) -> Option<VmLife> {
         let whole = self.start..self.end.unwrap_or(as_of).max(self.start);

@@ -81,6 +81,18 @@ fn two_periods_sum_to_the_whole_wherever_it_is_cut() {
 }
 
 #[test]
+fn a_spot_vm_that_went_unseen_is_free_only_if_it_cannot_have_run_a_minute() {
+    let cost = |missed_at| {
+        let mut stint = Stint { capacity: Capacity::Spot, stopping_at: None, ..vm("s", 0, Some(20)) };
+        stint.miss_end(at(missed_at));
+        statement(&Records { stints: vec![stint], as_of: at(400), ..Records::default() }, 0, 400)
+            .cost_usd
+            .total
+    };
+    assert_eq!([cost(59), cost(60)], [0.0, 60.0]);
+}
+
+#[test]
 fn commitments_give_the_planners_hand_check() {
     let vms = (0..20)
         .map(|node| Stint { price: Some(10.0), ..vm("n", 0, Some(if node < 10 { 86_400 } else { 21_600 })) });

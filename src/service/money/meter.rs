@@ -179,7 +179,7 @@ impl Service {
             meter.open(Open { stint, node, rung: None, seen_at: last_seen }, changes);
             if status.get(&vm) != Some(&VmStatus::Running) {
                 meter.close(vm, changes, |open| {
-                    open.stint.end_unseen = true;
+                    open.stint.miss_end(now);
                     last_seen
                 });
             }
