@@ -12,7 +12,7 @@ use crate::emulator::TemplateSeed;
 use crate::policy::Policy;
 use crate::policy::locate::GPU_DEVICES;
 use crate::policy::locate::{FILE_NAME, Redirect};
-use crate::slurm::conf::{GRES_FILE, HEADER, INCLUDE_FILE, Plan, Site};
+use crate::slurm::conf::{GRES_FILE, HEADER, INCLUDE_FILE, Plan, Site, placeholder};
 use crate::slurm::{Client, Version};
 
 const AGENT_JOB: &str = include_str!("../../systemd/ebbtide-agent-job");
@@ -101,8 +101,22 @@ pub(super) fn write_script(path: &Path, body: &str) -> std::io::Result<()> {
     fs::set_permissions(path, fs::Permissions::from_mode(0o755))
 }
 
+/// From 23.11 on, Slurm looks a node without a VM up by name, and Debian's build freezes if that fails.
+fn name_nodes(dir: &Path, policy: &Policy) -> std::io::Result<()> {
+    let mut hosts = fs::read_to_string(dir.join("hosts"))?;
+    for (at, pool) in policy.pools.iter().enumerate() {
+        for index in 0..pool.size() {
+            hosts += &format!("{} {}-{}-{index}\n", placeholder(at, index), policy.cluster, pool.name);
+        }
+    }
+    fs::write(dir.join("hosts"), hosts)
+}
+
 async fn write_slurm(dir: &Path, policy: &Policy, controllers: &str, extra: &str) -> anyhow::Result<()> {
     let version = Client::new(policy).version().await?;
+    if version >= Version(23, 11) {
+        name_nodes(dir, policy)?;
+    }
     let user = tokio::process::Command::new("id").arg("-un").output().await?.stdout;
     let (user, at) = (String::from_utf8_lossy(&user).trim().to_owned(), dir.display());
     let cluster = &policy.cluster;

@@ -149,11 +149,11 @@ fn s29_a_dead_slurmd_is_replaced_and_an_admins_drain_stays() {
         // The idle dynamic node was suspended, which clears a drain.
         until_only(&["t-a-0", "t-a-1"]);
         for name in ["t-a-1", "t-a-2"] {
-            assert!(
-                slurm_node(name, "statecomplete").contains("drain") && slurm_node(name, "reason") == reason,
-                "{name}"
-            );
+            let (state, said) = (slurm_node(name, "statecomplete"), slurm_node(name, "reason"));
+            // 24.11 pings nobody while it waits for a dead slurmd, so it may add that t-a-1 is silent too.
+            assert!(state.contains("drain") && said.starts_with(reason), "{name}: {state}, {said}");
         }
+        assert_eq!(lifetimes().iter().filter(|vm| vm["name"] == "t-a-1").count(), 1);
         run("scontrol update nodename=t-a-2 state=resume");
         pass_polls(3);
         assert_eq!(run("srun -w t-a-2 hostname"), "t-a-2");
