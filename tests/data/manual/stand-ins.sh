@@ -25,6 +25,8 @@ systemctl() {
     old=$(cat "$EBBTIDE_SANDBOX/slurmctld.pid")
     scontrol shutdown slurmctld
     while [ -d "/proc/$old" ] || ! scontrol ping | grep UP; do sleep 0.1; done
+    # A reading that the restart cut off counts against the service until its next.
+    while [[ $(ebbtide doctor) == *"cannot read Slurm"* ]]; do sleep 0.1; done
 }
 
 # There is no slurmdbd and no sshd.
