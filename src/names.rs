@@ -10,6 +10,10 @@ pub fn without_domain(name: &str) -> &str {
     name.split_once('.').map_or(name, |(host, _)| host)
 }
 
+pub fn join_node(cluster: &str, pool: &str, index: u32) -> String {
+    format!("{cluster}-{pool}-{index}")
+}
+
 /// The pool and the index in `CLUSTER-POOL-INDEX`. Only the one spelling of a number counts.
 pub fn split_node<'a>(cluster: &str, name: &'a str) -> Option<(&'a str, u32)> {
     let (pool, digits) = name.strip_prefix(cluster)?.strip_prefix('-')?.rsplit_once('-')?;

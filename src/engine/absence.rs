@@ -85,7 +85,7 @@ impl Engine {
             if !self.confirmed_in_detail(id) {
                 return;
             }
-            if self.nodes[id].booted_at > away.since && !view.unresponsive {
+            if self.answers_after(id, away) {
                 return self.mark_back(id, "its host has been maintained, and it has registered again");
             }
             let reason = "its host went down for maintenance";
@@ -154,9 +154,14 @@ impl Engine {
         self.touch(id);
     }
 
-    fn has_rebooted(&mut self, id: NodeId, away: Away) -> bool {
+    /// Slurm hears from a boot later than the VM's leaving.
+    fn answers_after(&self, id: NodeId, away: Away) -> bool {
         let node = &self.nodes[id];
-        if node.booted_at > away.since && !node.view.unresponsive {
+        node.booted_at > away.since && !node.view.unresponsive
+    }
+
+    fn has_rebooted(&mut self, id: NodeId, away: Away) -> bool {
+        if self.answers_after(id, away) {
             return true;
         }
         if self.due(id, self.nodes[id].detailed_at + self.policy.slurm.poll_interval) {

@@ -141,7 +141,7 @@ impl Fleet {
 
     pub fn node_name(&self, node: NodeId) -> String {
         let (pool, index) = self.place_of(node);
-        format!("{}-{}-{index}", self.cluster, self.pool_name(pool))
+        crate::names::join_node(&self.cluster, self.pool_name(pool), index)
     }
 
     pub fn pool_name(&self, pool: PoolId) -> &str {

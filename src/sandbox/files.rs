@@ -9,6 +9,7 @@ use anyhow::{Context, bail};
 
 use super::{EMULATOR_ADDRESS, Options};
 use crate::emulator::TemplateSeed;
+use crate::names::join_node;
 use crate::policy::Policy;
 use crate::policy::locate::GPU_DEVICES;
 use crate::policy::locate::{FILE_NAME, Redirect};
@@ -106,7 +107,8 @@ fn name_nodes(dir: &Path, policy: &Policy) -> std::io::Result<()> {
     let mut hosts = fs::read_to_string(dir.join("hosts"))?;
     for (at, pool) in policy.pools.iter().enumerate() {
         for index in 0..pool.size() {
-            hosts += &format!("{} {}-{}-{index}\n", placeholder(at, index), policy.cluster, pool.name);
+            hosts +=
+                &format!("{} {}\n", placeholder(at, index), join_node(&policy.cluster, &pool.name, index));
         }
     }
     fs::write(dir.join("hosts"), hosts)

@@ -7,6 +7,7 @@ use std::path::Path;
 
 use super::Report;
 use crate::install::conf::Order;
+use crate::names::join_node;
 use crate::policy::{Policy, Pool};
 use crate::slurm::conf::{INCLUDE_FILE, Site};
 use crate::slurm::{Client, Settings, TEARDOWN_REASON, hostlist};
@@ -63,7 +64,7 @@ pub(super) async fn check(policy: &Policy, sandboxed: bool, report: &mut Report)
         report.error(check, cause, format!("make the Include of {INCLUDE_FILE} the last line"));
     }
     let names = |pool: &Pool| -> Vec<String> {
-        (0..pool.size()).map(|index| format!("{}-{}-{index}", policy.cluster, pool.name)).collect()
+        (0..pool.size()).map(|index| join_node(&policy.cluster, &pool.name, index)).collect()
     };
     let nodes: BTreeSet<String> = policy.pools.iter().flat_map(names).collect();
     let twice: BTreeSet<String> = expanded(site.nodes.iter()).intersection(&nodes).cloned().collect();

@@ -119,8 +119,12 @@ impl Stint {
     /// It went while the service was down, at some time before `now`.
     pub fn miss_end(&mut self, now: Time) {
         // Whenever that was, a Spot VM that was preempted so young is free.
-        let preempted = self.capacity == Capacity::Spot && self.stopping_at.is_none();
-        self.end_unseen = !(preempted && now - self.start < UNDIVIDED);
+        self.end_unseen = !(self.is_unstopped_spot() && now - self.start < UNDIVIDED);
+    }
+
+    /// We never asked for this Spot VM's deletion, so its end is a preemption.
+    fn is_unstopped_spot(&self) -> bool {
+        self.capacity == Capacity::Spot && self.stopping_at.is_none()
     }
 
     /// Its bill for the period, with no jobs yet.
@@ -143,7 +147,7 @@ impl Stint {
             staging: staged,
             stopping_since: self.stopping_at.map_or(billed.end, within),
             end: billed.end,
-            preempted: self.capacity == Capacity::Spot && self.stopping_at.is_none() && !self.end_unseen,
+            preempted: self.is_unstopped_spot() && !self.end_unseen,
             partial: self.partial || self.end.is_none() || billed != whole,
             usage: Usage::default(),
         })
