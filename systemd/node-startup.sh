@@ -4,7 +4,7 @@
 # It reads these metadata items of the instance template:
 #   slurm-controller  HOST or HOST:PORT of slurmctld
 #   munge-key         projects/P/secrets/NAME in Secret Manager, or gs://BUCKET/OBJECT
-#   ebbtide-files     gs://BUCKET/FOLDER with `ebbtide` and the ebbtide-agent* files, if the image lacks them
+#   ebbtide-files     gs://BUCKET/FOLDER with the four ebbtide-agent* files, if the image lacks them
 #   site-script       optional: a script to run before staging, such as one that mounts NFS
 set -euo pipefail
 
@@ -41,14 +41,28 @@ download() {
 install_agent() {
     local folder file
     folder=$(item ebbtide-files)
-    # The program comes last, as its presence says that all of this is done.
-    for file in ebbtide-agent.service ebbtide-agent-boot.service ebbtide-agent-job ebbtide; do
+    for file in ebbtide-agent.service ebbtide-agent-boot.service ebbtide-agent-job; do
         download "${folder%/}/$file" "$work/$file"
         case $file in
         *.service) install -D -m 644 "$work/$file" "$root/etc/systemd/system/$file" ;;
         *) install -D -m 755 "$work/$file" "$root/usr/local/bin/$file" ;;
         esac
     done
+    # The program comes last, as its presence says that all of this is done. An older folder has only `ebbtide`.
+    if (download "${folder%/}/ebbtide-agent" "$work/program") 2>"$work/error"; then
+        # Site scripts and older units say `ebbtide agent`, which the agent understands too.
+        ln -sf ebbtide-agent "$root/usr/local/bin/ebbtide"
+        install -m 755 "$work/program" "$root/usr/local/bin/ebbtide-agent"
+    elif (download "${folder%/}/ebbtide" "$work/program") 2>/dev/null; then
+        install -m 755 "$work/program" "$root/usr/local/bin/ebbtide"
+    else
+        cat "$work/error" >&2
+        exit 1
+    fi
+}
+
+agent() {
+    if command -v ebbtide-agent >/dev/null; then ebbtide-agent "$@"; else ebbtide agent "$@"; fi
 }
 
 install_packages() {
@@ -101,13 +115,13 @@ UNIT
         >"$root/etc/systemd/system/ebbtide-agent-boot.service.d/controller.conf"
 }
 
-command -v ebbtide >/dev/null || install_agent
-ebbtide agent mark install
+command -v ebbtide-agent >/dev/null || command -v ebbtide >/dev/null || install_agent
+agent mark install
 for program in slurmd scancel munged mdadm mkfs.ext4; do
     command -v "$program" >/dev/null || install_packages
 done
 
-ebbtide agent mark configure
+agent mark configure
 install_munge_key
 configure_slurmd
 systemctl daemon-reload
@@ -117,7 +131,7 @@ systemctl restart munge.service
 
 items=$(metadata attributes/)
 if grep -qx site-script <<<"$items"; then
-    ebbtide agent mark site
+    agent mark site
     item site-script >"$work/site-script"
     bash "$work/site-script" || die "site-script failed, so slurmd stays off"
 fi

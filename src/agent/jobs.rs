@@ -23,7 +23,7 @@ impl Node {
         // A requeued job may have had no epilog.
         remove_job_dir(&directory)?;
         let missing = |name: &str| {
-            Cause::MissingSource.because(format!("dataset {name} is not staged; run `ebbtide agent refresh`"))
+            Cause::MissingSource.because(format!("dataset {name} is not staged; run `ebbtide-agent refresh`"))
         };
         let pin = |name: &str| self.store(&config, name)?.pin(&job.to_string())?.ok_or_else(|| missing(name));
         let trees = config.datasets.iter().map(|dataset| pin(&dataset.name)).collect::<Result<Vec<_>>>()?;

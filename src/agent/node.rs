@@ -79,7 +79,7 @@ impl Node {
     }
 
     pub(super) fn booted_config(&self) -> Result<Config> {
-        let unprepared = || Cause::Config.because("this node is not set up; run `ebbtide agent boot` first");
+        let unprepared = || Cause::Config.because("this node is not set up; run `ebbtide-agent boot` first");
         self.journal.read().config.ok_or_else(unprepared)
     }
 

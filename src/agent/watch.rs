@@ -60,7 +60,7 @@ impl Node {
         let (config, metadata) = (self.booted_config()?, self.metadata()?);
         if let Some(name) = names.iter().find(|&name| config.datasets.iter().all(|each| each.name != *name)) {
             return Err(
-                Cause::Config.because(format!("no dataset is named {name:?}; see `ebbtide agent status`"))
+                Cause::Config.because(format!("no dataset is named {name:?}; see `ebbtide-agent status`"))
             );
         }
         let chosen = config.datasets.iter().filter(|each| names.is_empty() || names.contains(&each.name));

@@ -8,6 +8,7 @@ use clap::{CommandFactory, Parser};
 use regex_lite::Regex;
 
 use super::Arguments;
+use super::node::program::AgentArguments;
 
 fn pages() -> Vec<(PathBuf, String)> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
@@ -27,7 +28,8 @@ fn calls(line: &str) -> Vec<Vec<String>> {
         let start = command
             .iter()
             .position(|word| !["$", "sudo", "-u", "slurm"].contains(word) && !word.contains('='))?;
-        (command[start] == "ebbtide")
+        ["ebbtide", "ebbtide-agent"]
+            .contains(&command[start])
             .then(|| command[start..].iter().map(|w| w.replace(['\'', '"'], "")).collect())
     };
     commands.filter_map(call).collect()
@@ -35,7 +37,10 @@ fn calls(line: &str) -> Vec<Vec<String>> {
 
 /// A mention in a sentence may leave arguments out, or name them in capitals.
 fn objection(call: &[String], in_full: bool) -> Option<String> {
-    let error = Arguments::try_parse_from(call).err()?;
+    let error = match call[0].as_str() {
+        "ebbtide" => Arguments::try_parse_from(call).err()?,
+        _ => AgentArguments::try_parse_from(call).err()?,
+    };
     let excused = match error.kind() {
         ErrorKind::DisplayHelp | ErrorKind::DisplayVersion => true,
         ErrorKind::UnknownArgument | ErrorKind::InvalidSubcommand => false,
@@ -47,7 +52,8 @@ fn objection(call: &[String], in_full: bool) -> Option<String> {
 
 #[test]
 fn every_command_in_the_docs_is_one_that_the_program_takes() {
-    let (mention, mut objections, mut count) = (Regex::new("`(ebbtide [^`]+)`").unwrap(), Vec::new(), 0);
+    let (mention, mut objections, mut count) =
+        (Regex::new("`(ebbtide(?:-agent)? [^`]+)`").unwrap(), Vec::new(), 0);
     for (path, text) in pages() {
         for (index, part) in text.replace("\\\n", " ").split("```").enumerate() {
             let in_block = index % 2 == 1;
@@ -68,7 +74,7 @@ fn every_command_in_the_docs_is_one_that_the_program_takes() {
 
 #[test]
 fn every_command_has_an_example_that_it_takes() {
-    let (mut commands, mut objections) = (vec![Arguments::command()], Vec::new());
+    let (mut commands, mut objections) = (vec![Arguments::command(), AgentArguments::command()], Vec::new());
     while let Some(command) = commands.pop() {
         let help = command.get_after_help().map(ToString::to_string).unwrap_or_default().replace("\\\n", " ");
         let examples: Vec<_> = help.lines().flat_map(calls).collect();

@@ -19,6 +19,8 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
+pub use node::program::main as agent_main;
+
 use crate::policy::{Loaded, Policy, PolicyError, locate};
 
 /// A mistake in what the user gave us, which exits with 2.
@@ -80,6 +82,10 @@ pub fn main() -> ExitCode {
         Command::Emulate(command) => command.run(policy),
         Command::SandboxSupervisor(command) => command.run(),
     };
+    exit_code("ebbtide", result)
+}
+
+fn exit_code(program: &str, result: anyhow::Result<ExitCode>) -> ExitCode {
     result.unwrap_or_else(|error| {
         // A reader that has seen enough, as `head` does, is no failure.
         if error
@@ -88,7 +94,7 @@ pub fn main() -> ExitCode {
         {
             return ExitCode::SUCCESS;
         }
-        eprintln!("ebbtide: {error:#}");
+        eprintln!("{program}: {error:#}");
         ExitCode::from(if error.is::<BadInput>() || error.is::<PolicyError>() { 2 } else { 1 })
     })
 }

@@ -18,7 +18,8 @@ use crate::slurm::{Client, Version};
 
 const AGENT_JOB: &str = include_str!("../../systemd/ebbtide-agent-job");
 const MAX_DIR_BYTES: usize = 64;
-const HOOKS: [&str; 4] = ["ebbtide-resume", "ebbtide-suspend", "ebbtide-resume-fail", "ebbtide-prolog"];
+const PROGRAMS: [&str; 5] =
+    ["ebbtide-resume", "ebbtide-suspend", "ebbtide-resume-fail", "ebbtide-prolog", "ebbtide-agent"];
 
 /// The templates that a policy names, for the emulator.
 pub fn template_seeds(policy: &Policy) -> Vec<TemplateSeed> {
@@ -58,12 +59,12 @@ pub(super) async fn write(dir: &Path, options: &Options, program: &Path) -> anyh
     for name in ["slurm-state", "vm", "vms", "state", "dev"] {
         fs::create_dir(dir.join(name))?;
     }
-    for hook in HOOKS {
-        let target = program.with_file_name(hook);
+    for name in PROGRAMS {
+        let target = program.with_file_name(name);
         if !target.exists() {
             bail!("{} is missing; build or install all of ebbtide's programs", target.display());
         }
-        symlink(target, dir.join(hook))?;
+        symlink(target, dir.join(name))?;
     }
     let mut key = [0; 128];
     fs::File::open("/dev/urandom")?.read_exact(&mut key)?;

@@ -23,7 +23,7 @@ name=$1
 shift
 cd "$EBBTIDE_SANDBOX" && hostname "$name" && mount --bind "vms/$name" vm && mount --bind vm/hosts /etc/hosts || exit
 if [ -e vm/agent.env ]; then
-    (set -a && . vm/agent.env && ebbtide agent boot && { ebbtide agent watch & }) >>"agent-$name.log" 2>&1 || exec sleep infinity
+    (set -a && . vm/agent.env && ebbtide-agent boot && { ebbtide-agent watch & }) >>"agent-$name.log" 2>&1 || exec sleep infinity
 fi
 [ -e slurmd-in-turn ] && slurmd=./slurmd-in-turn || slurmd=slurmd
 $slurmd -D -f "$PWD/node.conf" -L "$PWD/slurmd-$name.log" "$@"

@@ -15,6 +15,7 @@ use rand::{Rng, SeedableRng};
 use reqwest::{Method, RequestBuilder};
 use serde_json::{Value, json};
 
+pub const AGENT: &str = env!("CARGO_BIN_EXE_ebbtide-agent");
 pub const NODE: &str = "hpc-p-0";
 pub const INSTANCES: &str = "/compute/v1/projects/lab/zones/us-central1-a/instances";
 const DEADLINE: Duration = Duration::from_secs(90);
@@ -110,7 +111,11 @@ impl Lab {
     }
 
     pub fn ebbtide(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_ebbtide"));
+        self.command(env!("CARGO_BIN_EXE_ebbtide"), arguments)
+    }
+
+    pub fn command(&self, program: &str, arguments: &[&str]) -> Command {
+        let mut command = Command::new(program);
         command.args(arguments).current_dir(self.scratch.path()).stdin(Stdio::null()).env_clear();
         command.env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").env("STORAGE_EMULATOR_HOST", &self.url);
         command.env("GCE_METADATA_HOST", format!("{}/vm/{NODE}", self.url.trim_start_matches("http://")));
@@ -132,7 +137,7 @@ impl Lab {
 
     #[track_caller]
     pub fn agent(&self, arguments: &[&str]) -> String {
-        succeed(self.ebbtide(&["agent"]).args(arguments))
+        succeed(&mut self.command(AGENT, arguments))
     }
 
     /// Makes the VM, as a Spot one, from a pool with these further lines.

@@ -5,6 +5,7 @@ mod disks;
 mod harness;
 mod health;
 mod outside;
+mod program;
 mod staging;
 mod startup;
 mod storage;

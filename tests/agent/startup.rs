@@ -19,7 +19,7 @@ fn the_units_pass_systemd_analyze() {
     let directory = tempfile::tempdir().unwrap();
     let units = ["ebbtide-agent.service", "ebbtide-agent-boot.service"].map(|name| {
         let text = fs::read_to_string(format!("{FILES}/{name}")).unwrap();
-        fs::write(directory.path().join(name), text.replace("=ebbtide ", &format!("={PROGRAM} "))).unwrap();
+        fs::write(directory.path().join(name), text).unwrap();
         directory.path().join(name)
     });
     let output = Command::new("systemd-analyze").arg("verify").args(units).output().unwrap();

@@ -1,4 +1,4 @@
-//! `ebbtide agent`: the commands that systemd, Slurm and start-up scripts run on a node.
+//! The commands that systemd, Slurm and start-up scripts run on a node.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -12,7 +12,7 @@ use crate::agent::report::{DatasetReport, Report};
 use crate::agent::{DEFAULT_METADATA_HOST, Node, Surroundings};
 use crate::cli::output;
 
-/// On a node: prepare Local SSD, stage datasets, check health, time the boot and pass on notices
+/// On a node: the commands of ebbtide-agent, for an image that has only this program
 ///
 /// It is configured by the VM's metadata, not by a policy file. docs/nodes.md shows how to install it.
 #[derive(Args)]
@@ -26,7 +26,7 @@ pub struct Agent {
 
 #[derive(Args)]
 #[command(next_help_heading = "Outside a VM")]
-struct Place {
+pub(super) struct Place {
     /// The metadata server
     #[arg(long, global = true, env = "GCE_METADATA_HOST", value_name = "HOST", default_value = DEFAULT_METADATA_HOST)]
     metadata_host: String,
@@ -67,22 +67,22 @@ struct Place {
 }
 
 #[derive(Subcommand)]
-enum Action {
+pub(super) enum Action {
     /// Prepare the disks, stage every dataset and check health; slurmd waits for this
-    #[command(after_help = "Example:\n  ebbtide agent boot")]
+    #[command(after_help = "Example:\n  ebbtide-agent boot")]
     Boot {
         /// Say what would be formatted and staged, and change nothing
         #[arg(long)]
         dry_run: bool,
     },
     /// Keep running: refresh datasets, check health while idle, and signal jobs on a preemption notice
-    #[command(after_help = "Example:\n  ebbtide agent watch")]
+    #[command(after_help = "Example:\n  ebbtide-agent watch")]
     Watch,
     /// Begin a phase of the boot, which lasts until the next mark
-    #[command(after_help = "Example:\n  ebbtide agent mark install")]
+    #[command(after_help = "Example:\n  ebbtide-agent mark install")]
     Mark { name: String },
     /// Fetch what has changed; running jobs keep the version that they have
-    #[command(after_help = "Example:\n  ebbtide agent refresh meshes")]
+    #[command(after_help = "Example:\n  ebbtide-agent refresh meshes")]
     Refresh {
         /// Datasets [default: all]
         names: Vec<String>,
@@ -94,21 +94,21 @@ enum Action {
         json: bool,
     },
     /// Show this node's phases and datasets
-    #[command(after_help = "Example:\n  ebbtide agent status --json")]
+    #[command(after_help = "Example:\n  ebbtide-agent status --json")]
     Status {
         /// Print the node's report as JSON
         #[arg(long)]
         json: bool,
     },
     /// Run the pool's health checks once; exits 1 if one fails, and drains nothing
-    #[command(after_help = "Example:\n  ebbtide agent health")]
+    #[command(after_help = "Example:\n  ebbtide-agent health")]
     Health {
         /// Print the readings as JSON
         #[arg(long)]
         json: bool,
     },
     /// For Slurm's Prolog: pin the datasets, and make the job's private directory
-    #[command(after_help = "Example:\n  ebbtide agent prolog --job 12 --uid 1000")]
+    #[command(after_help = "Example:\n  ebbtide-agent prolog --job 12 --uid 1000")]
     Prolog {
         #[command(flatten)]
         job: Job,
@@ -117,15 +117,15 @@ enum Action {
         uid: u32,
     },
     /// For Slurm's TaskProlog: print the job's variables
-    #[command(after_help = "Example:\n  ebbtide agent task-prolog --job 12")]
+    #[command(after_help = "Example:\n  ebbtide-agent task-prolog --job 12")]
     TaskProlog(Job),
     /// For Slurm's Epilog: remove what only the job used, and check health
-    #[command(after_help = "Example:\n  ebbtide agent epilog --job 12")]
+    #[command(after_help = "Example:\n  ebbtide-agent epilog --job 12")]
     Epilog(Job),
 }
 
 #[derive(Args)]
-struct Job {
+pub(super) struct Job {
     /// The job's id
     #[arg(long = "job", env = "SLURM_JOB_ID")]
     id: u32,
@@ -137,6 +137,12 @@ fn parse_uptime(text: &str) -> Result<f64, &'static str> {
 
 impl Agent {
     pub fn run(self) -> anyhow::Result<ExitCode> {
+        self.action.run(self.place)
+    }
+}
+
+impl Action {
+    pub(super) fn run(self, place: Place) -> anyhow::Result<ExitCode> {
         let Place {
             metadata_host,
             run_dir,
@@ -146,7 +152,7 @@ impl Agent {
             slurm_bin_dir,
             powered_on,
             emulated,
-        } = self.place;
+        } = place;
         tracing_subscriber::fmt()
             .with_writer(std::io::stderr)
             .with_target(false)
@@ -163,7 +169,7 @@ impl Agent {
             powered_on_s: powered_on,
             emulated,
         })?;
-        match self.action {
+        match self {
             Action::Boot { dry_run: true } => return output::text(&node.preview_boot()?.join("\n")),
             Action::Boot { dry_run: false } => node.boot()?,
             Action::Watch => match node.watch()? {},

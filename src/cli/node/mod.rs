@@ -1,6 +1,7 @@
 //! Commands that run on a node.
 
 mod agent;
+pub(super) mod program;
 mod stage;
 
 use std::path::Path;

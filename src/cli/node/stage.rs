@@ -34,6 +34,12 @@ const REDRAW: Duration = Duration::from_millis(100);
 pub struct Stage {
     #[command(subcommand)]
     question: Option<crate::cli::asking::Question>,
+    #[command(flatten)]
+    transfer: Transfer,
+}
+
+#[derive(Args)]
+pub(super) struct Transfer {
     /// gs://BUCKET/FOLDER/, or a directory
     #[arg(required = true)]
     source: Option<String>,
@@ -63,9 +69,15 @@ pub struct Stage {
 
 impl Stage {
     pub fn run(self, policy: Option<&std::path::Path>) -> anyhow::Result<ExitCode> {
-        if let Some(question) = self.question {
-            return question.run(policy);
+        match self.question {
+            Some(question) => question.run(policy),
+            None => self.transfer.run(),
         }
+    }
+}
+
+impl Transfer {
+    pub(super) fn run(self) -> anyhow::Result<ExitCode> {
         let (source, dir) = (self.source.unwrap_or_default(), self.dir.unwrap_or_default());
         let source = if source.contains("://") || source.is_empty() {
             source.clone()

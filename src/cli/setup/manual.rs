@@ -8,11 +8,13 @@ use clap::{Args, CommandFactory};
 use clap_complete::Shell;
 
 use crate::cli::Arguments;
+use crate::cli::node::program::AgentArguments;
 
+/// With the directory, and the name of a program's file there.
 const COMPLETIONS: [(Shell, &str, &str); 3] = [
-    (Shell::Bash, "bash-completion/completions", "ebbtide"),
-    (Shell::Zsh, "zsh/vendor-completions", "_ebbtide"),
-    (Shell::Fish, "fish/vendor_completions.d", "ebbtide.fish"),
+    (Shell::Bash, "bash-completion/completions", "{}"),
+    (Shell::Zsh, "zsh/vendor-completions", "_{}"),
+    (Shell::Fish, "fish/vendor_completions.d", "{}.fish"),
 ];
 
 #[derive(Args)]
@@ -24,11 +26,15 @@ pub struct Manual {
 impl Manual {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let made = |name: &str| fs::create_dir_all(self.share.join(name)).map(|()| self.share.join(name));
-        clap_mangen::generate_to(Arguments::command(), made("man/man1")?)?;
-        for (shell, directory, name) in COMPLETIONS {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Arguments::command(), "ebbtide", &mut script);
-            fs::write(made(directory)?.join(name), script)?;
+        // The agent comes second, so that its pages replace those of `ebbtide agent`, which have the same names.
+        for command in [Arguments::command(), AgentArguments::command()] {
+            let program = command.get_name();
+            clap_mangen::generate_to(command.clone(), made("man/man1")?)?;
+            for (shell, directory, name) in COMPLETIONS {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut command.clone(), program, &mut script);
+                fs::write(made(directory)?.join(name.replace("{}", program)), script)?;
+            }
         }
         Ok(ExitCode::SUCCESS)
     }

@@ -42,7 +42,7 @@ touch root/etc/munge/munge.key
 cp "$ROOT/tests/data/toolkit/config.yaml" root/slurm/scripts/
 cp "$ROOT"/tests/data/manual/*.toml .
 for name in my now spot; do cp ebbtide.toml $name.toml; done
-ln -sf "$ROOT"/{simulations,systemd} "$(command -v ebbtide)" .
+ln -sf "$ROOT"/{simulations,systemd} "$(command -v ebbtide-agent)" .
 sacct | gzip >jobs.psv.gz
 gzip <"$ROOT/tests/data/traces/small.swf" >KTH-SP2.swf.gz
 printf '[Main]\ndefault: ebbtide\nconfdir: %s\n' "$ROOT/packaging/clustershell" >clustershell/groups.conf

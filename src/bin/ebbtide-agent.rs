@@ -1,0 +1,5 @@
+//! The `ebbtide-agent` command.
+
+fn main() -> std::process::ExitCode {
+    ebbtide::cli::agent_main()
+}
