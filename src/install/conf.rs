@@ -1,8 +1,8 @@
 //! Makes Slurm's files for a policy, and installs them without harm to a running job.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
-use std::{env, fs};
+use std::path::{Path, PathBuf};
+use std::{env, fs, io};
 
 use anyhow::{Context, bail};
 use serde::Serialize;
@@ -10,11 +10,16 @@ use serde::Serialize;
 use crate::control::{self, Request, Status};
 use crate::policy::Policy;
 use crate::policy::locate::GPU_DEVICES;
-use crate::slurm::conf::{self, GRES_FILE, HEADER, INCLUDE_FILE, Plan, Site};
-use crate::slurm::{Census, Client, Version, hostlist};
+use crate::slurm::conf::{GRES_FILE, HEADER, INCLUDE_FILE, Plan, Site};
+use crate::slurm::{Census, Client, Conflict, Version, hostlist, topology};
 use crate::store::write_atomically;
 
 pub const TOPOLOGY_FILE: &str = "topology.conf";
+/// From 25.05, Slurm reads this in place of topology.conf.
+pub const TOPOLOGY_YAML: &str = "topology.yaml";
+pub const CGROUP_FILE: &str = "cgroup.conf";
+const CGROUP_TEXT: &str = "# Slurm's cgroup plugins need this file. ebbtide wrote it once, and leaves it to you.\n\
+    CgroupPlugin=autodetect\n";
 
 pub struct Order {
     pub apply: bool,
@@ -31,7 +36,7 @@ pub struct Outcome {
     pub changed: Vec<PathBuf>,
     /// Those of the notes that applying does not settle.
     #[serde(skip)]
-    pub advice: Vec<String>,
+    pub advice: Vec<Conflict>,
     pub reconfigured: bool,
     pub restart_needed: bool,
     pub notes: Vec<String>,
@@ -50,9 +55,23 @@ impl Target<'_> {
         self.main.with_file_name(name)
     }
 
-    fn text(&self, name: &str) -> String {
-        fs::read_to_string(self.path(name)).unwrap_or_default()
+    fn has(&self, name: &str) -> bool {
+        self.path(name).symlink_metadata().is_ok()
     }
+
+    /// A file that does not exist is empty.
+    fn text(&self, name: &str) -> anyhow::Result<String> {
+        match fs::read(self.path(name)) {
+            Ok(bytes) => Ok(String::from_utf8_lossy(&bytes).into_owned()),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(String::new()),
+            Err(error) => bail!("cannot read {}: {error}; try sudo", self.path(name).display()),
+        }
+    }
+}
+
+/// Slurm's commands retry a missing include file for a minute, and then fail.
+pub fn lacks_include_file(site: &Site, main: &Path) -> bool {
+    site.includes_ours && !main.with_file_name(INCLUDE_FILE).exists()
 }
 
 impl Order {
@@ -71,25 +90,32 @@ impl Order {
         if self.apply && !main.exists() {
             bail!("{} does not exist; set SLURM_CONF, or `slurm.conf` in the policy", main.display());
         }
-        let reading =
-            if (self.apply || self.topology) && main.exists() { slurm.nodes().await.ok() } else { None };
+        let site = Site::load(&main)?;
+        let can_ask = (self.apply || self.topology) && main.exists() && !lacks_include_file(&site, &main);
+        let reading = if can_ask { slurm.nodes().await.ok() } else { None };
         let target = Target { census: Census::new(policy, reading.as_deref()), slurm, main, sandboxed };
-        let (sizes, kept) =
-            target.census.safe_sizes(&if self.apply { target.text(INCLUDE_FILE) } else { String::new() })?;
+        if self.topology && version >= Version(25, 5) && target.has(TOPOLOGY_YAML) {
+            bail!(
+                "Slurm {version} ignores {TOPOLOGY_FILE} while {} exists; move that file away, or add the pools' nodes to it yourself",
+                target.path(TOPOLOGY_YAML).display()
+            );
+        }
+        let old = if self.apply { target.text(INCLUDE_FILE)? } else { String::new() };
+        let (sizes, kept) = target.census.safe_sizes(&old)?;
         let hook_dir = policy.slurm.hook_dir.clone().unwrap_or(env::current_exe()?.with_file_name(""));
-        let topology = self.topology || target.text(TOPOLOGY_FILE).starts_with(HEADER);
-        let plan =
-            Plan { policy, version, hook_dir: &hook_dir, site: &Site::read(&target.main), sizes, topology };
-        let mut outcome = generate(&plan, &target);
+        let topology = self.topology || target.text(TOPOLOGY_FILE)?.starts_with(HEADER);
+        let plan = Plan { policy, version, hook_dir: &hook_dir, site: &site, sizes, topology };
+        let mut outcome = generate(&plan, &target)?;
         if !kept.is_empty() {
             let list = hostlist::compress(kept);
             outcome.notes.push(format!("Still declared, so that their jobs can finish: {list}. They take no new ones. Apply again when they are off."));
         }
         if self.apply {
-            let restart = restart_note(&plan, &target, &outcome.files[INCLUDE_FILE]);
+            let restart = restart_note(&plan, &target, &old, &outcome.files[INCLUDE_FILE]);
             self.install(policy, &target, &mut outcome).await?;
             (outcome.restart_needed, outcome.reconfigured) =
                 (restart.is_some(), restart.is_none() && !self.dry_run);
+            outcome.notes.extend(cgroup_note(&site, &outcome));
             outcome.notes.extend(restart);
             outcome.notes.extend(backup_note(plan.site));
             if outcome.reconfigured {
@@ -109,8 +135,11 @@ impl Order {
         target: &Target<'_>,
         outcome: &mut Outcome,
     ) -> anyhow::Result<()> {
-        let changes = outcome.files.iter().map(|(name, new)| (target.path(name), target.text(name), new));
-        let changes: Vec<_> = changes.filter(|(_, old, new)| old != *new).collect();
+        let mut changes = Vec::new();
+        for (name, new) in &outcome.files {
+            let old = target.text(name)?;
+            changes.extend((old != *new).then(|| (target.path(name), old, new)));
+        }
         if let Some((path, ..)) =
             changes.iter().find(|(_, old, _)| !old.is_empty() && !old.starts_with(HEADER))
         {
@@ -136,7 +165,8 @@ impl Order {
         if target.census.has_answered()
             && let Err(error) = target.slurm.nodes().await
         {
-            changes.iter().try_for_each(|(path, old, _)| write_atomically(path, old))?;
+            let mut replaced = changes.iter().filter(|(path, ..)| !path.ends_with(CGROUP_FILE));
+            replaced.try_for_each(|(path, old, _)| write_atomically(path, old))?;
             bail!(
                 "Slurm cannot read the new configuration, so the old one is back; check `node_conf` and `conf`: {error}"
             );
@@ -145,21 +175,54 @@ impl Order {
     }
 }
 
-fn generate(plan: &Plan<'_>, target: &Target<'_>) -> Outcome {
-    let (mut files, mut notes) = (BTreeMap::from([(INCLUDE_FILE, plan.include_file())]), Vec::new());
-    if let Some(path) = plan.displaced_prolog().filter(|_| plan.policy.slurm.prompt_starts) {
-        notes.push(format!("slurm.conf has its own PrologSlurmctld, so jobs start up to 30 s late. Set `slurm.site_prolog = {path:?}` to have both."));
-    }
-    notes.extend(plan.job_script_note());
+fn generate(plan: &Plan<'_>, target: &Target<'_>) -> anyhow::Result<Outcome> {
+    let (mut files, mut advice) = (BTreeMap::from([(INCLUDE_FILE, plan.include_file())]), plan.conflicts());
     let devices = if target.sandboxed { target.path(GPU_DEVICES) } else { "/dev/nvidia".into() };
-    files.extend(plan.gres_file(&devices.to_string_lossy()).map(|text| (GRES_FILE, text)));
-    if files.contains_key(GRES_FILE) && !target.text("gres.conf").contains(GRES_FILE) {
-        notes.push(format!(
-            "gres.conf does not include the file that --apply writes. Add this line to it: Include {GRES_FILE}"
-        ));
+    let gres = plan.gres_file(&devices.to_string_lossy());
+    let is_gres_included = target
+        .text("gres.conf")?
+        .lines()
+        .any(|line| line.split('#').next().is_some_and(|setting| setting.contains(GRES_FILE)));
+    if gres.is_some() && !is_gres_included {
+        let cause = "gres.conf does not include the file that --apply writes";
+        advice.push(Conflict::warning(cause, format!("Add this line to it: Include {GRES_FILE}")));
+    }
+    // Slurm needs a file that gres.conf includes, also when the last pool with GPUs has gone.
+    let emptied = is_gres_included && target.text(GRES_FILE)?.trim_end() != HEADER;
+    files.extend(gres.or(emptied.then(|| format!("{HEADER}\n"))).map(|text| (GRES_FILE, text)));
+    if let Some(plugin) = cgroup_plugin(plan.site) {
+        if !target.has(CGROUP_FILE) {
+            files.insert(CGROUP_FILE, CGROUP_TEXT.to_owned());
+        } else if Site::read(&target.path(CGROUP_FILE)).has_item("CgroupPlugin", "disabled") {
+            let cause = format!("{CGROUP_FILE} has CgroupPlugin=disabled, so {plugin} can start no job");
+            advice.push(Conflict::error(cause, "Set CgroupPlugin=autodetect there."));
+        }
+    }
+    if plan.topology && plan.version >= Version(25, 5) && target.has(TOPOLOGY_YAML) {
+        let cause =
+            format!("Slurm reads {TOPOLOGY_YAML}, and ignores the {TOPOLOGY_FILE} that --apply writes");
+        advice.push(Conflict::warning(cause, "Remove one of the two."));
     }
     files.extend(plan.topology.then(|| (TOPOLOGY_FILE, topology_file(plan, &target.census))));
-    Outcome { files, advice: notes.clone(), notes, ..Outcome::default() }
+    Ok(Outcome {
+        files,
+        notes: advice.iter().map(Conflict::to_string).collect(),
+        advice,
+        ..Outcome::default()
+    })
+}
+
+/// A plugin in use that needs cgroup.conf. Without the file, each node is drained at its first job.
+fn cgroup_plugin(site: &Site) -> Option<&str> {
+    let tracker = site.get("ProctrackType").unwrap_or("proctrack/cgroup");
+    let mut plugins =
+        [tracker].into_iter().chain(site.items("TaskPlugin")).chain(site.get("JobAcctGatherType"));
+    plugins.find(|plugin| plugin.ends_with("cgroup"))
+}
+
+fn cgroup_note(site: &Site, outcome: &Outcome) -> Option<String> {
+    (outcome.files.contains_key(CGROUP_FILE) && !site.has_item("SlurmctldParameters", "enable_configless"))
+        .then(|| format!("The cluster is not configless, so the nodes need a copy of {CGROUP_FILE} too."))
 }
 
 fn backup_note(site: &Site) -> Option<String> {
@@ -174,10 +237,13 @@ fn backup_note(site: &Site) -> Option<String> {
 }
 
 /// What the admin must do, if reconfiguring Slurm is not enough.
-fn restart_note(plan: &Plan<'_>, target: &Target<'_>, new: &str) -> Option<String> {
+fn restart_note(plan: &Plan<'_>, target: &Target<'_>, old: &str, new: &str) -> Option<String> {
     if !plan.site.includes_ours {
         let main = target.main.display();
         return Some(format!("End {main} with this line, then restart slurmctld: Include {INCLUDE_FILE}"));
+    }
+    if lacks_include_file(plan.site, &target.main) {
+        return Some(format!("{INCLUDE_FILE} is new, so restart slurmctld: systemctl restart slurmctld"));
     }
     if !target.census.has_answered() {
         return Some("slurmctld does not answer. It reads the new file when it starts.".to_owned());
@@ -188,7 +254,7 @@ fn restart_note(plan: &Plan<'_>, target: &Target<'_>, new: &str) -> Option<Strin
         "systemctl restart slurmctld"
     };
     let version = plan.version;
-    (target.census.needs_restart(version, &target.text(INCLUDE_FILE), new))
+    (target.census.needs_restart(version, old, new))
         .then(|| format!("The nodes have changed, and `scontrol reconfigure` would kill Slurm {version}. Restart it instead; jobs carry on: {how}"))
 }
 
@@ -207,5 +273,5 @@ fn topology_file(plan: &Plan<'_>, census: &Census<'_>) -> String {
             nodes.push((name, path));
         }
     }
-    conf::topology(&nodes)
+    topology::tree(&nodes)
 }

@@ -40,10 +40,13 @@ pub(super) fn read(mut root: Table<'_>, redirect: Option<&Redirect>, digest: Str
     let zone = root.get("timezone").and_then(|value| super::spares::read_timezone(&value));
     let timezone = zone.unwrap_or(jiff::tz::TimeZone::UTC);
     let pools = pools::read(&pool_tables, &cloud.project, &timezone);
-    let partitions = partitions::read(&root.section("partition"), &pool_tables, &pools);
-    let slurm = read_slurm(root.section("slurm"), &pools, redirect);
+    let partition_tables = root.section("partition");
+    let partitions = partitions::read(&partition_tables, &pool_tables, &pools);
+    let mut slurm_table = root.section("slurm");
+    let site = super::site::read(&mut slurm_table, &partition_tables);
+    let slurm = read_slurm(slurm_table, &pools, redirect);
     let (budget, history) = (super::budget::read(&mut root, &pools), super::history::read(&mut root));
-    let (serving, notify) = (super::serving::read(&mut root), super::notify::read(&mut root));
+    let (serving, notify) = (super::serving::read(&mut root, site), super::notify::read(&mut root));
     root.finish();
     let state_dir = redirect.map_or(state_dir, |redirect| redirect.state_dir.clone());
     Policy {

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use toml::de::DeTable;
 
 use super::load::read_text;
+use super::site::POWER_PROGRAMS;
 
 pub const FILE_NAME: &str = "ebbtide.toml";
 /// Stand-ins for `/dev/nvidiaN`, under a sandbox's directory.
@@ -64,6 +65,10 @@ impl Redirect {
 pub struct HookSettings {
     pub state_dir: PathBuf,
     pub site_prolog: Option<PathBuf>,
+    /// The site's own power-saving programs, in the order of [`POWER_PROGRAMS`].
+    pub site_programs: [Option<PathBuf>; 3],
+    /// `CLUSTER-POOL` for each pool.
+    pub node_prefixes: Vec<String>,
 }
 
 impl HookSettings {
@@ -75,11 +80,16 @@ impl HookSettings {
         };
         let root = document.get_ref();
         let redirected = Redirect::beside(policy).ok().flatten().map(|redirect| redirect.state_dir);
+        let table = |key: &str| root.get(key)?.get_ref().as_table();
+        let cluster = root.get("cluster").and_then(|name| name.get_ref().as_str()).unwrap_or_default();
+        let pools = table("pool").into_iter().flatten();
         HookSettings {
             state_dir: redirected
                 .or_else(|| path(root, "state_dir"))
                 .unwrap_or_else(|| DEFAULT_STATE_DIR.into()),
-            site_prolog: root.get("slurm").and_then(|slurm| path(slurm.get_ref().as_table()?, "site_prolog")),
+            site_prolog: table("slurm").and_then(|slurm| path(slurm, "site_prolog")),
+            site_programs: POWER_PROGRAMS.map(|(.., key)| path(table("slurm")?, key)),
+            node_prefixes: pools.map(|(name, _)| format!("{cluster}-{}", name.get_ref())).collect(),
         }
     }
 }
@@ -93,6 +103,6 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let file = dir.path().join(FILE_NAME);
         std::fs::write(&file, "\u{feff}state_dir = \"/srv/e\"\r\n[pool.a\r\nzones = = 3\r\n").unwrap();
-        assert_eq!(HookSettings::read(&file), HookSettings { state_dir: "/srv/e".into(), site_prolog: None });
+        assert_eq!(HookSettings::read(&file).state_dir, Path::new("/srv/e"));
     }
 }

@@ -12,11 +12,13 @@ mod ladder;
 mod load;
 pub(crate) mod locate;
 pub mod metadata;
+pub(crate) mod node_conf;
 pub(crate) mod notify;
 mod partitions;
 mod pools;
 pub(crate) mod prices;
 pub(crate) mod serving;
+pub(crate) mod site;
 mod spares;
 pub(crate) mod stage;
 mod table;
@@ -252,8 +254,9 @@ impl Pool {
     /// The node's Slurm definition, with `node_conf` applied.
     pub fn shape(&self) -> NodeShape {
         let mut shape = self.shape_on(&self.machine);
-        shape.cpus = self.node_conf.number("CPUs").unwrap_or(shape.cpus);
-        shape.memory_mib = self.node_conf.number("RealMemory").unwrap_or(shape.memory_mib);
+        shape.cpus = self.cpu_layout().map_or(shape.cpus, |layout| layout.cpus);
+        shape.memory_mib = self.stated("RealMemory").unwrap_or(shape.memory_mib);
+        shape.gpus = self.gpu_count();
         shape
     }
 

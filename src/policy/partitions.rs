@@ -81,8 +81,27 @@ fn read_partition(name: &str, value: &Value<'_>, pools: &[Pool]) -> Option<Parti
         exclusive: table.flag("exclusive").unwrap_or(false),
         conf: table.get("conf").map(|conf| conf.conf(PARTITION_KEYS, &reserved)).unwrap_or_default(),
     };
+    if let Some(conf) = table.get("conf") {
+        check_memory_default(&conf, &partition, pools);
+    }
     table.finish();
     Some(partition)
+}
+
+fn check_memory_default(value: &Value<'_>, partition: &Partition, pools: &[Pool]) {
+    for key in ["DefMemPerNode", "DefMemPerCPU", "DefMemPerGPU"] {
+        let Some(wanted) = partition.conf.number::<u64>(key) else { continue };
+        let offers = partition
+            .pools
+            .iter()
+            .map(|&at| (pools[at].usable(&Conf::default()).memory_mib, &pools[at].name));
+        if let Some((least, pool)) = offers.min().filter(|(least, _)| *least < wanted) {
+            value.warn(
+                format!("sets {key}={wanted}, so a job that names no memory cannot run in pool `{pool}`"),
+                format!("lower it to {least}, which is what a node there has for jobs"),
+            );
+        }
+    }
 }
 
 fn check_membership(value: &Value<'_>, pool: &Pool, homes: &[&Partition]) {

@@ -5,7 +5,7 @@ use jiff::tz::TimeZone;
 use super::cluster::{is_project, is_resource_name};
 use super::diagnostics::closest;
 use super::table::{Table, Value};
-use super::{Breaker, Placement, Pool, idle, ladder, stage};
+use super::{Breaker, Placement, Pool, idle, ladder, node_conf, stage};
 use crate::machines::{self, Machine};
 use crate::time::Span;
 
@@ -106,26 +106,11 @@ fn read_pool(name: &str, mut table: Table<'_>, project: &str, zone: &TimeZone) -
     idle::read(&mut pool, &mut table);
     pool.budget = super::budget::read(&mut table, std::slice::from_ref(&pool));
     stage::read(&mut pool, &mut table);
-    if machine.is_some() {
-        check_node_conf(&pool, &mut table);
+    if let Some(value) = table.get("node_conf").filter(|_| machine.is_some()) {
+        node_conf::check(&pool, &value);
     }
     table.finish();
     pool
-}
-
-/// Slurm drains a node that has less than its line says, and no new VM would mend that.
-fn check_node_conf(pool: &Pool, table: &mut Table<'_>) {
-    let Some(value) = table.get("node_conf") else { return };
-    let (said, real) = (pool.shape(), pool.shape_on(&pool.machine));
-    if said.cpus > real.cpus {
-        let cause = format!("gives Slurm {} CPUs, but the VM has {}", said.cpus, real.cpus);
-        value.error(cause, format!("remove CPUs, or lower it to {}", real.cpus));
-    }
-    if said.memory_mib > pool.machine.memory_mib {
-        let cause =
-            format!("gives Slurm {} MiB, but the VM has {}", said.memory_mib, pool.machine.memory_mib);
-        value.error(cause, format!("remove RealMemory, or lower it to {}", real.memory_mib));
-    }
 }
 
 pub(super) fn read_machine_type(value: &Value<'_>) -> Option<String> {

@@ -1,9 +1,10 @@
-//! How the service is reached, and what it shares with a backup controller.
+//! How the service is reached, and what it shares with a backup controller and with the site.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
 use super::Policy;
+use super::site::SiteSettings;
 use super::table::{Table, Value};
 
 const DEFAULT_PORT: u16 = 9787;
@@ -14,6 +15,7 @@ pub struct Serving {
     /// A directory that all controllers see.
     pub shared_dir: Option<PathBuf>,
     pub http: Http,
+    pub site: SiteSettings,
     /// Every client of Slurm or the cloud that is made from this policy refuses to change anything.
     pub shadow: bool,
 }
@@ -26,7 +28,7 @@ pub struct Http {
     pub allowed_hosts: Vec<String>,
 }
 
-pub(super) fn read(root: &mut Table<'_>) -> Serving {
+pub(super) fn read(root: &mut Table<'_>, site: SiteSettings) -> Serving {
     let shared_dir = root.path("shared_dir");
     let mut table = root.section("http");
     let is_address = |text: &str| text == "off" || text.parse().is_ok_and(|at: SocketAddr| at.port() != 0);
@@ -38,7 +40,7 @@ pub(super) fn read(root: &mut Table<'_>) -> Serving {
     let hosts = table.get("allowed_hosts").map(|value| value.list(MAX_HOSTS)).unwrap_or_default();
     let allowed_hosts = hosts.iter().filter_map(read_host).collect();
     table.finish();
-    Serving { shared_dir, http: Http { listen, allowed_hosts }, shadow: false }
+    Serving { shared_dir, http: Http { listen, allowed_hosts }, site, shadow: false }
 }
 
 fn read_host(value: &Value<'_>) -> Option<String> {

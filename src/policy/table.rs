@@ -199,7 +199,17 @@ impl<'a> Value<'a> {
             }
             false
         });
-        Conf(pairs)
+        // Of a repeated key, Slurm takes the last.
+        let mut conf = Conf::default();
+        for (key, value) in pairs.into_iter().rev() {
+            match conf.get(&key) {
+                Some(last) => {
+                    self.warn(format!("sets {key} again, to {last}"), format!("remove {key}={value}"))
+                }
+                None => conf.0.insert(0, (key, value)),
+            }
+        }
+        conf
     }
 }
 

@@ -42,7 +42,7 @@ impl Controllers {
             let _ = writeln!(connection, "{key}={value}");
         }
         let state_location = site.get("StateSaveLocation").map(PathBuf::from);
-        Controllers { lines: site.controllers.clone(), connection, state_location }
+        Controllers { lines: site.all("SlurmctldHost").to_vec(), connection, state_location }
     }
 
     pub fn count(&self) -> usize {

@@ -3,18 +3,25 @@
 mod census;
 mod client;
 pub(crate) mod conf;
+mod conflicts;
 mod control;
 mod controllers;
+mod global_lines;
 pub(crate) mod hostlist;
 mod jobs;
+mod node_line;
 mod nodes;
+mod partition_line;
 pub(crate) mod resume_file;
 mod runs;
 mod settings;
 mod signals;
+mod site;
+pub(crate) mod topology;
 
 pub(crate) use census::Census;
 pub use client::{Client, Error};
+pub(crate) use conflicts::{Conflict, Severity};
 pub(crate) use control::Reservation;
 pub(crate) use controllers::Controllers;
 pub(crate) use jobs::JobRow;

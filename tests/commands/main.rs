@@ -1,7 +1,9 @@
 //! The commands that need no Slurm controller, through the real programs.
 
 mod import;
+mod node_conf;
 mod schema;
+mod site_conf;
 
 use std::fs;
 use std::path::Path;

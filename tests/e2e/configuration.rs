@@ -103,8 +103,10 @@ fn a_pool_with_vms_cannot_be_dropped() {
 
 #[test]
 fn a_configuration_that_slurm_cannot_read_is_taken_back() {
-    sandbox(policy("", "node_conf = \"Weight=3\""), "", || {
-        edit_policy("Weight=3", "Weight=heavy");
+    let pool = "node_conf = \"Weight=3\"\n[partition.a]\npools = [\"a\"]\nconf = \"MaxNodes=2\"";
+    sandbox(policy("", pool), "", || {
+        edit_policy("Weight=3", "Weight=4");
+        edit_policy("MaxNodes=2", "PriorityTier=high");
         assert!(refused("ebbtide slurm-conf --apply").0.contains("the old one is back"));
         assert_eq!(slurm_node("t-a-0", "weight"), "3");
     });

@@ -31,7 +31,7 @@ pub struct Doctor {
     /// With --live: state the price, and create nothing
     #[arg(long, requires = "live")]
     dry_run: bool,
-    /// Print `ok`, `findings`, `skipped` and `live` as JSON
+    /// Print `ok`, `findings`, `skipped`, `hints` and `live` as JSON
     #[arg(long)]
     json: bool,
 }
@@ -75,9 +75,9 @@ impl Doctor {
 }
 
 fn json(report: &Report, tried: Option<trial::Tried>) -> anyhow::Result<ExitCode> {
-    let Report { findings, skipped } = report;
+    let Report { findings, skipped, hints } = report;
     output::json(
-        &json!({ "ok": report.errors() == 0, "findings": findings, "skipped": skipped, "live": tried }),
+        &json!({ "ok": report.errors() == 0, "findings": findings, "skipped": skipped, "hints": hints, "live": tried }),
     )
 }
 

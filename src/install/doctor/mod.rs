@@ -41,11 +41,13 @@ pub struct Report {
     pub findings: Vec<Finding>,
     /// Checks that another's finding kept from running.
     pub skipped: Vec<&'static str>,
+    /// Advice that holds for a sound installation too, and so is no finding.
+    pub hints: Vec<String>,
 }
 
 impl Report {
     pub fn of_bad_policy(PolicyError(errors): PolicyError) -> Report {
-        let mut report = Report { findings: Vec::new(), skipped: CHECKS[1..].into() };
+        let mut report = Report { skipped: CHECKS[1..].into(), ..Report::default() };
         errors.into_iter().for_each(|error| report.about_policy(Report::error, error));
         report
     }
@@ -81,6 +83,9 @@ impl Report {
             }
             for Finding { severity, cause, cure, .. } in findings {
                 text += &format!("{severity:8} {check}: {cause}\n           to fix: {cure}\n");
+            }
+            for hint in self.hints.iter().filter(|_| *check == "slurm-conf") {
+                text += &format!("{:8} {check}: {hint}\n", "hint");
             }
         }
         text

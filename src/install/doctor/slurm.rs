@@ -6,11 +6,12 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use super::Report;
-use crate::install::conf::Order;
+use crate::install::conf::{CGROUP_FILE, Order, TOPOLOGY_FILE, TOPOLOGY_YAML, lacks_include_file};
 use crate::names::join_node;
+use crate::policy::site::POWER_PROGRAMS;
 use crate::policy::{Policy, Pool};
 use crate::slurm::conf::{INCLUDE_FILE, Site};
-use crate::slurm::{Client, Settings, TEARDOWN_REASON, hostlist};
+use crate::slurm::{Client, Settings, Severity, TEARDOWN_REASON, Version, hostlist};
 
 const APPLY: &str = "run `sudo ebbtide slurm-conf --apply`, and do what it says";
 const HOOKS: [&str; 4] = ["ResumeProgram", "SuspendProgram", "ResumeFailProgram", "PrologSlurmctld"];
@@ -41,18 +42,23 @@ pub(super) async fn check(policy: &Policy, sandboxed: bool, report: &mut Report)
         let cure = format!("end it with the line: Include {INCLUDE_FILE}");
         report.error("slurm-conf", format!("{} does not include {INCLUDE_FILE}", main.display()), cure);
     }
-    if site.includes_by_path
-        && site.get("SlurmctldParameters").is_some_and(|all| all.contains("enable_configless"))
-    {
+    if site.includes_by_path && site.has_item("SlurmctldParameters", "enable_configless") {
         let cause = format!("{INCLUDE_FILE} is included by a path, so configless nodes are not sent it");
         report.error("slurm-conf", cause, format!("write the line as: Include {INCLUDE_FILE}"));
     }
     for path in &planned.changed {
-        report.error("slurm-conf", format!("{} is not what the policy calls for", path.display()), APPLY);
+        let fault = match path.ends_with(CGROUP_FILE) {
+            true => "is missing, so Slurm's cgroup plugins can start no job",
+            false => "is not what the policy calls for",
+        };
+        report.error("slurm-conf", format!("{} {fault}", path.display()), APPLY);
     }
-    for note in &planned.advice {
-        let (cause, cure) = note.split_once(". ").unwrap_or((note, "see `ebbtide slurm-conf`"));
-        report.warn("slurm-conf", cause, cure);
+    for conflict in &planned.advice {
+        match conflict.severity {
+            Severity::Error => report.error("slurm-conf", &conflict.cause, &conflict.cure),
+            Severity::Warning => report.warn("slurm-conf", &conflict.cause, &conflict.cure),
+            Severity::Hint => report.hints.push(conflict.to_string()),
+        }
     }
     for (key, _) in site.after_ours.iter().filter_map(|key| wanted(key)) {
         let cause = format!(
@@ -63,10 +69,7 @@ pub(super) async fn check(policy: &Policy, sandboxed: bool, report: &mut Report)
         let check = if HOOKS.contains(&key) { "hooks" } else { "slurm-conf" };
         report.error(check, cause, format!("make the Include of {INCLUDE_FILE} the last line"));
     }
-    let names = |pool: &Pool| -> Vec<String> {
-        (0..pool.size()).map(|index| join_node(&policy.cluster, &pool.name, index)).collect()
-    };
-    let nodes: BTreeSet<String> = policy.pools.iter().flat_map(names).collect();
+    let nodes: BTreeSet<String> = policy.pools.iter().flat_map(|pool| node_names(policy, pool)).collect();
     let twice: BTreeSet<String> = expanded(site.nodes.iter()).intersection(&nodes).cloned().collect();
     if !twice.is_empty() {
         let cause = format!(
@@ -81,13 +84,80 @@ pub(super) async fn check(policy: &Policy, sandboxed: bool, report: &mut Report)
         );
     }
     let hooks: Vec<_> = HOOKS.into_iter().filter_map(wanted).collect();
+    check_site_programs(policy, report);
     for (key, path) in &hooks {
-        if !fs::metadata(path).is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0) {
+        if !is_program(path.as_ref()) {
             let cure = "install all of ebbtide's programs, or correct `slurm.hook_dir` in the policy";
             report.error("hooks", format!("{path}, the {key}, is not a program"), cure);
         }
     }
-    check_controller(&slurm, &hooks, &nodes, planned.changed.is_empty() && site.includes_ours, report).await
+    if lacks_include_file(&site, &main) {
+        report.skipped.push("hooks");
+        return None;
+    }
+    let settled = planned.changed.is_empty() && site.includes_ours;
+    let settings = check_controller(&slurm, &hooks, &nodes, settled, report).await?;
+    if settled {
+        check_topology(&slurm, policy, report).await;
+    }
+    suggest_requeues(&slurm, &site, report).await;
+    Some(settings)
+}
+
+fn is_program(path: &Path) -> bool {
+    fs::metadata(path).is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+}
+
+fn check_site_programs(policy: &Policy, report: &mut Report) {
+    let power = POWER_PROGRAMS.iter().map(|(.., key)| *key).zip(&policy.serving.site.programs);
+    for (key, path) in power.chain([("site_prolog", &policy.slurm.site_prolog)]) {
+        if let Some(path) = path.as_ref().filter(|path| !is_program(path)) {
+            let cure = format!("make it executable, or correct `slurm.{key}` in the policy");
+            report.error("hooks", format!("{}, the {key}, is not a program", path.display()), cure);
+        }
+    }
+}
+
+/// Slurm rejects a job that needs a node outside its topology.
+async fn check_topology(slurm: &Client, policy: &Policy, report: &mut Report) {
+    // Some releases fail the command when there is no topology.
+    let Ok(Some(placed)) = slurm.topology_nodes().await else { return };
+    // The command shows the default topology alone, and a partition or a node may name another.
+    let by_default = policy.partitions.iter().filter(|partition| partition.conf.get("Topology").is_none());
+    let pools: BTreeSet<usize> = by_default.flat_map(|partition| partition.pools.iter().copied()).collect();
+    let pools =
+        pools.iter().map(|&at| &policy.pools[at]).filter(|pool| pool.node_conf.get("Topology").is_none());
+    let missing: Vec<String> =
+        pools.flat_map(|pool| node_names(policy, pool)).filter(|name| !placed.contains(name)).collect();
+    if !missing.is_empty() {
+        let file = if slurm.conf_path().with_file_name(TOPOLOGY_YAML).exists() {
+            TOPOLOGY_YAML
+        } else {
+            TOPOLOGY_FILE
+        };
+        report.error(
+            "slurm-conf",
+            format!("Slurm's topology lacks {}, so it rejects jobs that need them", hostlist::compress(missing)),
+            format!(
+                "add them to {file}, or move it away and run `sudo ebbtide slurm-conf --topology --apply`; then restart slurmctld"
+            ),
+        );
+    }
+}
+
+async fn suggest_requeues(slurm: &Client, site: &Site, report: &mut Report) {
+    const OPTION: &str = "requeue_on_resume_failure";
+    if !site.has_item("SchedulerParameters", OPTION)
+        && slurm.version().await.is_ok_and(|is| is >= Version(25, 5))
+    {
+        report.hints.push(format!(
+            "a stockout ends a --no-requeue job before it has run; add {OPTION} to SchedulerParameters to have it wait"
+        ));
+    }
+}
+
+fn node_names(policy: &Policy, pool: &Pool) -> Vec<String> {
+    (0..pool.size()).map(|index| join_node(&policy.cluster, &pool.name, index)).collect()
 }
 
 /// `settled` says that the files are right, so that only a restart is missing.
@@ -107,7 +177,9 @@ async fn check_controller(
         }
     };
     for (key, path) in hooks {
-        let running = settings.get(key).or(settings.get(&format!("{key}[0]"))).unwrap_or("(null)");
+        // From 24.05 there may be several prologs. Ours is included last.
+        let last = (0..).map_while(|at| settings.get(&format!("{key}[{at}]"))).last();
+        let running = settings.get(key).or(last).unwrap_or("(null)");
         if Path::new(running) != Path::new(path) {
             report.error("hooks", format!("the running slurmctld has {key}={running}, not {path}"), APPLY);
         }

@@ -1,5 +1,7 @@
 //! The programs that Slurm runs. They forward a request and exit: no runtime, no policy validation, no Slurm call.
 
+mod site;
+
 use std::ffi::OsString;
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
@@ -57,7 +59,7 @@ pub fn forward(hook: Hook) -> ExitCode {
     });
     let args: Vec<OsString> = env::args_os().skip(1).collect();
     let help = format!(
-        "A Slurm hook. It stores the call for the ebbtide service and exits.\n\n\
+        "A Slurm hook. It stores the call for the ebbtide service, and hands other nodes to the site's own program.\n\n\
          Usage: {program} HOSTLIST\n\nExample:\n  {program} 'hpc-h4d-[0-3]'"
     );
     if informs(&args, program, &help) {
@@ -81,8 +83,21 @@ pub fn forward(hook: Hook) -> ExitCode {
             return ExitCode::from(2);
         }
     };
-    let spool = Spool::new(&HookSettings::read(&policy_path()).state_dir);
-    let Err(error) = spool.submit(&Request::new(hook, at, nodes, resume_file)) else {
+    let settings = HookSettings::read(&policy_path());
+    let site_call = site::Call::for_other_nodes(hook, &settings, &nodes, resume_file.as_deref());
+    // Our request is stored first, so the site's program can neither delay it nor lose it.
+    let stored = match &site_call {
+        Some(call) if call.has_every_node => ExitCode::SUCCESS,
+        _ => store(program, &settings.state_dir, &Request::new(hook, at, nodes, resume_file)),
+    };
+    let Some(call) = site_call else { return stored };
+    complain(program, &call.exec());
+    ExitCode::FAILURE
+}
+
+fn store(program: &str, state_dir: &Path, request: &Request) -> ExitCode {
+    let spool = Spool::new(state_dir);
+    let Err(error) = spool.submit(request) else {
         return ExitCode::SUCCESS;
     };
     let cure = match error.kind() {
