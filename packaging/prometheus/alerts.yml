@@ -87,6 +87,20 @@ groups:
         annotations:
           summary: The service has been paused for an hour, so no VM comes or goes. Run `ebbtide unpause`.
 
+      - alert: EbbtideStateNotStored
+        expr: ebbtide_stored == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: The service cannot store its state, so a restart may forget holds or the pause. Run `ebbtide status`.
+
+      - alert: EbbtideStrayVms
+        expr: ebbtide_stray_vms > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: VMs of this cluster belong to no pool, and are billed until someone deletes them. Run `ebbtide status`.
+
       - alert: EbbtidePolicyNotApplied
         expr: ebbtide_policy_current == 0 and ebbtide_active == 1
         for: 1h

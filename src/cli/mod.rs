@@ -21,7 +21,7 @@ use clap::{Parser, Subcommand};
 
 pub use node::program::main as agent_main;
 
-use crate::policy::{Loaded, Policy, PolicyError, locate};
+use crate::policy::{Loaded, Policy, PolicyError, last_good, locate};
 
 /// A mistake in what the user gave us, which exits with 2.
 #[derive(Debug, thiserror::Error)]
@@ -69,7 +69,7 @@ pub fn main() -> ExitCode {
     let policy = policy.as_deref();
     let result = match command {
         // They would look for the service in the usual place, and say that it is not running.
-        Command::Asking(_) | Command::Operating(_) if policy.is_some_and(|file| !file.exists()) => {
+        Command::Asking(_) | Command::Operating(_) if policy.is_some_and(|file| !locate::is_known(file)) => {
             load_policy(policy).map(|_| ExitCode::FAILURE).map_err(Into::into)
         }
         Command::Serve(command) => command.run(policy),
@@ -99,8 +99,24 @@ fn exit_code(program: &str, result: anyhow::Result<ExitCode>) -> ExitCode {
     })
 }
 
+/// The policy file or, while that has errors, the last version that the service accepted.
 fn load_policy(flag: Option<&Path>) -> Result<Loaded, PolicyError> {
-    Policy::load(&locate::find(flag))
+    let file = locate::find(flag);
+    let mut loaded = Policy::load(&file).or_else(|error| {
+        let loaded = policy_in_force(flag).ok_or(error)?;
+        let version = &loaded.policy.digest;
+        eprintln!("The policy file is refused, so this uses version {version}; `ebbtide check` says why.");
+        Ok(loaded)
+    })?;
+    loaded.policy.state_dir = last_good::state_dir(&file).unwrap_or(loaded.policy.state_dir);
+    Ok(loaded)
+}
+
+/// The last version that the service accepted.
+fn policy_in_force(flag: Option<&Path>) -> Option<Loaded> {
+    let file = locate::find(flag);
+    let dir = last_good::state_dir(&file)?;
+    last_good::load(&file, &dir, &dir).map(|(loaded, _)| loaded)
 }
 
 /// Found even if the policy has errors, since that is when people ask what is going on.

@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use status::{
-    Blocked, NodeStaging, NodeStatus, PolicyStatus, PoolStatus, ReservationStatus, Role, Status,
+    Blocked, NodeStaging, NodeStatus, PolicyStatus, PoolStatus, ReservationStatus, Role, Status, Stray,
 };
 pub use why::{Attempt, Why};
 
@@ -51,6 +51,8 @@ pub enum Request {
         dry_run: bool,
     },
     Reload,
+    /// Answered as `Reload` would be, with nothing changed.
+    CheckReload,
     ResetBreaker {
         pool: String,
         dry_run: bool,
@@ -61,7 +63,12 @@ impl Request {
     pub fn suits_a_shadow(&self) -> bool {
         matches!(
             self,
-            Request::Status | Request::Windows | Request::Events(_) | Request::Why { .. } | Request::Reload
+            Request::Status
+                | Request::Windows
+                | Request::Events(_)
+                | Request::Why { .. }
+                | Request::Reload
+                | Request::CheckReload
         )
     }
 }

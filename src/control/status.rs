@@ -35,6 +35,38 @@ pub struct Status {
     pub cloud_error: Option<String>,
     pub pools: Vec<PoolStatus>,
     pub nodes: Vec<NodeStatus>,
+    /// Holds, the pause or the like have changed, and a restart would forget that.
+    #[serde(default)]
+    pub memory_unsaved: bool,
+    /// What cannot be stored, where and why.
+    #[serde(default)]
+    pub storage_errors: Vec<String>,
+    #[serde(default)]
+    pub strays: Vec<Stray>,
+}
+
+/// A VM that has the cluster's labels and belongs to no pool of the policy.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Stray {
+    pub name: String,
+    /// The pool that its name stands for, which the policy lacks.
+    pub pool: Option<String>,
+    pub zone: String,
+    pub machine_type: String,
+    pub capacity: Capacity,
+    pub created_at: Time,
+    /// A command line.
+    pub delete_with: String,
+}
+
+impl Status {
+    /// One sentence on the strays, if there are any.
+    pub fn about_strays(&self) -> Option<String> {
+        let names = crate::slurm::hostlist::compress(self.strays.iter().map(|stray| &stray.name));
+        (!self.strays.is_empty()).then(|| {
+            format!("VMs with this cluster's labels belong to no pool, so they are billed and not managed: {names}")
+        })
+    }
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]

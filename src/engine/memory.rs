@@ -43,8 +43,7 @@ pub struct OpenBreaker {
 impl Engine {
     /// The memory, if it has changed. It must be stored before this step's actions are carried out.
     pub fn take_memory(&mut self) -> Option<Memory> {
-        // Until the inventory is in, what was recalled of VMs would be lost.
-        if !self.has_inventory && !self.recalled.is_empty() || !std::mem::take(&mut self.memory_changed) {
+        if !std::mem::take(&mut self.memory_changed) {
             return None;
         }
         // Once a drained node is off, with no VM to wake it, no suspension is coming, and a drain that is
@@ -70,7 +69,8 @@ impl Engine {
             rollouts: rollouts.filter_map(|(id, pool)| Some((id, pool.upkeep.rollout.clone()?))).collect(),
             windows: self.watch.site_windows.clone(),
             exposed: self.watch.exposed.iter().map(|(job, exposure)| (*job, *exposure)).collect(),
-            vms: all().filter_map(vm).collect(),
+            // What was recalled of VMs stands until the inventory is in.
+            vms: if self.has_inventory { all().filter_map(vm).collect() } else { self.recalled.clone() },
             kept_drains: nodes
                 .filter_map(|(index, node)| Some((NodeId(index as u32), node.kept_drain?)))
                 .collect(),

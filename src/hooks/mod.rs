@@ -46,7 +46,7 @@ fn policy_path() -> PathBuf {
     let beside =
         neighbours.filter(|path| path.is_absolute()).map(|path| path.with_file_name(locate::FILE_NAME));
     let last = Path::new("/etc/slurm").join(locate::FILE_NAME);
-    beside.chain([usual.clone(), last]).find(|file| file.exists()).unwrap_or(usual)
+    beside.chain([usual.clone(), last]).find(|file| locate::is_known(file)).unwrap_or(usual)
 }
 
 /// The resume, suspend and resume-fail hooks.

@@ -20,26 +20,33 @@ pub struct Loaded {
 
 impl Policy {
     pub fn load(file: &Path) -> Result<Loaded, PolicyError> {
-        let refuse = |error: io::Error| {
-            let cure = match error.kind() {
-                io::ErrorKind::NotFound => {
-                    "name the file with --policy or EBBTIDE_POLICY; policies/ has examples"
-                }
-                io::ErrorKind::InvalidData => "save it as UTF-8 text",
-                _ => "give a readable policy file of at most 1 MiB",
-            };
-            let cause = format!("cannot be read: {error}");
-            PolicyError(vec![Diagnostic { file: file.to_owned(), line: None, cause, cure: cure.to_owned() }])
-        };
-        let text = read_text(file).map_err(refuse)?;
-        let redirect = locate::Redirect::beside(file).map_err(refuse)?;
-        parse(file, &text, redirect.as_ref())
+        Policy::from_text_of(file, &Policy::text_of(file)?)
+    }
+
+    pub(crate) fn text_of(file: &Path) -> Result<String, PolicyError> {
+        read_text(file).map_err(|error| unreadable(file, &error))
+    }
+
+    /// What [`Policy::load`] would give if the file held this text.
+    pub(crate) fn from_text_of(file: &Path, text: &str) -> Result<Loaded, PolicyError> {
+        let redirect = locate::Redirect::beside(file).map_err(|error| unreadable(file, &error))?;
+        parse(file, text, redirect.as_ref())
     }
 
     /// `file` only names the text in messages.
     pub fn parse(file: &Path, text: &str) -> Result<Loaded, PolicyError> {
         parse(file, text, None)
     }
+}
+
+fn unreadable(file: &Path, error: &io::Error) -> PolicyError {
+    let cure = match error.kind() {
+        io::ErrorKind::NotFound => "name the file with --policy or EBBTIDE_POLICY; policies/ has examples",
+        io::ErrorKind::InvalidData => "save it as UTF-8 text",
+        _ => "give a readable policy file of at most 1 MiB",
+    };
+    let cause = format!("cannot be read: {error}");
+    PolicyError(vec![Diagnostic { file: file.to_owned(), line: None, cause, cure: cure.to_owned() }])
 }
 
 pub(super) fn read_text(file: &Path) -> io::Result<String> {

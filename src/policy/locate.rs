@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use toml::de::DeTable;
 
+use super::last_good;
 use super::load::read_text;
 use super::site::POWER_PROGRAMS;
 
@@ -27,7 +28,12 @@ pub fn find(flag: Option<&Path>) -> PathBuf {
 /// Where a hook finds it.
 pub fn beside_or_default(slurm_conf: Option<&Path>) -> PathBuf {
     let beside = slurm_conf.map(|conf| conf.with_file_name(FILE_NAME));
-    beside.filter(|file| file.exists()).unwrap_or_else(|| DEFAULT_FILE.into())
+    beside.filter(|file| is_known(file)).unwrap_or_else(|| DEFAULT_FILE.into())
+}
+
+/// Whether the file exists, or the service still has its last good version.
+pub fn is_known(policy: &Path) -> bool {
+    policy.exists() || last_good::state_dir(policy).is_some()
 }
 
 /// Where a service in shadow mode keeps its state.
@@ -60,7 +66,8 @@ impl Redirect {
     }
 }
 
-/// The settings that hooks use. They are read leniently: a bad edit elsewhere must not lose a request.
+/// The settings that hooks use. They come from the policy that the service has in force or, before its first
+/// start, from a lenient reading of the file: a bad edit must not lose a request.
 #[derive(Debug, PartialEq, Eq)]
 pub struct HookSettings {
     pub state_dir: PathBuf,
@@ -73,7 +80,9 @@ pub struct HookSettings {
 
 impl HookSettings {
     pub fn read(policy: &Path) -> HookSettings {
-        let text = read_text(policy).unwrap_or_default();
+        let in_force = last_good::state_dir(policy);
+        let stored = in_force.as_ref().and_then(|dir| read_text(&last_good::path(dir)).ok());
+        let text = stored.or_else(|| read_text(policy).ok()).unwrap_or_default();
         let (document, _) = DeTable::parse_recoverable(text.trim_start_matches('\u{feff}'));
         let path = |table: &DeTable<'_>, key: &str| {
             table.get(key)?.get_ref().as_str().map(PathBuf::from).filter(|path| path.is_absolute())
@@ -85,6 +94,7 @@ impl HookSettings {
         let pools = table("pool").into_iter().flatten();
         HookSettings {
             state_dir: redirected
+                .or(in_force)
                 .or_else(|| path(root, "state_dir"))
                 .unwrap_or_else(|| DEFAULT_STATE_DIR.into()),
             site_prolog: table("slurm").and_then(|slurm| path(slurm, "site_prolog")),

@@ -9,6 +9,7 @@ pub(crate) mod health;
 pub(crate) mod history;
 mod idle;
 mod ladder;
+pub(crate) mod last_good;
 mod load;
 pub(crate) mod locate;
 pub mod metadata;

@@ -46,16 +46,7 @@ impl Service {
             }
         }
         self.notifier.consider(&self.policy, &self.batch.entries, |job| self.upkeep.owner_of(job));
-        // A full disk must not stop the cluster: Slurm and the cloud still hold the truth.
-        let stored = self.journal.write(take(&mut self.batch)).and(self.remember());
-        if let Err(error) = stored
-            && self.warned.insert("storage".into())
-        {
-            tracing::warn!(
-                "cannot write to {}, so history is being lost: {error:#}",
-                self.policy.state_dir.display()
-            );
-        }
+        self.store();
         actions.into_iter().for_each(|action| self.perform(action));
         let hurry =
             self.boots.under_way().chain(self.prologs.nodes()).any(|node| self.engine.is_booting(node));

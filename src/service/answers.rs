@@ -1,6 +1,6 @@
 //! Answers the control socket from the engine's knowledge and the journal.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use serde::Serialize;
 
@@ -11,29 +11,15 @@ use crate::control::{
     Attempt, Blocked, NodeStatus, PolicyStatus, PoolStatus, Request, ReservationStatus, Role, Status, Why,
 };
 use crate::engine::{Event, NodeId, NodeState, PoolId};
-use crate::policy::{Policy, Pool};
+use crate::policy::Pool;
 use crate::report::Entry;
-use crate::store::journal::Query;
+use crate::store::journal::{Journal, Query};
 use crate::time::Time;
 
 const MAX_WHY_EVENTS: u32 = 500;
 
 pub(super) fn json(value: &impl Serialize) -> Reply {
     serde_json::to_string(value).map_err(|error| error.to_string())
-}
-
-impl PolicyStatus {
-    /// `refusal` is why the last reload failed.
-    pub(super) fn of(path: &std::path::Path, in_force: &Policy, refusal: Option<String>) -> PolicyStatus {
-        let applied = in_force.digest.clone();
-        match Policy::load(path) {
-            Ok(file) => {
-                let error = refusal.filter(|_| file.policy.digest != applied);
-                PolicyStatus { applied, wanted: Some(file.policy.digest), error }
-            }
-            Err(error) => PolicyStatus { applied, wanted: None, error: Some(error.to_string()) },
-        }
-    }
 }
 
 impl Service {
@@ -43,15 +29,17 @@ impl Service {
         let trusted = [Some(0), Some(rustix::process::geteuid().as_raw()), self.health.slurm_uid]
             .contains(&Some(call.uid));
         match call.request {
-            Request::Staging => Err("reports are read before this is answered".into()),
+            Request::Staging | Request::Status | Request::Events(_) | Request::Why { .. } => {
+                Err("this is answered once more has been read".into())
+            }
             ref request if self.policy.serving.shadow && !request.suits_a_shadow() => {
                 Err("only a shadow is running, and it changes nothing; start the service itself".into())
             }
             Request::JobsRead(since) => json(&self.has_read_jobs_since(since)?),
             Request::Budgets => json(&self.budgets()?),
-            Request::Status => json(&self.status()),
-            Request::Events(query) => json(&self.journal.events(&query).map_err(|error| error.to_string())?),
-            Request::Why { job, nodes, partition } => json(&self.why(job, &nodes, partition.as_deref())?),
+            Request::CheckReload => {
+                json(&self.check_reload().map_err(|refusal| refusal.reason)?.policy().digest)
+            }
             Request::Windows => json(&self.windows()),
             Request::Reload | Request::Change { dry_run: false, .. } | Request::ResetBreaker { .. }
                 if !trusted =>
@@ -70,12 +58,14 @@ impl Service {
                 let was_open = status.breaker.is_some() || status.health_alarm;
                 if !dry_run {
                     self.step(Event::ResetBreaker(id));
+                    self.commit()?;
                 }
                 json(&was_open)
             }
         }
     }
 
+    /// Of the policy it has only the version in force, as the rest needs the file.
     pub(super) fn status(&self) -> Status {
         let fleet = self.engine.fleet();
         let (mut pools, mut nodes) = (Vec::new(), Vec::new());
@@ -91,18 +81,20 @@ impl Service {
             }
             pools.push(status);
         }
-        let policy = PolicyStatus::of(&self.policy_path, &self.policy, self.health.policy_error.clone());
         Status {
             cluster: self.policy.cluster.clone(),
             role: if self.policy.serving.shadow { Role::Shadow } else { Role::Active },
             standby_reason: None,
             ready: self.engine.is_ready(),
             paused: self.engine.paused_since().is_some(),
-            policy,
+            policy: PolicyStatus { applied: self.policy.digest.clone(), ..PolicyStatus::default() },
             slurm_error: self.health.slurm_error.clone(),
             cloud_error: self.health.cloud_error.clone(),
             pools,
             nodes,
+            memory_unsaved: self.memory_unsaved,
+            storage_errors: self.storage.errors(),
+            strays: self.strays.clone(),
         }
     }
 
@@ -163,11 +155,17 @@ impl Service {
         }
     }
 
-    pub(super) fn why(&self, job: Option<u32>, list: &str, partition: Option<&str>) -> Result<Why, String> {
-        let mut nodes = Vec::new();
-        crate::slurm::hostlist::for_each(list, |name| nodes.extend(self.engine.fleet().node(name)))
-            .map_err(|e| e.to_string())?;
-        let entries = self.history(job, &nodes).map_err(|error| error.to_string())?;
+    pub(super) fn why(
+        &self,
+        job: Option<u32>,
+        list: &str,
+        partition: Option<&str>,
+    ) -> Result<Outlook, String> {
+        let (mut nodes, mut seen) = (Vec::new(), HashSet::new());
+        crate::slurm::hostlist::for_each(list, |name| {
+            nodes.extend(self.engine.fleet().node(name).filter(|node| seen.insert(*node)))
+        })
+        .map_err(|e| e.to_string())?;
         // The node that is furthest from ready is the one that the job waits for.
         let rank = |node: &NodeId| {
             let state = self.engine.node_status(*node).state;
@@ -186,38 +184,19 @@ impl Service {
                 None => ("nothing; it holds no node of ours".to_owned(), None),
             },
         };
-        let (attempts, events) = split_history(entries);
-        Ok(Why {
-            waiting_since: nodes.iter().filter_map(|node| self.engine.node_status(*node).waiting_since).min(),
-            nodes: nodes.iter().map(|node| self.node_status(*node)).collect(),
-            attempts,
-            events,
-            next,
-            next_at,
-        })
-    }
-
-    /// A job's whole story, or a node's since Slurm last started it.
-    fn history(&self, job: Option<u32>, nodes: &[NodeId]) -> anyhow::Result<Vec<Entry>> {
-        let query = Query { limit: MAX_WHY_EVENTS, ..Query::default() };
-        let entries =
-            if job.is_some() { self.journal.events(&Query { job, ..query.clone() })? } else { Vec::new() };
         // A job that shares a booting node with another is not named in that node's records.
         let shared =
             |node: &&NodeId| self.engine.node_status(**node).job.is_some_and(|other| Some(other.0) != job);
         let node = if job.is_some() { nodes.iter().find(shared) } else { nodes.first() };
-        let Some(node) = node.filter(|_| entries.iter().all(|entry| entry.attempt.is_none())) else {
-            return Ok(entries);
+        let why = Why {
+            waiting_since: nodes.iter().filter_map(|node| self.engine.node_status(*node).waiting_since).min(),
+            nodes: nodes.iter().map(|node| self.node_status(*node)).collect(),
+            attempts: Vec::new(),
+            events: Vec::new(),
+            next,
+            next_at,
         };
-        let mut entries =
-            self.journal.events(&Query { node: Some(self.engine.fleet().node_name(*node)), ..query })?;
-        let is_hook = |entry: &Entry, program: &str| entry.kind == "hook" && entry.reason.ends_with(program);
-        let last_start = entries.iter().rposition(|entry| is_hook(entry, "ebbtide-resume")).unwrap_or(0);
-        let stop_before = entries[..last_start].iter().rposition(|entry| is_hook(entry, "ebbtide-suspend"));
-        let start = stop_before.map_or(0, |at| {
-            at + entries[at..].iter().position(|e| is_hook(e, "ebbtide-resume")).unwrap_or(0)
-        });
-        Ok(entries.split_off(start))
+        Ok(Outlook { why, job, node: node.map(|node| self.engine.fleet().node_name(*node)) })
     }
 
     /// Why a pending job's partitions give it no nodes, if the cause is ours.
@@ -241,6 +220,41 @@ impl Service {
             let (reason, until, _) = status.blocked?;
             Some((format!("open pool {name} again, which is closed after {reason}"), Some(until)))
         })
+    }
+}
+
+/// What the engine knows of a job or a node, to which the journal adds the past.
+pub(super) struct Outlook {
+    why: Why,
+    job: Option<u32>,
+    /// The node whose records tell the story, if the job's own do not.
+    node: Option<String>,
+}
+
+impl Outlook {
+    pub fn with_history(self, journal: &Journal) -> anyhow::Result<Why> {
+        let (attempts, events) = split_history(self.history(journal)?);
+        Ok(Why { attempts, events, ..self.why })
+    }
+
+    /// A job's whole story, or a node's since Slurm last started it.
+    fn history(&self, journal: &Journal) -> anyhow::Result<Vec<Entry>> {
+        let job = self.job;
+        let query = Query { limit: MAX_WHY_EVENTS, ..Query::default() };
+        let entries =
+            if job.is_some() { journal.events(&Query { job, ..query.clone() })? } else { Vec::new() };
+        let Some(node) = self.node.clone().filter(|_| entries.iter().all(|entry| entry.attempt.is_none()))
+        else {
+            return Ok(entries);
+        };
+        let mut entries = journal.events(&Query { node: Some(node), ..query })?;
+        let is_hook = |entry: &Entry, program: &str| entry.kind == "hook" && entry.reason.ends_with(program);
+        let last_start = entries.iter().rposition(|entry| is_hook(entry, "ebbtide-resume")).unwrap_or(0);
+        let stop_before = entries[..last_start].iter().rposition(|entry| is_hook(entry, "ebbtide-suspend"));
+        let start = stop_before.map_or(0, |at| {
+            at + entries[at..].iter().position(|e| is_hook(e, "ebbtide-resume")).unwrap_or(0)
+        });
+        Ok(entries.split_off(start))
     }
 }
 

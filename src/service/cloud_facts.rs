@@ -15,6 +15,7 @@ const RECALLED_DELETIONS: u32 = 1000;
 
 impl Service {
     pub(super) fn take_listing(&mut self, as_of: Time, mut listing: gce::Listing) {
+        self.note_strays(&listing.vms, &listing.unreachable);
         self.watch_cloud(&mut listing.vms, &listing.unreachable);
         self.set_health("Compute Engine", None);
         let vms = self.facts(&listing.vms);
@@ -37,6 +38,7 @@ impl Service {
     }
 
     pub(super) fn take_inventory(&mut self, mut inventory: gce::Inventory) {
+        self.note_strays(&inventory.vms, &[]);
         self.watch_cloud(&mut inventory.vms, &[]);
         let mut intents = self.journal.intents().unwrap_or_default();
         for found in inventory.queued {
@@ -90,13 +92,7 @@ impl Service {
     }
 
     pub(super) fn fact(&mut self, vm: &gce::Vm) -> Option<VmFact> {
-        let Some(node) = self.engine.node_named(&vm.name) else {
-            self.warn_once(format!(
-                "VM {} has this cluster's labels but is of no pool, so it is left alone",
-                vm.name
-            ));
-            return None;
-        };
+        let node = self.engine.node_named(&vm.name)?;
         let zone = self.engine.zone_named(&vm.zone);
         if vm.block.as_ref() != self.blocks.get(&node) {
             self.blocks.remove(&node);

@@ -22,6 +22,9 @@ impl Service {
             }
             Message::Report(node, report) => self.take_report(node, report),
             Message::Control(call, reply) => drop(reply.send(self.answer(call))),
+            Message::Query(_, reply) if reply.is_closed() => {}
+            Message::Query(request, reply) => drop(reply.send(self.begin_query(request))),
+            Message::StateDir(finding) => self.take_finding(finding),
             Message::Reload => drop(self.reload()),
             Message::Stop | Message::Duty(_) => {}
             Message::Overview(reply) => drop(reply.send(self.overview())),

@@ -6,8 +6,8 @@ use crate::slurm::hostlist;
 use crate::store::memory::{Breaker, MemoryFile, Window};
 
 impl Service {
-    /// Stores what has changed.
-    pub(super) fn remember(&mut self) -> anyhow::Result<()> {
+    /// Takes in what has changed, and notes whether there is something to store.
+    pub(super) fn remember(&mut self) {
         if let Some(file) = self.engine.take_memory().map(|memory| self.in_names(memory)) {
             self.memory_unsaved |= file != self.memory;
             self.memory = file;
@@ -23,11 +23,6 @@ impl Service {
                 (breaker.console, self.memory_unsaved) = (console.cloned(), true);
             }
         }
-        if self.memory_unsaved {
-            self.memory.save(&self.shared_dir)?;
-            self.memory_unsaved = false;
-        }
-        Ok(())
     }
 
     fn in_names(&self, memory: Memory) -> MemoryFile {

@@ -14,13 +14,19 @@ mod listener;
 mod memory;
 mod money;
 mod notify;
+mod policy_file;
 mod prologs;
+mod queries;
 mod shadow;
 mod slurm_facts;
 mod slurm_worker;
 mod startup;
+mod state_dir;
+mod storage;
+mod strays;
 pub mod teardown;
 mod terms;
+mod transition;
 mod upkeep;
 mod views;
 mod web;
@@ -48,10 +54,12 @@ enum Message {
     Spool,
     Prolog(prologs::Waiter),
     Control(listener::Call, oneshot::Sender<listener::Reply>),
+    Query(crate::control::Request, oneshot::Sender<queries::Deferred<listener::Reply>>),
+    StateDir(state_dir::Finding),
     Reload,
     Stop,
     Duty(election::Duty),
-    Overview(oneshot::Sender<Box<web::overview::Overview>>),
+    Overview(oneshot::Sender<queries::Deferred<web::overview::Overview>>),
     Slurm(Result<slurm_worker::Snapshot, String>),
     SlurmSettings(crate::slurm::Settings),
     /// Nodes of these jobs were failed.
@@ -72,7 +80,7 @@ enum Message {
 type Sender = mpsc::UnboundedSender<Message>;
 
 struct Service {
-    policy_path: PathBuf,
+    policy_file: policy_file::PolicyFile,
     policy: Arc<Policy>,
     engine: Engine,
     sender: Sender,
@@ -85,10 +93,13 @@ struct Service {
     batch: Batch,
     actions: Vec<Action>,
     memory: MemoryFile,
-    /// The last try to store it failed.
+    /// It differs from what is on disk.
     memory_unsaved: bool,
     /// Holds the memory, and is seen by a backup controller if there is one.
     shared_dir: PathBuf,
+    storage: storage::Storage,
+    /// Sorted by name and zone.
+    strays: Vec<crate::control::Stray>,
     notes: views::Notes,
     prologs: prologs::Prologs,
     shadow: shadow::Shadow,
@@ -114,7 +125,6 @@ struct Service {
 #[derive(Debug, Default)]
 struct Health {
     has_inventory: bool,
-    policy_error: Option<String>,
     slurm_error: Option<String>,
     cloud_error: Option<String>,
     slurm_uid: Option<u32>,

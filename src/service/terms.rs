@@ -9,16 +9,18 @@ use std::time::{Duration, Instant};
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::election::{Duty, Term};
-use super::listener::Reply;
+use super::listener::{Call, Reply};
+use super::policy_file::PolicyFile;
 use super::prologs::Waiter;
-use super::startup::reread;
+use super::queries::{self, Deferred};
+use super::state_dir::Finding;
 use super::web::metrics::Counters;
 use super::web::overview::Overview;
-use super::{Message, Sender, Service, Watchdog, answers};
+use super::{Message, Sender, Service, Watchdog, answers, storage};
 use crate::control::{PolicyStatus, Request, Role, Status};
 use crate::policy::Policy;
-use crate::store::journal::Journal;
 use crate::store::lease::Lease;
+use crate::store::reader::Reader;
 use crate::time::Time;
 
 /// By then Slurm's own sweep starts a job whose nodes are up.
@@ -26,7 +28,7 @@ const PROLOG_PATIENCE: Duration = Duration::from_secs(30);
 
 /// What outlasts a term.
 pub(super) struct Host {
-    pub policy_path: PathBuf,
+    pub policy_file: PolicyFile,
     pub policy: Arc<Policy>,
     pub sender: Sender,
     pub inbox: UnboundedReceiver<Message>,
@@ -37,10 +39,17 @@ pub(super) struct Host {
 
 impl Host {
     pub fn run(mut self, mut duty: Duty) -> anyhow::Result<()> {
+        // The policy has just been chosen for the first duty.
+        let mut is_first = true;
         loop {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
             let next = match &duty {
-                Duty::Act(term) => runtime.block_on(self.act(term)),
+                Duty::Act(term) => runtime.block_on(async {
+                    if !is_first {
+                        self.reload_for(term).await;
+                    }
+                    self.act(term).await
+                }),
                 Duty::StandBy(reason) => Ok(runtime.block_on(self.stand_by(reason))),
             };
             // This ends every call and command of the term, and only then may another service begin.
@@ -49,9 +58,8 @@ impl Host {
                 let _ = Lease::release(shared_dir, name);
             }
             let Some(next) = next? else { return Ok(()) };
-            duty = next;
+            (duty, is_first) = (next, false);
             self.forget_results();
-            let _ = self.reload();
         }
     }
 
@@ -64,17 +72,13 @@ impl Host {
                 Message::Stop
                     | Message::Duty(_)
                     | Message::Control(..)
+                    | Message::Query(..)
                     | Message::Overview(_)
                     | Message::Prolog(_)
             ) {
                 let _ = self.sender.send(message);
             }
         }
-    }
-
-    fn reload(&mut self) -> Result<(), String> {
-        self.policy = Arc::new(reread(&self.policy_path, &self.policy)?.policy);
-        Ok(())
     }
 
     /// Returns the next duty, or `None` when told to stop.
@@ -95,13 +99,14 @@ impl Host {
         };
         service.log("service", news);
         service.act();
-        self.policy = service.policy;
+        (self.policy, self.policy_file) = (service.policy, service.policy_file);
         Ok(next)
     }
 
     async fn stand_by(&mut self, reason: &str) -> Option<Duty> {
         tracing::info!(kind = "standby", "on standby: {reason}");
         let mut watchdog = Watchdog::ready();
+        let mut storage_error = self.keep_state(Finding::Intact);
         loop {
             self.early.retain(|(since, _)| since.elapsed() < PROLOG_PATIENCE);
             let message = tokio::select! {
@@ -113,38 +118,73 @@ impl Host {
                 Message::Stop => return None,
                 Message::Duty(duty) => return Some(duty),
                 Message::Prolog(waiter) => self.early.push_back((Instant::now(), waiter)),
-                Message::Control(call, reply) => drop(reply.send(self.answer(call.request, reason))),
-                Message::Overview(reply) => drop(
-                    reply.send(Box::new(Overview { status: self.status(reason), ..Overview::default() })),
-                ),
-                Message::Reload => drop(self.reload()),
+                Message::Control(call, reply) => drop(reply.send(self.answer(call, reason).await)),
+                Message::Query(request, reply) => drop(reply.send(match request {
+                    Request::Status => {
+                        queries::status(self.status(reason, &storage_error), self.policy_file.clone())
+                    }
+                    Request::Events(query) => queries::events(Reader::new(&self.policy.state_dir), query),
+                    _ => Deferred::ready(Err(refusal(reason))),
+                })),
+                Message::Overview(reply) => {
+                    let (mut status, file) = (self.status(reason, &storage_error), self.policy_file.clone());
+                    let _ = reply.send(Deferred::new(Reader::default(), move |_| {
+                        status.policy = file.status(&status.policy.applied);
+                        Overview { status, ..Overview::default() }
+                    }));
+                }
+                Message::StateDir(finding) => storage_error = self.keep_state(finding),
+                Message::Reload => drop(self.reload_on_standby().await),
                 _ => {}
             }
         }
     }
 
-    fn answer(&mut self, request: Request, reason: &str) -> Reply {
-        match request {
-            Request::Status => answers::json(&self.status(reason)),
-            Request::Events(query) => {
-                let events = Journal::open(&self.policy.state_dir).and_then(|journal| journal.events(&query));
-                answers::json(&events.map_err(|error| format!("{error:#}"))?)
+    /// Keeps a standby's copy of the policy. Returns why it cannot.
+    fn keep_state(&self, finding: Finding) -> Option<String> {
+        let dir = &self.policy.state_dir;
+        let kept = match finding {
+            Finding::Intact | Finding::Restored => self.policy_file.store(dir, dir),
+            Finding::Unusable(error) => {
+                storage::restart_if_that_helps(&error, (&self.policy_file, dir), None, &self.sender);
+                Err(error)
             }
-            // Anyone may ask: the file is read before a take-over in any case.
-            Request::Reload => self.reload().and_then(|()| answers::json(&self.policy.digest)),
-            _ => Err(format!("the service here is on standby ({reason}); run this beside the active one")),
+        };
+        kept.err().map(|error| format!("{error:#}"))
+    }
+
+    async fn answer(&mut self, Call { request, uid }: Call, reason: &str) -> Reply {
+        // Anyone may ask, as the file is read before a take-over in any case. But a check in the cloud takes
+        // long enough to delay one.
+        let is_trusted = [0, rustix::process::geteuid().as_raw()].contains(&uid);
+        match request {
+            Request::Reload | Request::CheckReload if !is_trusted && self.reload_needs_the_cloud() => {
+                Err("only root and the service's user may have a standby drop a pool".into())
+            }
+            Request::Reload => {
+                self.reload_on_standby().await.and_then(|()| answers::json(&self.policy.digest))
+            }
+            Request::CheckReload => {
+                answers::json(&self.check_reload().await.map_err(|refusal| refusal.reason)?.policy().digest)
+            }
+            _ => Err(refusal(reason)),
         }
     }
 
-    fn status(&self, reason: &str) -> Status {
+    fn status(&self, reason: &str, storage_error: &Option<String>) -> Status {
         Status {
             cluster: self.policy.cluster.clone(),
             role: Role::Standby,
             standby_reason: Some(reason.to_owned()),
-            policy: PolicyStatus::of(&self.policy_path, &self.policy, None),
+            policy: PolicyStatus { applied: self.policy.digest.clone(), ..PolicyStatus::default() },
+            storage_errors: storage_error.iter().cloned().collect(),
             ..Status::default()
         }
     }
+}
+
+fn refusal(reason: &str) -> String {
+    format!("the service here is on standby ({reason}); run this beside the active one")
 }
 
 impl Service {

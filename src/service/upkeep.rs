@@ -101,7 +101,7 @@ impl Service {
                 self.log(kind, format!("{kind} by user {uid}"));
             }
             self.step(Event::Operate(operation.clone()));
-            self.act();
+            self.commit()?;
         }
         json(&planned.map(|(_, changed)| changed))
     }

@@ -1,12 +1,15 @@
-//! The journal as a file: opening it, setting a damaged one aside, copying it and pruning it.
+//! The journal as a file: opening it, setting a damaged one aside, restoring a removed one, copying it and pruning it.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, OpenFlags, params};
 
+use super::FileId;
 use super::journal::{ERA_BITS, Journal};
 use crate::slurm::hostlist;
 use crate::time::Time;
@@ -14,6 +17,15 @@ use crate::time::Time;
 const VERSION: u32 = 1;
 /// Rows of each kind that one round of pruning removes. It takes a few milliseconds.
 const PRUNED_AT_ONCE: i64 = 500;
+/// A copy of a long history is dear to try.
+const RESTORE_PAUSE: Duration = Duration::from_secs(30);
+
+/// The database, its log and the log's index.
+pub(super) type Files = [Option<FileId>; 3];
+
+pub(super) fn files(path: &Path) -> Files {
+    ["db", "db-wal", "db-shm"].map(|extension| FileId::at(&path.with_extension(extension)))
+}
 
 pub(super) fn path(state_dir: &Path) -> PathBuf {
     state_dir.join("journal.db")
@@ -61,24 +73,60 @@ pub(super) fn open(path: &Path) -> anyhow::Result<Connection> {
 }
 
 /// Renames the file and its log, which must be closed. Returns the new name.
-pub(super) fn set_aside(path: &Path) -> anyhow::Result<PathBuf> {
-    let aside = path.with_file_name(format!("journal.damaged-{}.db", Time::now().millis()));
+pub(super) fn set_aside(path: &Path, why: &str) -> anyhow::Result<PathBuf> {
+    let aside = path.with_file_name(format!("journal.{why}-{}.db", Time::now().millis()));
     let _ = fs::rename(path.with_extension("db-wal"), aside.with_extension("db-wal"));
     let _ = fs::remove_file(path.with_extension("db-shm"));
-    fs::rename(path, &aside).context("cannot set the damaged journal aside")?;
+    fs::rename(path, &aside).with_context(|| format!("cannot set the {why} journal aside"))?;
     Ok(aside)
 }
 
 impl Journal {
     /// Copies it as it is at one instant, without holding up the service. `target` must not exist.
     pub fn copy_to(&self, target: &Path) -> anyhow::Result<()> {
+        self.copy_beside(target)?.persist_noclobber(target)?;
+        Ok(())
+    }
+
+    fn copy_beside(&self, target: &Path) -> anyhow::Result<tempfile::NamedTempFile> {
         let file = tempfile::NamedTempFile::new_in(super::directory_of(target))?;
         let name = std::path::absolute(file.path())?;
         let name = name.to_str().context("the path is not valid UTF-8")?;
         self.read(|connection| Ok(connection.execute("VACUUM INTO ?", [name])?))?;
         file.as_file().sync_all()?;
-        file.persist_noclobber(target)?;
-        Ok(())
+        Ok(file)
+    }
+
+    /// If its files have been removed or replaced, copies it back from the connection, which can still read them.
+    /// Returns whether it did.
+    pub fn restore(&mut self) -> bool {
+        let rests = self.detached.as_ref().is_some_and(|(_, at)| at.elapsed() < RESTORE_PAUSE);
+        if self.connection.is_none() || rests {
+            return false;
+        }
+        let found = files(&self.path);
+        let copied = (found != self.files).then(|| self.copy_back(found[0]));
+        let error = copied.as_ref().and_then(|copied| copied.as_ref().err());
+        let describe =
+            |error| format!("journal.db was removed or replaced, and cannot be copied back: {error:#}");
+        self.detached = error.map(|error| (describe(error), Instant::now()));
+        copied.is_some_and(|copied| copied.is_ok())
+    }
+
+    fn copy_back(&mut self, found: Option<FileId>) -> anyhow::Result<()> {
+        let copy = self.copy_beside(&self.path)?;
+        copy.as_file().set_permissions(fs::Permissions::from_mode(0o644))?;
+        if found.is_some() && found != self.files[0] {
+            let aside = set_aside(&self.path, "replaced")?;
+            tracing::warn!("the file that replaced the journal is kept as {}", aside.display());
+        }
+        (self.connection, self.damage) = (None, Default::default());
+        // SQLite would apply the old log to the new file.
+        for extension in ["db-wal", "db-shm"] {
+            let _ = fs::remove_file(self.path.with_extension(extension));
+        }
+        copy.persist(&self.path)?;
+        self.connect()
     }
 
     /// Removes some of what ended before `before`. Returns whether there may be more.

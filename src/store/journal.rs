@@ -2,9 +2,9 @@
 //!
 //! Slurm and the cloud hold the truth, so the service can do without it; only history is lost.
 
-use std::cell::RefCell;
 use std::mem::take;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
@@ -71,11 +71,17 @@ pub struct Batch {
 }
 
 pub struct Journal {
-    path: PathBuf,
+    pub(super) path: PathBuf,
     /// `None` while the disk does not let it be opened.
-    connection: Option<Connection>,
+    pub(super) connection: Option<Connection>,
+    /// The files that the connection writes to.
+    pub(super) files: database::Files,
+    /// Why the files, which have lost their names, could not be copied back, and when that was tried.
+    pub(super) detached: Option<(String, Instant)>,
+    /// Why the last write failed.
+    failure: Option<String>,
     /// What a query said on finding it damaged. The next write sets it aside.
-    damage: RefCell<Option<String>>,
+    pub(super) damage: Arc<OnceLock<String>>,
     /// Where damaged files went, until the service has heard.
     set_aside: Vec<PathBuf>,
     /// Records that could not be written yet. A VM whose end was lost would be billed for ever.
@@ -86,11 +92,14 @@ pub struct Journal {
 }
 
 impl Journal {
-    fn new(path: PathBuf, connection: Option<Connection>) -> Journal {
+    pub(super) fn new(path: PathBuf, connection: Option<Connection>) -> Journal {
         Journal {
             path,
             connection,
-            damage: RefCell::default(),
+            files: Default::default(),
+            detached: None,
+            failure: None,
+            damage: Arc::default(),
             set_aside: Vec::new(),
             backlog: Changes::default(),
             unclosed: Vec::new(),
@@ -109,6 +118,10 @@ impl Journal {
         }
     }
 
+    pub fn path_in(state_dir: &Path) -> PathBuf {
+        database::path(state_dir)
+    }
+
     pub fn open_read_only(state_dir: &Path) -> anyhow::Result<Journal> {
         let path = database::path(state_dir);
         let (connection, _) = database::connect(&path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
@@ -117,20 +130,31 @@ impl Journal {
 
     /// Sees to it that a sound file is open.
     fn mend(&mut self) -> anyhow::Result<()> {
-        let damage = match self.damage.take() {
+        let damage = match self.damage.get().cloned() {
             None if self.connection.is_some() => return Ok(()),
-            None => match database::open(&self.path) {
+            None => match self.connect() {
                 Err(error) if database::is_damage(&error) => error.to_string(),
-                opened => return opened.map(|connection| self.connection = Some(connection)),
+                opened => return opened,
             },
             Some(damage) => damage,
         };
-        self.connection = None;
-        let aside = database::set_aside(&self.path)?;
+        // What a reader of the old file finds from now on says nothing of the new one.
+        (self.connection, self.damage) = (None, Arc::default());
+        let aside = database::set_aside(&self.path, "damaged")?;
         tracing::error!(error = damage, "the journal is damaged; it is kept as {}", aside.display());
         self.set_aside.push(aside);
+        self.connect()
+    }
+
+    pub(super) fn connect(&mut self) -> anyhow::Result<()> {
         self.connection = Some(database::open(&self.path)?);
+        (self.files, self.detached) = (database::files(&self.path), None);
         Ok(())
+    }
+
+    /// Why what is written does not last, if that is so.
+    pub fn failure(&self) -> Option<&str> {
+        self.failure.as_deref().or(self.detached.as_ref().map(|(why, _)| why.as_str()))
     }
 
     /// The names of the damaged files that have made way for empty ones since the last call.
@@ -144,7 +168,7 @@ impl Journal {
             self.connection.as_ref().context("the journal cannot be opened; is its disk full?")?;
         query(connection).inspect_err(|error| {
             if database::is_damage(error) {
-                self.damage.replace(Some(error.to_string()));
+                let _ = self.damage.set(error.to_string());
             }
         })
     }
@@ -156,7 +180,7 @@ impl Journal {
         let is_behind = !(self.backlog.0.is_empty() && self.unclosed.is_empty());
         let with_records = is_behind && self.failed_at.is_none_or(|at| at.elapsed() >= BACKLOG_PAUSE);
         let is_empty = entries.is_empty() && opened.is_empty() && closed.is_empty() && boots.is_empty();
-        if is_empty && !with_records && self.damage.borrow().is_none() {
+        if is_empty && !with_records && self.damage.get().is_none() {
             return Ok(());
         }
         closed.append(&mut self.unclosed);
@@ -173,6 +197,7 @@ impl Journal {
         if written.is_err() && batch.closed.len() <= MAX_BACKLOG {
             self.unclosed = batch.closed;
         }
+        self.failure = written.as_ref().err().map(|error| format!("{error:#}"));
         written
     }
 
@@ -253,10 +278,29 @@ impl Journal {
 
     /// Matching events, oldest first.
     pub fn events(&self, query: &Query) -> anyhow::Result<Vec<Entry>> {
-        self.read(|connection| Journal::select_events(connection, query))
+        let mut entries = Vec::new();
+        self.for_each_event(query, |entry| {
+            entries.push(entry);
+            Ok(())
+        })?;
+        entries.reverse();
+        Ok(entries)
     }
 
-    fn select_events(connection: &Connection, query: &Query) -> anyhow::Result<Vec<Entry>> {
+    /// Newest first, until `take` fails.
+    pub(super) fn for_each_event(
+        &self,
+        query: &Query,
+        take: impl FnMut(Entry) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        self.read(|connection| Journal::select_events(connection, query, take))
+    }
+
+    fn select_events(
+        connection: &Connection,
+        query: &Query,
+        mut take: impl FnMut(Entry) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
         // The narrowest index leads, so that a year of history costs no more than a day's.
         let (source, order) = match query {
             Query { job: Some(_), .. } => {
@@ -285,9 +329,8 @@ impl Journal {
         ))?;
         let (since, limit) = (query.since.map(Time::millis), query.limit.min(MAX_EVENTS_PER_QUERY));
         let mut rows = select.query(params![query.node, query.job, query.pool, query.kind, since, limit])?;
-        let mut entries = Vec::new();
         while let Some(row) = rows.next()? {
-            entries.push(Entry {
+            take(Entry {
                 at: Time::from_millis(row.get(0)?),
                 kind: row.get(1)?,
                 pool: row.get(2)?,
@@ -298,17 +341,16 @@ impl Journal {
                     .get::<_, Option<String>>(6)?
                     .map(|text| serde_json::from_str(&text))
                     .transpose()?,
-            });
+            })?;
         }
-        entries.reverse();
-        Ok(entries)
+        Ok(())
     }
 }
 
 impl Drop for Journal {
     /// After a clean stop, `journal.db` alone holds everything. A reader's attempt just fails.
     fn drop(&mut self) {
-        if let Some(connection) = self.connection.as_ref().filter(|_| self.damage.borrow().is_none()) {
+        if let Some(connection) = self.connection.as_ref().filter(|_| self.damage.get().is_none()) {
             let _ = connection.busy_timeout(Duration::ZERO);
             let _ = connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)");
         }

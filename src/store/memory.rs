@@ -76,7 +76,7 @@ impl Default for MemoryFile {
     }
 }
 
-fn path(state_dir: &Path) -> PathBuf {
+pub fn path(state_dir: &Path) -> PathBuf {
     state_dir.join("memory.json")
 }
 
@@ -100,7 +100,9 @@ impl MemoryFile {
         })
     }
 
-    pub fn save(&self, state_dir: &Path) -> io::Result<()> {
-        super::write_atomically(&path(state_dir), &serde_json::to_string_pretty(self)?)
+    /// Returns the text that it wrote.
+    pub fn save(&self, state_dir: &Path) -> io::Result<String> {
+        let text = serde_json::to_string_pretty(self)?;
+        super::write_atomically(&path(state_dir), &text).map(|()| text)
     }
 }

@@ -4,6 +4,7 @@ mod database;
 pub mod journal;
 pub mod lease;
 pub mod memory;
+pub mod reader;
 pub mod records;
 pub mod spool;
 #[cfg(test)]
@@ -11,7 +12,7 @@ mod tests;
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 /// The socket on which any user may ask the service.
@@ -25,11 +26,37 @@ pub fn directory_of(path: &Path) -> &Path {
 
 /// Replaces a file so that a reader, or a crash, sees the old text or the new and nothing between.
 pub fn write_atomically(path: &Path, text: &str) -> io::Result<()> {
+    replace(path, text, 0o644)
+}
+
+/// Replaces a file atomically, unless it holds the text already.
+pub fn ensure_text(path: &Path, text: &str, mode: u32) -> io::Result<()> {
+    if fs::read(path).is_ok_and(|found| found == text.as_bytes()) {
+        return Ok(());
+    }
+    replace(path, text, mode)
+}
+
+fn replace(path: &Path, text: &str, mode: u32) -> io::Result<()> {
     let dir = directory_of(path);
     let mut file = tempfile::NamedTempFile::new_in(dir)?;
     file.write_all(text.as_bytes())?;
-    file.as_file().set_permissions(fs::Permissions::from_mode(0o644))?;
+    file.as_file().set_permissions(fs::Permissions::from_mode(mode))?;
     file.as_file().sync_all()?;
     file.persist(path)?;
     File::open(dir)?.sync_all()
+}
+
+/// A file's device and inode, which tell it from another that takes its name while it is open.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct FileId(u64, u64);
+
+impl FileId {
+    pub fn at(path: &Path) -> Option<FileId> {
+        fs::metadata(path).ok().map(|found| FileId(found.dev(), found.ino()))
+    }
+
+    pub fn of_open(file: &File) -> Option<FileId> {
+        file.metadata().ok().map(|found| FileId(found.dev(), found.ino()))
+    }
 }

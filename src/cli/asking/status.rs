@@ -1,6 +1,6 @@
 //! `ebbtide status`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::process::ExitCode;
 
@@ -11,6 +11,8 @@ use crate::control::{self, NodeStatus, PoolStatus, Request};
 use crate::engine::{NodeState, RolloutState};
 use crate::slurm::hostlist;
 use crate::time::Span;
+
+const STRAYS_LISTED: usize = 20;
 
 /// Show the pools, their nodes, and anything that is wrong
 #[derive(Args)]
@@ -29,7 +31,8 @@ impl Status {
         let mut status: control::Status = control::ask(&state_dir(flag), &Request::Status)?;
         if let Some(reason) = &status.standby_reason {
             let text = format!("Cluster {}. The service here is on standby: {reason}.", status.cluster);
-            return if self.json { output::json(&status) } else { output::text(&text) };
+            let lines = [vec![text], file_problems(&status)].concat();
+            return if self.json { output::json(&status) } else { output::text(&lines.join("\n")) };
         }
         if let Some(wanted) = &self.pool {
             let names: Vec<&str> = status.pools.iter().map(|pool| pool.name.as_str()).collect();
@@ -50,6 +53,7 @@ impl Status {
         parts.extend(node_table(&status.nodes));
         parts.extend(status.pools.iter().map(remarks).filter(|text| !text.is_empty()));
         parts.extend(status.pools.iter().filter_map(|pool| templates(pool, &status.nodes)));
+        parts.extend(strays(&status));
         output::text(&parts.join("\n\n"))
     }
 }
@@ -66,13 +70,7 @@ fn heading(status: &control::Status) -> String {
     if status.paused {
         lines.push("Paused: nothing in the cloud is changed until `ebbtide unpause`.".into());
     }
-    match (&policy.wanted, &policy.error) {
-        (_, Some(error)) => lines.push(format!("The file has changed, and is refused: {error}")),
-        (Some(wanted), None) if *wanted != policy.applied => {
-            lines.push(format!("The file is at version {wanted}; `ebbtide reload` applies it."))
-        }
-        _ => {}
-    }
+    lines.extend(file_problems(status));
     lines.extend(
         status
             .slurm_error
@@ -90,6 +88,41 @@ fn heading(status: &control::Status) -> String {
             .then(|| "The service does nothing until it has read both Slurm and Compute Engine.".to_owned()),
     );
     lines.join("\n")
+}
+
+/// A policy file that is not in force, and state that is not stored.
+fn file_problems(status: &control::Status) -> Vec<String> {
+    let policy = &status.policy;
+    let edit = match (&policy.wanted, &policy.error) {
+        (_, Some(error)) => Some(format!("The file has changed, and is refused: {error}")),
+        (Some(wanted), None) if *wanted != policy.applied => {
+            Some(format!("The file is at version {wanted}; `ebbtide reload` applies it."))
+        }
+        _ => None,
+    };
+    edit.into_iter().chain(status.storage_errors.iter().map(|error| format!("Not stored: {error}"))).collect()
+}
+
+fn strays(status: &control::Status) -> Option<String> {
+    let mut lines = vec![format!("{}.", status.about_strays()?)];
+    let pools: BTreeSet<&String> = status.strays.iter().flat_map(|stray| &stray.pool).collect();
+    lines.extend(pools.iter().map(|pool| {
+        format!("To have those of pool {pool} managed again, put [pool.{pool}] in the policy and run `ebbtide slurm-conf --apply`.")
+    }));
+    lines.push("To get rid of one, wait until `squeue -w NAME` shows no job on it, and run:".into());
+    lines.extend(status.strays.iter().take(STRAYS_LISTED).map(|stray| {
+        format!(
+            "  {}  # {}, {}, since {}",
+            stray.delete_with,
+            stray.machine_type,
+            stray.capacity,
+            output::moment(stray.created_at)
+        )
+    }));
+    lines.extend(
+        (status.strays.len() > STRAYS_LISTED).then(|| "`ebbtide status --json` has the rest.".into()),
+    );
+    Some(lines.join("\n"))
 }
 
 fn pool_table(pools: &[PoolStatus]) -> String {

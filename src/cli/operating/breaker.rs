@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use clap::{Args, Subcommand};
 
-use crate::cli::{BadInput, load_policy, output, state_dir};
+use crate::cli::{BadInput, load_policy, output, policy_in_force, state_dir};
 use crate::control::{self, Request};
 
 /// Operate a pool's boot breaker, which stops creation after VMs that never register
@@ -31,7 +31,8 @@ enum BreakerCommand {
 impl Breaker {
     pub fn run(self, flag: Option<&Path>) -> anyhow::Result<ExitCode> {
         let BreakerCommand::Reset { pool, dry_run } = self.command;
-        if load_policy(flag).is_ok_and(|loaded| loaded.policy.pool(&pool).is_none()) {
+        let known = policy_in_force(flag).or_else(|| load_policy(flag).ok());
+        if known.is_some_and(|loaded| loaded.policy.pool(&pool).is_none()) {
             return Err(BadInput::no_pool(&pool).into());
         }
         let was_open: bool =

@@ -36,7 +36,9 @@ pub struct SlurmConf {
 impl SlurmConf {
     pub fn run(self, flag: Option<&Path>) -> anyhow::Result<ExitCode> {
         let file = locate::find(flag);
-        let policy = Policy::load(&file)?.policy;
+        let mut policy = Policy::load(&file)?.policy;
+        // The service must be asked where it is, even if the file names another directory.
+        policy.state_dir = crate::policy::last_good::state_dir(&file).unwrap_or(policy.state_dir);
         let SlurmConf { apply, dry_run, topology, slurm_version, .. } = self;
         let order = Order { apply, dry_run, topology, slurm_version };
         let outcome = block_on(order.execute(&policy, Redirect::path_beside(&file).exists()))?;

@@ -19,15 +19,16 @@ const RECENT: Span = Span::from_hours(30 * 24);
 
 pub(super) async fn check(policy: &Policy, file: &Path, slurm: Option<&Settings>, report: &mut Report) {
     check_timer(report).await;
-    check_service(policy, report);
+    let state_dir = crate::policy::last_good::state_dir(file).unwrap_or_else(|| policy.state_dir.clone());
+    check_service(policy, &state_dir, report);
     // Slurm gives a hook no variable of ours, and no flag.
     let seen = locate::beside_or_default(Some(&Client::new(policy).conf_path()));
-    if HookSettings::read(&seen).state_dir != policy.state_dir {
+    if HookSettings::read(&seen).state_dir != state_dir {
         let cause =
             format!("the hooks read {}, which has another state_dir than {}", seen.display(), file.display());
         report.error("hooks", cause, format!("move the policy to {}", seen.display()));
     }
-    let journal = Journal::open_read_only(&policy.state_dir).ok();
+    let journal = Journal::open_read_only(&state_dir).ok();
     let boots = journal.and_then(|journal| journal.boots(Time::now() - RECENT, Time::NEVER).ok());
     report.skipped.extend((boots.is_none() || slurm.is_none()).then_some("timeouts"));
     for pool in &policy.pools {
@@ -64,8 +65,8 @@ async fn check_timer(report: &mut Report) {
     }
 }
 
-fn check_service(policy: &Policy, report: &mut Report) {
-    let status = match control::ask::<Status>(&policy.state_dir, &Request::Status) {
+fn check_service(policy: &Policy, state_dir: &Path, report: &mut Report) {
+    let status = match control::ask::<Status>(state_dir, &Request::Status) {
         Ok(status) => status,
         Err(error) => {
             let said = format!("{error:#}");
@@ -76,6 +77,12 @@ fn check_service(policy: &Policy, report: &mut Report) {
     if status.role == Role::Shadow {
         let cure = "at the cut-over, stop it and run `sudo systemctl enable --now ebbtide`";
         report.error("service", "only a shadow is running, which starts no VM", cure);
+    }
+    for error in &status.storage_errors {
+        report.error("service", error, "make room there, or correct its permissions");
+    }
+    if let Some(cause) = status.about_strays() {
+        report.warn("service", cause, "`ebbtide status` says how to get rid of them");
     }
     if status.policy.applied != policy.digest {
         let cause = format!(

@@ -99,7 +99,14 @@ pub(super) fn render(overview: &Overview, counters: &Counters) -> String {
     );
     let current = status.policy.wanted.as_ref() == Some(&status.policy.applied);
     sheet.flag("policy_current", "The policy in force is the one in the file", current);
+    sheet.flag(
+        "stored",
+        "The latest writes of the service's state succeeded",
+        status.storage_errors.is_empty(),
+    );
     if status.role != Role::Standby {
+        let strays = [(Labels::new(), status.strays.len() as f64)];
+        sheet.gauges("stray_vms", "VMs with the cluster's labels that belong to no pool", strays);
         sheet.flag("ready", "Slurm and the cloud have both been read since it began to act", status.ready);
         sheet.flag("paused", "An operator has stopped all changes in the cloud", status.paused);
         let sources = [("slurm", &status.slurm_error), ("cloud", &status.cloud_error)];

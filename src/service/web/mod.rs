@@ -9,6 +9,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use axum::body::Bytes;
 use axum::extract::{Request, State};
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::middleware::{self, Next};
@@ -17,7 +18,8 @@ use axum::routing::get;
 use axum::{Json, Router};
 use serde_json::json;
 use tokio::net::TcpListener;
-use tokio::sync::{Mutex, oneshot};
+use tokio::sync::{Mutex, OnceCell, oneshot};
+use tokio::task::spawn_blocking;
 
 use super::{Message, Sender};
 use crate::names::without_domain;
@@ -40,7 +42,14 @@ struct Site {
     service: Sender,
     counters: Counters,
     hosts: Vec<String>,
-    latest: Mutex<Option<(Instant, Arc<Overview>)>>,
+    latest: Mutex<Option<(Instant, Arc<Latest>)>>,
+}
+
+/// An overview, and the texts made from it, each at most once.
+struct Latest {
+    overview: Overview,
+    page: OnceCell<Bytes>,
+    metrics: OnceCell<Bytes>,
 }
 
 type Shared = State<Arc<Site>>;
@@ -104,35 +113,54 @@ async fn guard(State(site): Shared, request: Request, next: Next) -> Response {
     response
 }
 
+const NO_ANSWER: Refusal = (StatusCode::SERVICE_UNAVAILABLE, "The service's main loop does not answer.\n");
+
 impl Site {
-    async fn overview(&self) -> Result<Arc<Overview>, Refusal> {
-        let read = async {
+    async fn latest(self: Arc<Site>) -> Result<Arc<Latest>, Refusal> {
+        let read = async move {
             let mut latest = self.latest.lock().await;
             if latest.as_ref().is_none_or(|(at, _)| at.elapsed() >= FRESH_FOR) {
                 let (sender, answer) = oneshot::channel();
                 self.service.send(Message::Overview(sender)).ok()?;
-                let overview = answer.await.ok()?;
-                *latest = Some((Instant::now(), Arc::from(overview)));
+                let overview = answer.await.ok()?.finish(()).await?;
+                let texts = Latest { overview, page: OnceCell::new(), metrics: OnceCell::new() };
+                *latest = Some((Instant::now(), Arc::new(texts)));
             }
-            latest.as_ref().map(|(_, overview)| overview.clone())
+            latest.as_ref().map(|(_, latest)| latest.clone())
         };
-        let overview = tokio::time::timeout(LOOP_PATIENCE, read).await.ok().flatten();
-        overview.ok_or((StatusCode::SERVICE_UNAVAILABLE, "The service's main loop does not answer.\n"))
+        // In a task of its own, so that a client who leaves does not make the next one ask again.
+        let latest = tokio::spawn(tokio::time::timeout(LOOP_PATIENCE, read)).await;
+        latest.ok().and_then(Result::ok).flatten().ok_or(NO_ANSWER)
+    }
+
+    /// Makes a text on another thread, as this one also serves the hooks and the commands.
+    async fn text(
+        self: Arc<Site>,
+        cell: fn(&Latest) -> &OnceCell<Bytes>,
+        render: fn(&Overview, &Counters) -> String,
+    ) -> Result<Bytes, Refusal> {
+        let latest = self.clone().latest().await?;
+        let once = async move {
+            let source = latest.clone();
+            let make = || spawn_blocking(move || Bytes::from(render(&source.overview, &self.counters)));
+            cell(&latest).get_or_try_init(make).await.cloned()
+        };
+        tokio::spawn(once).await.flatten().map_err(|_| NO_ANSWER)
     }
 }
 
-async fn status_page(State(site): Shared) -> Result<Html<String>, Refusal> {
-    Ok(Html(page::render(&*site.overview().await?)))
+async fn status_page(State(site): Shared) -> Result<Html<Bytes>, Refusal> {
+    site.text(|latest| &latest.page, |overview, _| page::render(overview)).await.map(Html)
 }
 
 async fn scrape(State(site): Shared) -> Result<Response, Refusal> {
-    let text = metrics::render(&*site.overview().await?, &site.counters);
+    let text = site.text(|latest| &latest.metrics, metrics::render).await?;
     Ok(([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
         .into_response())
 }
 
 async fn health(State(site): Shared) -> Result<Response, Refusal> {
-    let overview = site.overview().await?;
+    let overview = &site.latest().await?.overview;
     let (role, problems) = (overview.status.role, overview.problems());
     let healthy = problems.is_empty();
     let code = if healthy { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };

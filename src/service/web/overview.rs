@@ -8,6 +8,7 @@ use crate::engine::NodeState;
 use crate::report::cost::Budgets;
 use crate::report::latency::{self, Group, Grouping};
 use crate::service::Service;
+use crate::service::queries::Deferred;
 use crate::slurm::hostlist;
 use crate::time::Time;
 
@@ -52,20 +53,28 @@ impl Overview {
 }
 
 impl Service {
-    pub(in crate::service) fn overview(&mut self) -> Box<Overview> {
+    pub(in crate::service) fn overview(&mut self) -> Deferred<Overview> {
         // The journal must hold what the engine has just decided.
         self.act();
-        let status = self.status();
-        let boots = self.journal.latest_boots(BOOTS_TIMED).unwrap_or_default();
-        let timed = |pool: &crate::policy::Pool| {
-            latency::of_pool(&pool.name, pool.boot_timeout, &boots, Grouping::Pool).all
-        };
-        Box::new(Overview {
-            waiting: self.waiting_jobs(&status),
-            windows: self.windows(),
-            start_up: self.policy.pools.iter().map(timed).collect(),
-            budgets: self.money.standing().cloned(),
-            status,
+        let (mut status, windows) = (self.status(), self.windows());
+        let mut waiting = self.waiting_jobs(&status);
+        let outlook = |job: &WaitingJob| self.why(Some(job.id), &hostlist::compress(&job.nodes), None).ok();
+        let outlooks: Vec<_> = waiting.iter().take(JOBS_EXPLAINED).map(outlook).collect();
+        let (policy, file) = (self.policy.clone(), self.policy_file.clone());
+        let budgets = self.money.standing().cloned();
+        Deferred::new(self.journal.reader(), move |reader| {
+            status.policy = file.status(&policy.digest);
+            let journal = reader.open().ok();
+            for (job, outlook) in waiting.iter_mut().zip(outlooks) {
+                job.why =
+                    outlook.zip(journal.as_ref()).and_then(|(known, past)| known.with_history(past).ok());
+            }
+            let boots =
+                journal.and_then(|journal| journal.latest_boots(BOOTS_TIMED).ok()).unwrap_or_default();
+            let timed = |pool: &crate::policy::Pool| {
+                latency::of_pool(&pool.name, pool.boot_timeout, &boots, Grouping::Pool).all
+            };
+            Overview { status, waiting, windows, start_up: policy.pools.iter().map(timed).collect(), budgets }
         })
     }
 
@@ -86,9 +95,6 @@ impl Service {
             job.nodes.push(node.name.clone());
             job.without_capacity_since =
                 job.without_capacity_since.or(self.engine.node_status(known).waiting_since);
-        }
-        for job in jobs.values_mut().take(JOBS_EXPLAINED) {
-            job.why = self.why(Some(job.id), &hostlist::compress(&job.nodes), None).ok();
         }
         jobs.into_values().collect()
     }

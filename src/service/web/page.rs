@@ -75,6 +75,10 @@ fn warnings(overview: &Overview) -> Vec<String> {
             .then(|| "The service is paused, and makes and deletes no VM until ebbtide unpause.".to_owned()),
     );
     lines.extend(status.policy.error.iter().map(|error| format!("The edited policy is refused: {error}")));
+    lines.extend(status.storage_errors.iter().map(|error| format!("Not stored: {error}")));
+    lines.extend(
+        status.about_strays().map(|text| format!("{text}. ebbtide status says how to get rid of them.")),
+    );
     for pool in &status.pools {
         let name = &pool.name;
         lines.extend(pool.blocked.iter().map(|blocked| {

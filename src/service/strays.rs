@@ -1,0 +1,54 @@
+//! VMs that have this cluster's labels and belong to no pool of the policy. They are billed, so they are shown.
+
+use super::Service;
+use crate::control::Stray;
+use crate::gce;
+use crate::names::split_node;
+use crate::report::Entry;
+use crate::time::Time;
+
+impl Service {
+    /// Takes in a listing, which says nothing of the zones that are `unreachable`.
+    pub(super) fn note_strays(&mut self, vms: &[gce::Vm], unreachable: &[String]) {
+        let mut strays: Vec<Stray> = vms.iter().filter_map(|vm| self.as_stray(vm)).collect();
+        let key = |stray: &Stray| (stray.name.clone(), stray.zone.clone());
+        let is_new = |stray: &&Stray| self.strays.binary_search_by_key(&key(stray), key).is_err();
+        let nodes: Vec<String> = strays.iter().filter(is_new).map(|stray| stray.name.clone()).collect();
+        if !nodes.is_empty() {
+            let reason = "it has this cluster's labels but is of no pool, so it is left alone; \
+                          `ebbtide status` says how to get rid of it";
+            let (kind, jobs) = ("stray".to_owned(), Vec::new());
+            self.enter(Entry {
+                at: Time::now(),
+                kind,
+                pool: None,
+                nodes,
+                jobs,
+                reason: reason.into(),
+                attempt: None,
+            });
+        }
+        strays.extend(self.strays.drain(..).filter(|stray| unreachable.contains(&stray.zone)));
+        strays.sort_by_cached_key(key);
+        strays.dedup_by_key(|stray| key(stray));
+        self.strays = strays;
+    }
+
+    fn as_stray(&mut self, vm: &gce::Vm) -> Option<Stray> {
+        let pool = split_node(&self.policy.cluster, &vm.name).map(|(pool, _)| pool);
+        let is_named = pool.is_some_and(|pool| self.policy.pool(pool).is_some());
+        if is_named && self.engine.node_named(&vm.name).is_some() {
+            return None;
+        }
+        let (name, zone, project) = (&vm.name, &vm.zone, &self.policy.cloud.project);
+        Some(Stray {
+            name: name.clone(),
+            pool: pool.filter(|_| !is_named).map(str::to_owned),
+            zone: zone.clone(),
+            machine_type: crate::names::bare_name(&vm.machine_type).to_owned(),
+            capacity: vm.capacity,
+            created_at: vm.created_at,
+            delete_with: format!("gcloud compute instances delete {name} --zone {zone} --project {project}"),
+        })
+    }
+}
