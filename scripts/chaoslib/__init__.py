@@ -1,0 +1,1 @@
+"""The parts of `scripts/chaos`. docs/chaos.md has a map."""

@@ -1,0 +1,229 @@
+"""Edits the policy, well and badly, and applies it as docs/policy.md says."""
+
+import copy
+import json
+import random
+import re
+import shutil
+import signal
+import time
+from pathlib import Path
+from typing import Any
+
+from . import admins, daemons, keys, slurm
+from .session import Act, Document, Session
+
+# The table in docs/policy.md, by how a key's path begins or ends.
+NEEDS_APPLY = re.compile(
+    r"^slurm\.|^partition|\.(node_count|machine|node_conf|boot_timeout|stage|agent|health|threads|visible)"
+    r"|\.capacity"
+)
+NEEDS_RESTART = re.compile(r"cluster|state_dir|shared_dir|http\.|cloud\.(project|endpoint)")
+# These change what a node is, so every other valid edit includes one.
+WEIGHTY = ["node_count_static", "node_count_dynamic_max", "machine_type", "machine_type", "node_conf"]
+WEIGHTY += ["capacity[].kind", "capacity[].kind", "zones", "instance_template"]
+
+
+def toml(policy: Document) -> str:
+    def text(value: Any) -> str:
+        if isinstance(value, dict):
+            return "{ " + ", ".join(f"{key} = {text(item)}" for key, item in value.items()) + " }"
+        return f"[{', '.join(map(text, value))}]" if isinstance(value, list) else json.dumps(value)
+
+    tables = {
+        f"{kind}.{name}": table for kind in ("pool", "partition") for name, table in policy[kind].items()
+    }
+    lines = [f"{key} = {text(value)}" for key, value in policy.items() if key not in ("pool", "partition")]
+    for name, table in tables.items():
+        lines += [f"[{name}]", *(f"{key} = {text(value)}" for key, value in table.items())]
+    return "\n".join(lines).replace(keys.HERE, str(Path.cwd())) + "\n"
+
+
+def prepare(session: Session) -> None:
+    Path("bin").mkdir()
+    for program in ("scontrol", "sinfo", "squeue", "scancel", "sbatch", "srun", "slurmctld"):
+        Path("bin", program).symlink_to(shutil.which(program) or program)
+    # Nothing listens there, in the sandbox's own network.
+    Path("webhook").touch(0o600)
+    Path("webhook").write_text("http://127.0.0.1:9/\n")
+    Path("policies").mkdir()
+    # docs/operating.md asks for these lines, and the sandbox has them only for the first policy's nodes.
+    if slurm.version() >= (23, 11):
+        known = Path("hosts").read_text().split()
+        names = [
+            f"{session.policy['cluster']}-{pool}-{at}" for pool in (*keys.POOLS, "new") for at in range(8)
+        ]
+        with Path("hosts").open("a") as hosts:
+            hosts.writelines(
+                f"127.200.0.{at} {name}\n" for at, name in enumerate(names, 1) if name not in known
+            )
+
+
+def write(text: str) -> None:
+    Path("policies", f"{time.time():.3f}.toml").write_text(text)
+    Path("ebbtide.new").write_text(text)
+    Path("ebbtide.new").replace("ebbtide.toml")
+
+
+def apply(session: Session) -> slurm.Reply:
+    """Runs `slurm-conf --apply`, and restarts slurmctld if it says to."""
+    with session.lock("slurm.conf"):
+        with session.outage("slurm"):
+            reply = slurm.call("ebbtide", "slurm-conf", "--apply")
+        session.note("slurm-conf --apply" + ("" if reply.ok else ", refused"), " ".join(reply.text.split()))
+        if reply.ok and re.search("scontrol shutdown|does not answer", reply.text):
+            daemons.restart_slurmctld(session, signal.SIGTERM)
+    if reply.ok:
+        Path("apply-again").write_text(reply.text if "apply again" in reply.text.lower() else "")
+    return reply
+
+
+def must_apply_again() -> bool:
+    return Path("apply-again").exists() and bool(Path("apply-again").read_text())
+
+
+def apply_again(session: Session) -> None:
+    """For an admin who was told to, and is not in the middle of another edit."""
+    if must_apply_again() and session.lock("policy").acquire(blocking=False):
+        try:
+            apply(session)
+        finally:
+            session.lock("policy").release()
+
+
+def change(session: Session, policy: Document, changed: list[str]) -> bool:
+    """The caller holds the policy's lock. The old policy is put back if ebbtide keeps refusing the new one."""
+    Path("draft.toml").write_text(toml(policy))
+    if not (check := slurm.call("ebbtide", "check", "--policy", "draft.toml")).ok:
+        session.note("valid edit, refused by check", f"{changed}: {' '.join(check.text.split())[:400]}")
+        return False
+    old = session.policy
+    if install(session, policy, changed):
+        return True
+    if not install(session, old, changed):
+        raise RuntimeError(f"neither the new policy nor the old one can be applied, after edits of {changed}")
+    return False
+
+
+def install(session: Session, policy: Document, changed: list[str]) -> bool:
+    session.put_in_force(policy, time.time())
+    write(toml(policy))
+    if any(map(NEEDS_RESTART.match, changed)):
+        daemons.restart_service(session, signal.SIGTERM)
+
+    def attempt() -> bool:
+        # Without a service, `--apply` succeeds, and the service reads the file as it starts.
+        return apply(session).ok if any(map(NEEDS_APPLY.search, changed)) else admins.order(session, "reload")
+
+    if not daemons.within(20, attempt, 3):
+        return False
+    for earlier in session.evidence.policies[:-1]:
+        earlier.until = min(earlier.until, time.time())
+    return True
+
+
+def valid_edit(session: Session, rng: random.Random) -> None:
+    table = keys.EDITS | dict(session.provider.edits)
+    chosen = rng.sample(sorted(table), 4) + [f"pool.*.{rng.choice(WEIGHTY)}"] * (rng.random() < 0.6)
+    with session.lock("policy"):
+        if session.over.is_set():
+            return
+        policy = session.policy
+        changed = []
+        for key in chosen:
+            draft = copy.deepcopy(policy)
+            table[key](draft, rng)
+            # Some values do not go together, and older programs lack some keys.
+            Path("draft.toml").write_text(toml(draft))
+            if (check := slurm.call("ebbtide", "check", "--policy", "draft.toml")).ok:
+                changed.append(key)
+                policy = draft
+            else:
+                session.note(
+                    "key left out, as check refuses it", f"{key}: {' '.join(check.text.split())[:400]}"
+                )
+        session.note("valid edit", "; ".join(differences(session.policy, policy)))
+        if change(session, policy, changed):
+            for key in changed:
+                session.note("key edited", key, "no timeline")
+    for pool in ("res", "od"):
+        if f"pool.*.{rng.choice(['instance_template', 'machine_type'])}" in changed:
+            admins.order(session, "rollout", pool, "--yes")
+
+
+def differences(old: Any, new: Any, path: str = "") -> list[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return [
+            text for key in old | new for text in differences(old.get(key), new.get(key), f"{path}.{key}")
+        ]
+    return [f"{path[1:]} = {json.dumps(new)}"] * (old != new)
+
+
+def add_or_remove_pool(session: Session, _rng: random.Random) -> None:
+    """Takes the next step: add a pool, set its count to 0, or remove it."""
+    with session.lock("policy"):
+        if session.over.is_set():
+            return
+        policy = copy.deepcopy(session.policy)
+        pools, members = policy["pool"], policy["partition"]["any"]["pools"]
+        if "new" not in pools:
+            pools["new"] = session.provider.first_policy()["pool"]["od"]
+            pools["new"] |= {"node_count_static": 1, "node_count_dynamic_max": 1}
+            members.append("new")
+            step = "add a pool"
+        elif pools["new"]["node_count_static"]:
+            pools["new"] |= {"node_count_static": 0, "node_count_dynamic_max": 0}
+            step = "empty a pool"
+        elif must_apply_again():
+            return
+        else:
+            del pools["new"]
+            members[:] = [name for name in members if name != "new"]
+            step = "remove a pool"
+        session.note(step)
+        change(session, policy, ["pool.*.node_count_static"])
+
+
+def spoil(session: Session, rng: random.Random) -> tuple[str, str]:
+    """Returns a bad policy, and what is wrong with it. It also has a valid change, which must not take effect."""
+    policy, table = copy.deepcopy(session.policy), keys.EDITS | dict(session.provider.edits)
+    how = rng.choice(["type", "type", "value", "spelling", "syntax", "pool"])
+    if how == "pool":
+        del policy["pool"]["res"], policy["partition"]["res"]
+        policy["partition"]["any"]["pools"] = ["od"]
+        return toml(policy), "a pool with static nodes is gone"
+    table[f"pool.*.{rng.choice(WEIGHTY)}"](policy, rng)
+    if how == "syntax":
+        return toml(policy) + "[pool.", "the file is cut short"
+    key = rng.choice(sorted(table))
+    place, name = table[key](policy, rng)
+    value = place.pop(name, 1)
+    if how == "spelling":
+        place[name + "x"] = value
+    elif how == "value" and (type(value) is int or re.fullmatch(r"\d+[smhd]", str(value))):
+        place[name] = -1 if isinstance(value, int) else "5 fortnights"
+    else:
+        place[name] = [[value]]
+    return toml(policy), f"{key} has a bad {how}"
+
+
+def invalid_edit(session: Session, rng: random.Random) -> None:
+    with session.lock("policy"):
+        if session.over.is_set():
+            return
+        text, what = spoil(session, rng)
+        write(text)
+        session.note("invalid edit", what)
+        try:
+            if rng.random() < 0.5:
+                apply(session)
+            else:
+                admins.order(session, "reload")
+            session.wait(rng.uniform(1, 8))
+        finally:
+            write(toml(session.policy))
+            session.note("undo the invalid edit")
+
+
+OPERATIONS: list[Act] = [valid_edit, valid_edit, valid_edit, valid_edit, invalid_edit, invalid_edit]
+OPERATIONS += [add_or_remove_pool]

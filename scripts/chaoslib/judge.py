@@ -1,0 +1,185 @@
+"""Finds lost jobs, leaks and purchases outside the policy. docs/chaos.md lists every rule that explains a loss."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from .evidence import Attempt, Cause, Crash, Evidence, Job, Vm
+
+# How long a request that is on its way may outlive its policy.
+WITHDRAWAL_S = 15
+# How long a restarted slurmctld may take to find that its saved state is wrong.
+DISCOVERY_S = 60
+# Lines of slurmctld's log that tell of a change to a job, which a crash can make it forget.
+CHANGE = re.compile(
+    r"_submit_batch|[aA]llocate|Started JobId|_job_complete|[rR]equeue|REQUEST_KILL_JOB|_suspend"
+)
+ENDING = re.compile(r"[rR]equeue|Killing|REQUEST_KILL_JOB|_job_complete")
+
+
+@dataclass
+class Violation:
+    kind: str
+    # A job's name or a node's, or empty.
+    subject: str
+    text: str
+    at: float = math.inf
+
+
+def ids_in(text: str) -> set[int]:
+    """Slurm writes `JobId=7`, `JobId=7_2(9)` for an array's task and `JobId=7+1(8)` for a component."""
+    return {int(own or first) for first, own in re.findall(r"JobId=(\d+)(?:[_+]\d+\((\d+)\))?", text)}
+
+
+def with_true_end(attempt: Attempt, evidence: Evidence) -> Attempt:
+    """Slurm says that a job which ends while suspended ended when it was suspended. Its log knows better."""
+    suspensions = [op.at for op in evidence.operations if op.name == "suspend" and attempt.job in op.subjects]
+    if attempt.state != "COMPLETED" and any(0 <= at - attempt.end <= 5 for at in suspensions):
+        for line in evidence.log:
+            if line.at >= attempt.end and ENDING.search(line.text) and attempt.id in ids_in(line.text):
+                return replace(attempt, end=math.floor(line.at))
+    return attempt
+
+
+class Judge:
+    def __init__(self, evidence: Evidence) -> None:
+        self.evidence = evidence
+        self.jobs = {job.name: job for job in evidence.jobs}
+        self.attempts: dict[str, list[Attempt]] = defaultdict(list)
+        for attempt in evidence.attempts:
+            self.attempts[attempt.job].append(with_true_end(attempt, evidence))
+        self.vms: dict[str, list[Vm]] = defaultdict(list)
+        for vm in sorted(evidence.vms, key=lambda vm: vm.created):
+            self.vms[vm.name].append(vm)
+        self.forgotten = [(crash, self.changed_before(crash)) for crash in evidence.crashes]
+        # How many attempts ended well, and how many each rule explained.
+        self.tally: Counter[str] = Counter()
+
+    def violations(self) -> list[Violation]:
+        evidence = self.evidence
+        found = [violation for job in evidence.jobs for violation in self.check_job(job)]
+        found += self.check_purchases()
+        found += [Violation("leak", name, state) for name, state in evidence.leftovers.items()]
+        fatal = [line for line in evidence.log if line.text.startswith("fatal:")]
+        found += [Violation("slurmctld died", "", line.text, line.at) for line in fatal[:1]]
+        found += [Violation("operation failed", "", error) for error in evidence.errors]
+        if not self.tally["ended well"]:
+            found.append(Violation("nothing ran", "", "no job ended well, so the run shows nothing"))
+        return sorted(found, key=lambda violation: violation.at)
+
+    def check_job(self, job: Job) -> Iterator[Violation]:
+        attempts = self.attempts[job.name]
+        for attempt in attempts:
+            if rule := "ended well" if self.ended_well(attempt) else self.explain(job, attempt):
+                self.tally[rule] += 1
+            else:
+                when = "as it ran" if self.started(attempt) else "before it started"
+                where = ",".join(attempt.nodes) or "no node"
+                text = f"{job.kind} job {attempt.id} was {attempt.state} on {where} {when}"
+                yield Violation("lost job", job.name, text, attempt.end)
+        if job.name in self.evidence.queued:
+            yield Violation("stuck job", job.name, f"{job.kind} job is {self.evidence.queued[job.name]}")
+        elif not self.met_crash(job):
+            starts = Counter(run.task for run in self.evidence.runs if run.job == job.name)
+            records = Counter(attempt.task for attempt in attempts)
+            if starts - records:
+                yield Violation("lost job", job.name, "its script started more often than Slurm recorded")
+            # Slurm writes one line for all of an array's tasks that are cancelled while pending.
+            elif len(records) < job.tasks and all(attempt.state != "CANCELLED" for attempt in attempts):
+                yield Violation("lost job", job.name, f"{job.kind} job left the queue with no record")
+
+    def ends_of_runs(self, attempt: Attempt) -> list[float | None]:
+        own = [run for run in self.evidence.runs if (run.job, run.task) == (attempt.job, attempt.task)]
+        whole = self.whole(attempt)
+        return [run.end for run in own if whole.start <= run.start < whole.end + 1]
+
+    def started(self, attempt: Attempt) -> bool:
+        return bool(self.ends_of_runs(attempt))
+
+    def ended_well(self, attempt: Attempt) -> bool:
+        return attempt.state == "COMPLETED" and any(self.ends_of_runs(attempt))
+
+    def components(self, attempt: Attempt) -> list[Attempt]:
+        """The components of a heterogeneous job have a line each, and share one script and one fate."""
+        if self.jobs[attempt.job].kind != "heterogeneous":
+            return [attempt]
+        others = [other for other in self.attempts[attempt.job] if other.id != attempt.id]
+        return [attempt, *(other for other in others if abs(other.end - attempt.end) <= 5)]
+
+    def whole(self, attempt: Attempt) -> Attempt:
+        parts = self.components(attempt)
+        return replace(attempt, start=min(part.start for part in parts), end=max(part.end for part in parts))
+
+    def explain(self, job: Job, attempt: Attempt) -> str | None:
+        for part in self.components(attempt):
+            for cause in self.evidence.causes:
+                if self.applies(cause, part):
+                    return cause.rule
+            if self.was_preempted(part):
+                return "partition preemption"
+            for crash, ids in self.forgotten:
+                if part.id in ids and crash.saved - 2 <= part.end <= crash.back + DISCOVERY_S:
+                    return "state lost in a crash"
+        if job.after_ok and attempt.state == "CANCELLED" and not attempt.nodes:
+            parent = self.attempts[job.after_ok]
+            if not parent or parent[-1].state != "COMPLETED":
+                return "failed dependency"
+        return None
+
+    def applies(self, cause: Cause, attempt: Attempt) -> bool:
+        if not math.floor(cause.since) <= attempt.end <= cause.until:
+            return False
+        if (cause.states and attempt.state not in cause.states) or len(attempt.nodes) < cause.min_nodes:
+            return False
+        if cause.unstarted and self.started(attempt):
+            return False
+        return cause.job == attempt.job or any(
+            self.reaches(cause, self.vms[node], attempt.end) for node in attempt.nodes if node in cause.nodes
+        )
+
+    @staticmethod
+    def reaches(cause: Cause, vms: list[Vm], end: float) -> bool:
+        booted = [vm for vm in vms if vm.booted and vm.booted < end]
+        if cause.without_vm and any((vm.ended or math.inf) > end + 1 for vm in booted):
+            return False
+        return not (cause.one_vm and any(vm.created > cause.since for vm in booted))
+
+    def was_preempted(self, attempt: Attempt) -> bool:
+        return attempt.state == "PREEMPTED" or any(
+            attempt.id in ids_in(line.text.partition(" has been ")[0])
+            for line in self.evidence.log
+            if line.text.startswith("preempted JobId=") and abs(line.at - attempt.end) <= 3
+        )
+
+    def changed_before(self, crash: Crash) -> set[int]:
+        """The jobs that changed after slurmctld last saved them. Saving takes up to a second."""
+        lines = [line.text for line in self.evidence.log if crash.saved - 1 <= line.at <= crash.killed]
+        return {id for text in lines if CHANGE.search(text) for id in ids_in(text)}
+
+    def met_crash(self, job: Job) -> bool:
+        own = {attempt.id for attempt in self.attempts[job.name]}
+        return any(
+            own & ids or (crash.saved - 1 <= job.accepted and job.sent <= crash.killed)
+            for crash, ids in self.forgotten
+        )
+
+    def check_purchases(self) -> Iterator[Violation]:
+        for name, vms in self.vms.items():
+            for vm in vms:
+                if vm.bought and not self.was_allowed(vm, vm.bought):
+                    yield Violation("bought outside the policy", name, vm.offer, vm.bought)
+            for earlier, later in pairwise(vm for vm in vms if vm.running):
+                if later.running and later.running < (earlier.ended or math.inf):
+                    yield Violation(
+                        "two VMs for one node", name, f"{earlier.offer}; {later.offer}", later.running
+                    )
+
+    def was_allowed(self, vm: Vm, moment: float) -> bool:
+        return any(
+            policy.since <= moment <= self.evidence.recovered(policy.until, WITHDRAWAL_S, "service", "api")
+            for policy in self.evidence.policies
+            if vm.offer in policy.offers.get(vm.name, [])
+        )

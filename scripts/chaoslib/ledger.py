@@ -1,0 +1,66 @@
+"""Sets `ebbtide cost` against the record of VMs, with the allowances that docs/cost.md names."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rig import seconds
+
+from .evidence import Evidence, Vm
+from .judge import Violation
+
+TOLERANCE = {"USD": 0.01, "VM-seconds": 0.10}
+MINIMUM_S = 60
+# The longest `cloud.poll_interval`. An end that the service did not ask for is known no better.
+POLL_S = 3
+
+
+def life_range(evidence: Evidence, vm: Vm, now: float) -> tuple[float, float]:
+    """The fewest and most seconds for which the ledger may rightly bill a VM."""
+    start, end = vm.running or now, vm.ended or now
+    life = vm.billed_s if vm.ended else now - start
+    hidden = [outage for outage in evidence.outages if outage.part in ("service", "api")]
+    # A VM whose end is not seen is billed until it was last seen, or until it is missed.
+    last_seen = min([end, *(gap.since for gap in hidden if gap.since <= end <= gap.until + POLL_S)])
+    missed = evidence.recovered(end, POLL_S, "service", "api")
+    # History that meets a full disk is lost.
+    full = [outage for outage in evidence.outages if outage.part == "disk"]
+    if last_seen - POLL_S < start or any(gap.since <= missed and start <= gap.until for gap in full):
+        return 0, max(life, end - start) + missed - end
+    if vm.cause == "deleted" and missed <= end + POLL_S and last_seen == end:
+        return life, end - start
+    return max(0, life - (end - last_seen) - POLL_S), max(life, end - start) + missed - end
+
+
+def cost_range(evidence: Evidence, vm: Vm, now: float) -> tuple[float, float]:
+    policies = [policy for policy in evidence.policies if policy.since <= (vm.ended or now)]
+    policies = [policy for policy in policies if vm.created - 60 <= policy.until]
+    prices = [price for policy in policies if (price := policy.prices.get(vm.name, {}).get(vm.capacity))]
+    least, most = life_range(evidence, vm, now)
+    # Google does not charge for a Spot VM that it preempts in its first minute.
+    # The ledger takes any Spot VM that ebbtide did not delete for one that was preempted.
+    free = least == 0 or (vm.capacity == "spot" and vm.cause in ("preempted", "died") and least < MINIMUM_S)
+    low = 0 if free else max(least, MINIMUM_S) * min(prices, default=0)
+    return low / 3600, max(most, MINIMUM_S) * max(prices, default=0) / 3600
+
+
+def compare(evidence: Evidence, cost: Any) -> Iterator[tuple[str, str, float, float, float]]:
+    """For each kind of capacity and unit: the ledger's figure, and the least and most that it may be."""
+    rows, now = {row["name"]: row for row in cost["rows"]}, seconds(cost["until"])
+    for kind in sorted({vm.capacity for vm in evidence.vms if vm.running}):
+        vms = [vm for vm in evidence.vms if vm.capacity == kind and vm.running]
+        parts = rows[kind]["node_s"] if kind in rows else {"total": 0, "minimum": 0, "unused_reservation": 0}
+        lives = [life_range(evidence, vm, now) for vm in vms]
+        least = sum(low for vm, (low, _) in zip(vms, lives, strict=True) if vm.cause != "preempted")
+        billed = parts["total"] - parts["minimum"] - parts["unused_reservation"]
+        yield kind, "VM-seconds", billed, least, sum(high for _, high in lives)
+        # A reservation costs the same whatever runs in it.
+        if kind != "reservation":
+            lows, highs = zip(*(cost_range(evidence, vm, now) for vm in vms), strict=True)
+            yield kind, "USD", rows[kind]["cost_usd"]["total"] if kind in rows else 0, sum(lows), sum(highs)
+
+
+def violations(evidence: Evidence, cost: Any) -> Iterator[Violation]:
+    for kind, unit, ledger, least, most in compare(evidence, cost):
+        if not least * (1 - TOLERANCE[unit]) <= ledger <= most * (1 + TOLERANCE[unit]):
+            text = f"{kind}: {ledger:.2f} {unit}, where the record of VMs gives {least:.2f} to {most:.2f}"
+            yield Violation("wrong ledger", "", text)

@@ -1,0 +1,236 @@
+"""Plants each kind of violation in the evidence of a sound run. From scripts/: python3 -m unittest"""
+
+import copy
+import json
+import math
+import random
+import tempfile
+import tomllib
+import unittest
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import rig
+
+from . import driver, editing, keys, ledger, slurm
+from .evidence import Attempt, Cause, Crash, Evidence, Job, Line, Operation, Outage, Policy, Run, Vm
+from .gce import ComputeEngine
+from .judge import Judge
+
+NODE, OTHER = "c-od-0", "c-od-1"
+
+
+def vm(created: float, ended: float, offer: str = "small", name: str = NODE) -> Vm:
+    times = (created, created, created + 1, created + 4, ended)
+    return Vm(name, "on-demand", offer, *times, "deleted", ended - created - 1)
+
+
+class Case(unittest.TestCase):
+    """One job has run from 110 to 120, on a VM that lived from 100 to 201."""
+
+    def setUp(self) -> None:
+        self.evidence = Evidence(
+            jobs=[Job("j1", "batch", 99, 99.1)],
+            attempts=[Attempt("j1", 0, 1, "COMPLETED", [NODE], 110, 120)],
+            runs=[Run("j1", 0, 110.5, 120.5)],
+            vms=[vm(100, 201)],
+            policies=[Policy(0, math.inf, {NODE: ["small"]}, {NODE: {"on-demand": 36}})],
+        )
+
+    def lose(self, state: str = "NODE_FAIL", started: bool = True, kind: str = "batch") -> None:
+        """A second job has the node from 130 to 140."""
+        self.evidence.jobs.append(Job("j2", kind, 125, 125.1))
+        self.evidence.attempts.append(Attempt("j2", 0, 2, state, [NODE], 130, 140))
+        self.evidence.runs += [Run("j2", 0, 130.5, None)] * started
+
+    def finds(self, *kinds: str) -> None:
+        self.assertEqual([found.kind for found in Judge(self.evidence).violations()], list(kinds))
+
+    def given(self, cause: Cause, *kinds: str) -> None:
+        with self.subTest(cause):
+            self.evidence.causes = [cause]
+            self.finds(*kinds)
+
+
+class Jobs(Case):
+    def test_a_sound_run_passes(self) -> None:
+        self.finds()
+
+    def test_any_bad_end_needs_a_cause(self) -> None:
+        for state in ("NODE_FAIL", "FAILED", "CANCELLED", "TIMEOUT", "PENDING", "REQUEUED", "COMPLETED"):
+            with self.subTest(state):
+                self.setUp()
+                self.lose(state)
+                self.finds("lost job")
+
+    def test_a_requeue_is_a_loss_even_if_the_job_then_ends_well(self) -> None:
+        self.lose()
+        self.evidence.attempts.append(Attempt("j2", 0, 2, "COMPLETED", [NODE], 150, 160))
+        self.evidence.runs.append(Run("j2", 0, 150.5, 160.5))
+        self.finds("lost job")
+
+    def test_a_cause_must_fit_the_node_the_job_and_the_time(self) -> None:
+        self.lose()
+        cause = Cause("down", 140.2, 140.4, [NODE])
+        self.given(cause)
+        self.given(replace(cause, nodes=[], job="j2"))
+        for wrong in (
+            replace(cause, nodes=[OTHER]),
+            replace(cause, nodes=[], job="j1"),
+            replace(cause, since=141, until=150),
+            replace(cause, since=130, until=139.9),
+            replace(cause, states=["REQUEUED"]),
+            replace(cause, min_nodes=2),
+            replace(cause, unstarted=True),
+        ):
+            self.given(wrong, "lost job")
+
+    def test_a_shortage_explains_only_a_node_with_no_vm(self) -> None:
+        self.lose(started=False)
+        cause = Cause("shortage", 125, 145, [NODE], without_vm=True)
+        self.given(cause, "lost job")
+        self.evidence.vms = [vm(100, 124)]
+        self.given(cause)
+
+    def test_a_lost_vm_does_not_explain_a_loss_on_its_successor(self) -> None:
+        self.lose()
+        cause = Cause("VM lost", 121, 221, [NODE], one_vm=True)
+        self.given(cause)
+        self.evidence.vms = [vm(100, 121), vm(123, 201)]
+        self.given(cause, "lost job")
+
+    def test_a_suspended_job_ends_when_the_log_says(self) -> None:
+        self.lose("CANCELLED")
+        self.evidence.log = [Line(150.2, "REQUEST_KILL_JOB JobId=2 uid 0")]
+        self.given(Cause("cancel", 150.1, 151, job="j2"), "lost job")
+        self.evidence.operations = [Operation(140.5, "suspend", "2", ["j2"])]
+        self.finds()
+
+    def test_components_share_a_cause(self) -> None:
+        self.lose(kind="heterogeneous")
+        self.evidence.attempts.append(Attempt("j2", 0, 3, "CANCELLED", [OTHER], 130, 141))
+        self.finds("lost job", "lost job")
+        self.given(Cause("down", 140, 141, [NODE]))
+
+    def test_preemption_explains_its_victim_only(self) -> None:
+        self.lose("PENDING")
+        text = "preempted JobId={} has been requeued to reclaim resources for JobId={}"
+        self.evidence.log = [Line(140.3, text.format(9, 2))]
+        self.finds("lost job")
+        self.evidence.log = [Line(140.3, text.format("1_4(2)", 9))]
+        self.finds()
+
+    def test_a_crash_explains_only_a_job_that_changed_after_the_last_save(self) -> None:
+        self.lose()
+        self.evidence.log = [Line(130.1, f"sched: Allocate JobId=2 NodeList={NODE}")]
+        self.evidence.crashes = [Crash(saved=133, killed=135, back=138)]
+        self.finds("lost job")
+        self.evidence.crashes = [Crash(saved=129, killed=133, back=138)]
+        self.finds()
+
+    def test_a_dependency_explains_a_cancellation_only_if_it_failed(self) -> None:
+        self.evidence.jobs.append(Job("j3", "dependent", 100, 100.1, after_ok="j1"))
+        self.evidence.attempts.append(Attempt("j3", 0, 3, "CANCELLED", [], 141, 141))
+        self.finds("lost job")
+        self.lose()
+        self.evidence.jobs[1].after_ok = "j2"
+        self.given(Cause("down", 140, 141, [NODE]))
+
+    def test_a_job_with_no_record_is_lost_or_stuck(self) -> None:
+        self.evidence.jobs.append(Job("j2", "batch", 125, 125.1))
+        self.finds("lost job")
+        self.evidence.queued = {"j2": "PENDING (Resources)"}
+        self.finds("stuck job")
+
+    def test_a_missing_task_is_lost(self) -> None:
+        self.evidence.jobs[0].tasks = 2
+        self.finds("lost job")
+
+    def test_a_start_that_slurm_did_not_record_is_a_loss(self) -> None:
+        self.evidence.runs.append(Run("j1", 0, 105, None))
+        self.finds("lost job")
+
+    def test_a_run_in_which_nothing_worked_fails(self) -> None:
+        self.evidence = Evidence(log=[Line(1, "fatal: the nodes changed")], errors=["TimeoutError()"])
+        self.finds("slurmctld died", "operation failed", "nothing ran")
+
+
+class Money(Case):
+    def test_a_leftover_is_a_leak(self) -> None:
+        self.evidence.leftovers = {NODE: "left among the vms"}
+        self.finds("leak")
+
+    def test_a_purchase_needs_its_node_and_its_offer_in_the_policy(self) -> None:
+        for wrong in (vm(300, 400, offer="large"), vm(300, 400, name=OTHER)):
+            self.evidence.vms[1:] = [wrong]
+            self.finds("bought outside the policy")
+
+    def test_a_replaced_policy_lasts_only_until_the_service_can_act(self) -> None:
+        self.evidence.policies[0].until = 90
+        self.finds()
+        self.evidence.policies[0].until = 70
+        self.finds("bought outside the policy")
+        self.evidence.outages = [Outage("api", 90, 99)]
+        self.finds("bought outside the policy")
+        self.evidence.outages = [Outage("api", 75, 99)]
+        self.finds()
+
+    def test_a_node_has_one_vm(self) -> None:
+        self.evidence.vms.append(vm(150, 300))
+        self.finds("two VMs for one node")
+
+    def test_the_ledger_must_match(self) -> None:
+        for seconds, usd, wrong in ((100, 1.0, 0), (100, 1.03, 1), (100, 0.97, 1), (120, 1.0, 1), (0, 0, 2)):
+            parts = {"total": seconds, "minimum": 0, "unused_reservation": 0}
+            cost = {
+                "until": 300,
+                "rows": [{"name": "on-demand", "node_s": parts, "cost_usd": {"total": usd}}],
+            }
+            self.assertEqual(len(list(ledger.violations(self.evidence, cost))), wrong, (seconds, usd))
+
+
+def leaves(schema: Any, path: str) -> Iterator[str]:
+    """The keys of the policy's schema. A table of free-form keys counts as one."""
+    inner = schema.get("additionalProperties")
+    if "properties" in schema:
+        for key, item in schema["properties"].items():
+            yield from leaves(item, f"{path}.{key}")
+    elif isinstance(inner, dict) and "properties" in inner:
+        yield from leaves(inner, f"{path}.*")
+    elif "properties" in schema.get("items", {}):
+        yield from leaves(schema["items"], f"{path}[]")
+    else:
+        yield path[1:]
+
+
+class Driver(Case):
+    def test_every_policy_key_has_an_edit(self) -> None:
+        schema = json.loads((rig.ROOT / "packaging/policy.schema.json").read_text())
+        missing = set(leaves(schema, "")) - set(keys.EDITS) - set(ComputeEngine.edits)
+        self.assertEqual(missing, set(), "give these keys valid values in scripts/chaoslib/keys.py")
+
+    def test_every_edit_gives_toml_and_spares_the_first_policy(self) -> None:
+        provider = ComputeEngine()
+        policy, first = provider.first_policy(), copy.deepcopy(provider.first_policy())
+        for key, edit in (keys.EDITS | dict(provider.edits)).items():
+            edit(policy, random.Random(key))
+            self.assertEqual(tomllib.loads(editing.toml(policy)).keys(), policy.keys())
+        self.assertEqual(provider.first_policy(), first)
+
+    def test_the_seed_fixes_the_schedule(self) -> None:
+        def draw(seed: int) -> list[object]:
+            return [(at, act, rng.random()) for at, act, rng in driver.schedule(seed, 300, ComputeEngine())]
+
+        self.assertEqual(draw(1), draw(1))
+        self.assertNotEqual(draw(1), draw(2))
+
+    def test_hostlists_are_expanded(self) -> None:
+        self.assertEqual(slurm.names_in("c-a-[0-1,3],c-b-2"), ["c-a-0", "c-a-1", "c-a-3", "c-b-2"])
+        self.assertEqual(slurm.names_in("(null)"), [])
+
+    def test_evidence_survives_its_file(self) -> None:
+        with tempfile.TemporaryDirectory() as directory:
+            self.evidence.save(Path(directory, "evidence.json"))
+            self.assertEqual(Evidence.load(Path(directory, "evidence.json")), self.evidence)

@@ -1,0 +1,211 @@
+"""What users do. Jobs sleep, and write when they began and ended."""
+
+import itertools
+import random
+import re
+import subprocess
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from . import slurm
+from .evidence import Cause, Job, Run
+from .session import Act, Session
+
+# With a third argument the sleep is a step, which must reach every node of the job.
+SCRIPT = """#!/bin/bash
+[ "${SLURM_PROCID:-0}" = 0 ] || exec sleep "$2"
+run="runs/$1.${SLURM_ARRAY_TASK_ID:-0}.$EPOCHREALTIME"
+: >"$run"
+${3:+srun} sleep "$2" && echo "$EPOCHREALTIME" >"$run"
+"""
+POOLS = ["res", "flex", "spot", "od"]
+LIMIT = "--time=4"
+numbers = itertools.count(1)
+# The names of jobs whose srun or salloc has exited, and when.
+abandoned: dict[str, float] = {}
+
+
+def prepare() -> None:
+    for name in ("runs", "output"):
+        Path(name).mkdir()
+    Path("job").write_text(SCRIPT)
+    Path("job").chmod(0o755)
+
+
+def runs() -> Iterator[Run]:
+    for path in Path("runs").iterdir():
+        job, task, start = path.name.split(".", 2)
+        yield Run(job, int(task), float(start), float(path.read_text() or 0) or None)
+
+
+def shape(rng: random.Random, partition: str = "") -> list[str]:
+    whole = ["--exclusive"] * (rng.random() < 0.6)
+    return [f"--partition={partition or rng.choice(POOLS)}", f"--nodes={rng.choice([1, 1, 2])}", *whole]
+
+
+def script(name: str, rng: random.Random, step: bool) -> list[str]:
+    return ["./job", name, str(rng.choice([1, 2, 4, 6, 10, 20])), *["step"] * step]
+
+
+def sbatch(
+    session: Session, rng: random.Random, kind: str, options: list[str], tasks: int = 1, after_ok: str = ""
+) -> tuple[str, str]:
+    """Returns the job's name and id, which is empty if Slurm refused it."""
+    name = f"j{next(numbers)}"
+    own = [f"--job-name={name}", LIMIT]
+    words = [part for word in options for part in ([word, *own] if word == ":" else [word])]
+    output = [f"--output=output/{name}", "--open-mode=append"]
+    step = "--nodes=2" in options
+    reply = slurm.call("sbatch", "--parsable", *output, *own, *words, *script(name, rng, step))
+    if not reply.ok:
+        session.note("refused by Slurm", reply.text, name)
+        return name, ""
+    session.evidence.jobs.append(Job(name, kind, reply.sent, reply.answered, tasks, after_ok))
+    session.note(kind, f"{name} is job {reply.text}: {' '.join(options)}", name)
+    return name, reply.text
+
+
+def attended(session: Session, rng: random.Random, program: str) -> None:
+    name, options, sent = f"j{next(numbers)}", shape(rng), time.time()
+    session.note(program, f"{name}: {' '.join(options)}", name)
+    command = [program, "-v", f"--job-name={name}", LIMIT, *options, *script(name, rng, program == "salloc")]
+    with Path("output", name).open("w") as output:
+        pipe = subprocess.PIPE
+        client = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=pipe, text=True)
+        accepted = False
+        for line in client.stderr or []:
+            print(f"{time.time():.3f} {line}", end="", file=output, flush=True)
+            if not accepted and re.search(r"job \d+ queued|job allocation \d+|Waiting for|jobid \d+", line):
+                accepted = True
+                session.evidence.jobs.append(Job(name, program, sent, time.time()))
+        client.wait()
+    abandoned[name] = time.time()
+
+
+def batch(session: Session, rng: random.Random) -> None:
+    sbatch(session, rng, "batch", shape(rng))
+
+
+def no_requeue(session: Session, rng: random.Random) -> None:
+    sbatch(session, rng, "no-requeue", ["--no-requeue", *shape(rng)])
+
+
+def srun(session: Session, rng: random.Random) -> None:
+    attended(session, rng, "srun")
+
+
+def salloc(session: Session, rng: random.Random) -> None:
+    attended(session, rng, "salloc")
+
+
+def array(session: Session, rng: random.Random) -> None:
+    sbatch(session, rng, "array", ["--array=0-2", f"--partition={rng.choice(POOLS)}"], tasks=3)
+
+
+def heterogeneous(session: Session, rng: random.Random) -> None:
+    first, second = rng.sample(POOLS, 2)
+    sbatch(session, rng, "heterogeneous", [f"--partition={first}", ":", f"--partition={second}"])
+
+
+def multi_partition(session: Session, rng: random.Random) -> None:
+    sbatch(session, rng, "multi-partition", shape(rng, ",".join(rng.sample([*POOLS, "any"], 2))))
+
+
+def multi_pool(session: Session, rng: random.Random) -> None:
+    sbatch(session, rng, "multi-pool", shape(rng, "any"))
+
+
+def dependency(session: Session, rng: random.Random) -> None:
+    name, parent = sbatch(session, rng, "batch", shape(rng))
+    if parent:
+        when = rng.choice(["afterok", "afterany"])
+        options = [f"--dependency={when}:{parent}", "--kill-on-invalid-dep=yes", *shape(rng)]
+        sbatch(session, rng, "dependent", options, after_ok=name if when == "afterok" else "")
+
+
+def preempting(session: Session, rng: random.Random) -> None:
+    sbatch(session, rng, "batch", ["--partition=od", "--nodes=2", "--exclusive"])
+    session.wait(rng.uniform(1, 10))
+    sbatch(session, rng, "preempting", ["--partition=urgent", "--nodes=2", "--exclusive"])
+
+
+def scancel(session: Session, name: str) -> None:
+    reply = slurm.call("scancel", f"--name={name}")
+    session.note("cancel", name, name)
+    # A job that dies of the signal first is FAILED, and srun's may even be COMPLETED.
+    session.blame(Cause("cancel", reply.sent, reply.answered + 10, job=name))
+
+
+def change_of_mind(session: Session, rng: random.Random) -> None:
+    """Jobs are cancelled while their nodes start, and others arrive for the same nodes."""
+    options = ["--no-requeue", "--exclusive", f"--partition={rng.choice(['flex', 'flex', 'spot', 'od'])}"]
+    for _ in range(3):
+        name, _ = sbatch(session, rng, "no-requeue", options)
+        session.wait(rng.uniform(0.5, 2))
+        scancel(session, name)
+        session.wait(rng.uniform(0, 2))
+    sbatch(session, rng, "no-requeue", options)
+
+
+def job_in(session: Session, rng: random.Random, *states: str, kinds: tuple[str, ...] = ()) -> slurm.Queued:
+    def candidates() -> list[slurm.Queued]:
+        names = {job.name for job in session.evidence.jobs if not kinds or job.kind in kinds}
+        return [job for job in slurm.queue() if job.state in states and job.name in names]
+
+    found: slurm.Queued = session.pick(rng, candidates)
+    return found
+
+
+def cancel(session: Session, rng: random.Random) -> None:
+    scancel(session, job_in(session, rng, "PENDING", "CONFIGURING", "RUNNING").name)
+
+
+def hold_job(session: Session, rng: random.Random) -> None:
+    job = job_in(session, rng, "PENDING", "CONFIGURING")
+    if slurm.call("scontrol", "uhold", job.id).ok:
+        session.note("hold a job", job.id, job.name)
+        session.wait(rng.uniform(2, 15))
+        slurm.call("scontrol", "release", job.id)
+
+
+def suspend(session: Session, rng: random.Random) -> None:
+    job = job_in(session, rng, "RUNNING")
+    if slurm.call("scontrol", "suspend", job.id).ok:
+        session.note("suspend", job.id, job.name)
+        session.wait(rng.uniform(5, 25))
+        slurm.call("scontrol", "resume", job.id)
+        session.note("resume a job", job.id, job.name)
+
+
+def requeue(session: Session, rng: random.Random) -> None:
+    job = job_in(session, rng, "CONFIGURING", "RUNNING", kinds=("batch", "array", "multi-partition"))
+    reply = slurm.call("scontrol", "requeue", job.id)
+    session.note("requeue", job.id, job.name)
+    session.blame(Cause("requeue", reply.sent, reply.answered, job=job.name, states=slurm.REQUEUED))
+
+
+def longer_limit(session: Session, rng: random.Random) -> None:
+    job = job_in(session, rng, "PENDING", "CONFIGURING", "RUNNING")
+    if slurm.call("scontrol", "update", f"jobid={job.id}", f"timelimit={rng.choice([6, 30])}").ok:
+        session.note("longer limit", job.id, job.name)
+
+
+def tidy(session: Session, queue: list[slurm.Queued]) -> None:
+    """Spares the run long waits that are Slurm's own. It explains nothing to the judge."""
+    for job in queue:
+        if time.time() - abandoned.get(job.name, time.time()) > 10 and job.state != "COMPLETING":
+            session.note("cancel an abandoned allocation", job.id, job.name)
+            slurm.call("scancel", job.id)
+        elif job.reason == "BeginTime" and time.time() - slurm.moment(job.submitted) > 20:
+            slurm.call("scontrol", "update", f"jobid={job.id}", "starttime=now")
+        # A crash of slurmctld can undo a resumption or a release.
+        elif session.over.is_set() and job.state == "SUSPENDED":
+            slurm.call("scontrol", "resume", job.id)
+        elif session.over.is_set() and job.reason == "JobHeldUser":
+            slurm.call("scontrol", "release", job.id)
+
+
+SUBMISSIONS: list[Act] = [batch, batch, no_requeue, no_requeue, srun, srun, salloc, array, heterogeneous]
+SUBMISSIONS += [multi_partition, multi_pool, dependency, preempting, change_of_mind]
+CHANGES: list[Act] = [cancel, hold_job, suspend, suspend, requeue, longer_limit]
