@@ -37,13 +37,6 @@ pub(crate) struct Gres {
     pub count: u64,
 }
 
-/// What jobs can have of one node.
-#[derive(Clone, Copy)]
-pub(crate) struct Usable {
-    pub cpus: u64,
-    pub memory_mib: u64,
-}
-
 impl CpuLayout {
     fn cores(&self) -> u64 {
         u64::from(self.sockets) * u64::from(self.cores_per_socket)
@@ -151,20 +144,12 @@ impl Pool {
         gpus.fold(0, |sum, gres| sum.saturating_add(u32::try_from(gres.count).unwrap_or(u32::MAX)))
     }
 
-    /// The node less what is set aside for the system, by `node_conf` or else by the `inherited` settings.
-    pub(crate) fn usable(&self, inherited: &Conf) -> Usable {
-        let get = |key| self.node_conf.get(key).or(inherited.get(key));
-        let shape = self.shape();
-        let cpus = u64::from(shape.cpus);
-        let cpus_per_core = self.cpu_layout().map_or(1, |layout| cpus / layout.cores());
-        let listed = get("CpuSpecList").and_then(cpu_ids).map(|ids| ids.len() as u64);
-        let counted = get("CoreSpecCount").and_then(number).map(|cores| cores.saturating_mul(cpus_per_core));
-        // Slurm ignores an amount that would leave nothing.
-        let less = |all: u64, aside: Option<u64>| all - aside.filter(|aside| *aside < all).unwrap_or(0);
-        Usable {
-            cpus: less(cpus, listed.or(counted)).max(1),
-            memory_mib: less(shape.memory_mib, get("MemSpecLimit").and_then(number)),
-        }
+    /// The node's memory less the `MemSpecLimit` of `node_conf`, or else of the `inherited` settings.
+    pub(crate) fn memory_for_jobs_mib(&self, inherited: &Conf) -> u64 {
+        let all = self.shape().memory_mib;
+        let aside = self.node_conf.get("MemSpecLimit").or(inherited.get("MemSpecLimit")).and_then(number);
+        // Slurm ignores a limit that would leave nothing.
+        all - aside.filter(|aside| *aside < all).unwrap_or(0)
     }
 }
 

@@ -94,7 +94,7 @@ fn check_memory_default(value: &Value<'_>, partition: &Partition, pools: &[Pool]
         let offers = partition
             .pools
             .iter()
-            .map(|&at| (pools[at].usable(&Conf::default()).memory_mib, &pools[at].name));
+            .map(|&at| (pools[at].memory_for_jobs_mib(&Conf::default()), &pools[at].name));
         if let Some((least, pool)) = offers.min().filter(|(least, _)| *least < wanted) {
             value.warn(
                 format!("sets {key}={wanted}, so a job that names no memory cannot run in pool `{pool}`"),

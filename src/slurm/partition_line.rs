@@ -2,8 +2,8 @@
 
 use super::conf::{Plan, overridden};
 use super::site::is_yes;
-use crate::policy::Partition;
-use crate::policy::node_conf::{Usable, number};
+use crate::policy::node_conf::number;
+use crate::policy::{Partition, Pool};
 
 const DEFAULT_KEYS: [&str; 3] = ["DefMemPerNode", "DefMemPerCPU", "DefMemPerGPU"];
 
@@ -41,10 +41,12 @@ impl Plan<'_> {
         if DEFAULT_KEYS.iter().any(|key| partition.conf.get(key).is_some()) {
             return None;
         }
-        let usable = |&at: &usize| self.policy.pools[at].usable(&self.site.node_defaults);
-        let nodes: Vec<Usable> = partition.pools.iter().map(usable).collect();
-        let per_node = nodes.iter().map(|node| node.memory_mib).min()?;
-        let per_cpu = nodes.iter().map(|node| node.memory_mib / node.cpus).min()?;
+        let pools = || partition.pools.iter().map(|&at| &self.policy.pools[at]);
+        let memory = |pool: &Pool| pool.memory_for_jobs_mib(&self.site.node_defaults);
+        // CPUs that are set aside count too: Slurm charges an exclusive job for them, and would reject it.
+        let cpus = |pool: &Pool| u64::from(pool.shape().cpus);
+        let per_node = pools().map(memory).min()?;
+        let per_cpu = pools().map(|pool| memory(pool) / cpus(pool)).min()?;
         match self.site_memory("DefMemPerNode", "DefMemPerCPU") {
             Some(("DefMemPerNode", mib)) => (mib > per_node).then_some(("DefMemPerNode", per_node)),
             Some((_, mib)) if mib <= per_cpu => None,
@@ -53,7 +55,7 @@ impl Plan<'_> {
                     |key| Some((key, partition.conf.get(key).and_then(number).filter(|mib| *mib > 0)?));
                 let limit = stated("MaxMemPerNode").or(stated("MaxMemPerCPU"));
                 let most = match limit.or_else(|| self.site_memory("MaxMemPerNode", "MaxMemPerCPU")) {
-                    Some(("MaxMemPerNode", mib)) => mib / nodes.iter().map(|node| node.cpus).max()?,
+                    Some(("MaxMemPerNode", mib)) => mib / pools().map(cpus).max()?,
                     Some((_, mib)) => mib,
                     None => per_cpu,
                 };

@@ -58,8 +58,8 @@ fn a_line_that_slurm_would_reject_or_reset_is_refused() {
 fn the_default_memory_is_what_jobs_can_have() {
     for (stated, site, default) in [
         ("MemSpecLimit=6000", "", "DefMemPerCPU=900"),
-        ("CoreSpecCount=5", "", "DefMemPerCPU=1200"),
-        ("CpuSpecList=0-9,20-29", "", "DefMemPerCPU=1500"),
+        ("CoreSpecCount=5", "", "DefMemPerCPU=1000"),
+        ("Procs=40", "", "DefMemPerCPU=1500"),
         ("", "NodeName=DEFAULT MemSpecLimit=6000", "DefMemPerCPU=900"),
         ("", "MaxMemPerCPU=700", "DefMemPerCPU=700"),
         ("", "PartitionName=DEFAULT MaxMemPerNode=30000", "DefMemPerCPU=500"),
