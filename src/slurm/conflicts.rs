@@ -218,7 +218,7 @@ impl Plan<'_> {
             let name = &partition.name;
             if self.site.partitions.iter().any(|(theirs, _)| theirs == name) {
                 let cause =
-                    format!("slurm.conf has a partition {name} too, and Slurm keeps only one of the two");
+                    format!("slurm.conf has a partition {name} too, and Slurm allows a name only once");
                 all.push(Conflict::error(cause, "Rename one of them."));
             }
             if let Some(theirs) = self.site.default_partition().filter(|_| self.is_default(partition)) {

@@ -30,6 +30,8 @@ fn a_setting_survives_in_every_form_that_slurm_reads() {
                 try_run(&format!("scontrol show config | grep ^PrivateData | grep {kept}")).status.success()
             });
         }
+        fs::write(&main, plain.replace("power_save_interval=1", "power_save_interval=2")).unwrap();
+        assert!(doctor().contains("SlurmctldParameters"), "{}", doctor());
     });
 }
 

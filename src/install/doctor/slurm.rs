@@ -47,9 +47,12 @@ pub(super) async fn check(policy: &Policy, sandboxed: bool, report: &mut Report)
         report.error("slurm-conf", cause, format!("write the line as: Include {INCLUDE_FILE}"));
     }
     for path in &planned.changed {
-        let fault = match path.ends_with(CGROUP_FILE) {
-            true => "is missing, so Slurm's cgroup plugins can start no job",
-            false => "is not what the policy calls for",
+        let fault = if path.ends_with(CGROUP_FILE) {
+            "is missing, so Slurm's cgroup plugins can start no job".to_owned()
+        } else if let Some(keys) = path.ends_with(INCLUDE_FILE).then(|| stale_keys(path, ours)).flatten() {
+            format!("is not what the policy calls for beside this slurm.conf; they differ in {keys}")
+        } else {
+            "is not what the policy calls for".to_owned()
         };
         report.error("slurm-conf", format!("{} {fault}", path.display()), APPLY);
     }
@@ -102,6 +105,16 @@ pub(super) async fn check(policy: &Policy, sandboxed: bool, report: &mut Report)
     }
     suggest_requeues(&slurm, &site, report).await;
     Some(settings)
+}
+
+/// The keys that start the lines in which a file differs from the `wanted` text.
+fn stale_keys(file: &Path, wanted: &str) -> Option<String> {
+    let found = fs::read_to_string(file).ok()?;
+    let (found, wanted): (BTreeSet<&str>, BTreeSet<&str>) =
+        (found.lines().collect(), wanted.lines().collect());
+    let settings = found.symmetric_difference(&wanted).filter(|line| !line.starts_with('#'));
+    let keys: BTreeSet<&str> = settings.filter_map(|line| Some(line.split_once('=')?.0)).collect();
+    (!keys.is_empty()).then(|| Vec::from_iter(keys).join(", "))
 }
 
 fn is_program(path: &Path) -> bool {
