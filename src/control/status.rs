@@ -148,6 +148,15 @@ pub struct NodeStatus {
     /// Its VM's template, if new VMs get another. `unknown` for a VM that ebbtide did not make.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub old_template: Option<String>,
+    /// Its VM's machine type, if new VMs get another, or other threads or cores. `old_template` is set then too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub old_machine_type: Option<String>,
+    /// Its line in slurm.conf is for another machine than the policy's, so it gets no new VM.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub old_line: bool,
+    /// Its VM has failed, and is kept for debugging until `held_until`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub kept: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unhealthy: bool,
 }

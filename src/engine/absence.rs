@@ -223,6 +223,7 @@ impl Engine {
     fn give_up_absence(&mut self, id: NodeId) {
         if !self.is_frozen(id) && self.confirmed_in_detail(id) {
             self.abandon_absence(id);
+            self.mark_faulty(id);
             self.fail(id, "it did not come back from maintenance".into(), None);
         }
     }

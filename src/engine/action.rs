@@ -14,7 +14,7 @@ pub enum Action {
     /// Comes before the actions that it explains.
     Record(Record),
     /// Commands are carried out in order. One that fails is simply asked for again.
-    Slurm(Command, Vec<NodeId>),
+    Slurm(Command, Vec<(NodeId, Premise)>),
     /// `None` gives the node its placeholder, so that no two nodes share an address.
     SetAddresses(Vec<(NodeId, Option<Ipv4Addr>)>),
     /// All the Slurm reservations that we should hold now.
@@ -40,7 +40,7 @@ pub enum Action {
     StartMaintenance(VmTarget),
     ReportFaulty(VmTarget),
     Start(VmTarget),
-    /// Keep the end of this VM's serial console for `status`.
+    /// Save the end of this VM's serial console, before any delete of the same step is sent.
     ReadConsole(VmTarget),
     /// Remove our unused groups, flex templates and placement policies: those numbered below
     /// `before` and not in `keep`. Answered by `Event::Swept`.
@@ -52,7 +52,7 @@ pub enum Action {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Command {
-    /// Only for a node without a job: Slurm requeues one that waits for a node that is drained.
+    /// Slurm requeues a job that waits for a node to power up, if that node is drained.
     Drain(Arc<str>),
     /// Put back someone else's drain, which a suspension cleared.
     RestoreDrain(NoteId),
@@ -70,6 +70,31 @@ pub enum Command {
     Down(Arc<str>),
     /// Down and suspend at once. Its jobs are requeued, to start at once or at `not_before`.
     Fail { reason: Arc<str>, not_before: Option<Time> },
+}
+
+/// What must still be true of a node when a command lands. Slurm has no compare-and-set, so the driver keeps
+/// new jobs off the node, reads its jobs again, and leaves it out of the command if the premise has failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Premise {
+    /// The command harms no job, or only jobs that have lost their VM.
+    Always,
+    NoJob,
+    /// No job has started on it, and if any waits for it, this one does.
+    Waiting(Option<JobId>),
+}
+
+impl Premise {
+    /// `jobs` gives each job that the node holds, and whether that job is still waiting for its nodes.
+    pub fn holds(self, jobs: &[(JobId, bool)]) -> bool {
+        match self {
+            Premise::Always => true,
+            Premise::NoJob => jobs.is_empty(),
+            Premise::Waiting(meant) => {
+                let is_there = |meant| jobs.is_empty() || jobs.iter().any(|(job, _)| *job == meant);
+                jobs.iter().all(|(_, waits)| *waits) && meant.is_none_or(is_there)
+            }
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -2,14 +2,17 @@
 //!
 //! While an attempt is open its nodes get no other, so a request with an unknown fate never makes a second VM.
 
+use std::sync::Arc;
+
 use super::Engine;
 use super::action::{Action, Create};
 use super::demand::{Demand, DemandId, Progress};
 use super::event::OpenAttempt;
 use super::fleet::{PoolId, ReservationId, Serial};
-use super::pool::Source;
+use super::pool::{Source, same_cores};
 use super::record::{Note, Outcome, Remark, Try, What};
 use crate::machines::Capacity;
+use crate::policy::Pool;
 use crate::time::{Span, Time};
 
 const MAX_VMS_PER_REQUEST: u32 = 5000;
@@ -34,6 +37,8 @@ pub(super) struct Attempt {
     pub demand: DemandId,
     /// Rung and slot, unless the ladder has changed since.
     pub source: Option<(usize, usize)>,
+    /// The pool's settings when it was sent, and its rung among them.
+    origin: Option<(Arc<Pool>, usize)>,
     pub reservation: Option<ReservationId>,
     pub placement: Option<Serial>,
     pub min_count: u32,
@@ -89,6 +94,7 @@ impl Engine {
             pool: demand.pool,
             demand: demand.id,
             source: Some((order.rung, order.slot)),
+            origin: Some((config.clone(), order.rung)),
             reservation: create.reservation,
             placement,
             min_count: create.min_count,
@@ -134,6 +140,7 @@ impl Engine {
                 (rung.kind == open.capacity).then_some((index, slot))
             },
         );
+        let origin = source.map(|(rung, _)| (state.config.clone(), rung));
         let queued = open.capacity == Capacity::FlexStart;
         let wait = source.map_or(Span::ZERO, |(rung, _)| state.config.rungs[rung].wait);
         let progress = Progress { rung: source.map_or(0, |(rung, _)| rung), ..Progress::new(open.sent_at) };
@@ -152,6 +159,7 @@ impl Engine {
             pool,
             demand,
             source,
+            origin,
             reservation: None,
             placement: None,
             min_count: 1,
@@ -172,6 +180,19 @@ impl Engine {
         }
     }
 
+    /// How long the policy in force lets the request queue. `None` if it would not make that request.
+    fn allowed_wait(&self, attempt: &Attempt) -> Option<Span> {
+        let (then, rung) = attempt.origin.as_ref()?;
+        let (asked, now) = (&then.rungs[*rung], &self.pools[attempt.pool].config);
+        let zone = self.fleet.zone_name(attempt.open.zone);
+        let alike = now.rungs.iter().filter(|rung| {
+            (rung.kind, &rung.machine_type, &rung.template, rung.run_duration)
+                == (asked.kind, &asked.machine_type, &asked.template, asked.run_duration)
+                && rung.zones.iter().any(|other| other == zone)
+        });
+        alike.map(|rung| rung.wait).max().filter(|_| same_cores(then, now) && then.placement == now.placement)
+    }
+
     /// Withdraws a queued request that is no longer the best way forward.
     pub(super) fn watch_attempt(&mut self, demand: &mut Demand, serial: Serial) {
         let attempt = &self.attempts[&serial];
@@ -181,10 +202,14 @@ impl Engine {
                 self.nodes[*id].vm.as_ref().is_some_and(|vm| vm.fact.capacity == Capacity::FlexStart)
             });
         let abandoned = attempt.open.nodes.iter().any(|id| self.nodes[*id].demand != Some(demand.id));
+        let allowed_until = self.allowed_wait(attempt).map(|wait| attempt.open.sent_at + wait);
+        let until = allowed_until.map_or(until, |allowed| allowed.min(until));
         let (outcome, why) = if granted {
             return;
         } else if abandoned {
             (Outcome::Cancelled, "no job waits for it any more")
+        } else if allowed_until.is_none() {
+            (Outcome::Cancelled, "the policy has changed, and would not make this request")
         } else if self.pools[demand.pool].capped.is_some() {
             (Outcome::Cancelled, "a budget has been spent")
         } else if self.terms_of(demand).zip(attempt.run_for).is_some_and(|(terms, life)| {

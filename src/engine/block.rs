@@ -5,19 +5,12 @@
 
 use std::sync::Arc;
 
-use super::action::Action;
 use super::cooldown::Backoff;
 use super::event::Power;
 use super::fleet::{NodeId, PoolId};
-use super::memory::OpenBreaker;
 use super::node::Role;
 use super::record::{Note, What};
 use super::{Engine, Timer};
-use crate::time::{Span, Time};
-
-const MAX_TRIAL_PAUSE: Span = Span::from_hours(6);
-/// Time to read a failed VM's console before the VM is deleted.
-const CONSOLE_GRACE: Span = Span::from_secs(3);
 
 #[derive(Debug, Default)]
 pub(super) struct Block {
@@ -26,36 +19,6 @@ pub(super) struct Block {
     pub reason: Option<Arc<str>>,
     /// Free slots in its reservations can still be used.
     spares_reservations: bool,
-}
-
-#[derive(Debug)]
-pub(super) struct BreakerState {
-    pub failures: u32,
-    /// Only VMs created since then are counted.
-    counts_from: Time,
-    pub open: Option<OpenBreaker>,
-    trial: Option<NodeId>,
-}
-
-impl Default for BreakerState {
-    fn default() -> BreakerState {
-        BreakerState { failures: 0, counts_from: Time::LONG_AGO, open: None, trial: None }
-    }
-}
-
-impl BreakerState {
-    fn reason(&self) -> Option<Arc<str>> {
-        let failures = self.open?.failures;
-        Some(
-            format!("boot breaker open: {failures} VMs in a row never registered; see `ebbtide status`")
-                .into(),
-        )
-    }
-
-    /// Why these nodes get no VMs, unless the breaker is closed or they are its trial.
-    pub fn refusal(&self, nodes: &[NodeId]) -> Option<Arc<str>> {
-        self.reason().filter(|_| nodes.iter().any(|id| Some(*id) != self.trial))
-    }
 }
 
 impl Engine {
@@ -110,7 +73,7 @@ impl Engine {
         let shape = self.pools[pool].config.shape();
         let reason = format!(
             "configuration error: {} has less than its line in slurm.conf says (the policy gives {} CPUs, {} MiB \
-             and {} GPUs); Slurm's reason on that node has the rest",
+             and {} GPUs)",
             self.fleet.node_name(id),
             shape.cpus,
             shape.memory_mib,
@@ -163,98 +126,5 @@ impl Engine {
             }
         }
         self.review_spares(pool);
-    }
-
-    fn start_trial(&mut self, pool: PoolId) {
-        let state = &self.pools[pool];
-        let Some(mut open) = state.breaker.open.filter(|open| open.trial_at <= self.now) else { return };
-        if self.paused_since.is_some() {
-            return;
-        }
-        let is_up = |id: NodeId| {
-            let node = &self.nodes[id];
-            node.view.power == Power::On || node.role == Role::Surplus || node.kept_drain.is_some()
-        };
-        if self.fleet.nodes_of(pool).all(is_up) {
-            return self.close_breaker(pool, "no node is left to try, or to keep closed");
-        }
-        let usable = |id: &NodeId| {
-            let node = &self.nodes[*id];
-            node.view.power == Power::Off
-                && node.role != Role::Surplus
-                && node.kept_drain.is_none()
-                && node.held_until.is_none()
-                && node.vm.is_none()
-        };
-        let busy = state.breaker.trial.is_some_and(|id| self.nodes[id].view.power == Power::PoweringUp);
-        let chosen = self.fleet.nodes_of(pool).find(usable).filter(|_| !busy);
-        open.trials += u32::from(chosen.is_some());
-        let first = state.config.breaker.trial_after;
-        open.trial_at = self.now + (first * (1 << open.trials.min(16))).min(MAX_TRIAL_PAUSE.max(first));
-        self.set_breaker(pool, Some(open));
-        if let Some(id) = chosen {
-            if let Some(earlier) = self.pools[pool].breaker.trial.replace(id) {
-                self.nodes[earlier].summoned = false;
-            }
-            self.nodes[id].summoned = true;
-            self.touch(id);
-        }
-    }
-
-    pub(super) fn set_breaker(&mut self, pool: PoolId, open: Option<OpenBreaker>) {
-        self.pools[pool].breaker.open = open;
-        self.memory_changed = true;
-        if let Some(open) = open {
-            self.set_timer(open.trial_at, Timer::Pool(pool));
-        }
-        self.touch_pool(pool);
-    }
-
-    /// The node's VM ran, and slurmd never registered.
-    pub(super) fn count_failed_boot(&mut self, id: NodeId) {
-        let (pool, now) = (self.nodes[id].pool, self.now);
-        let fact = self.vm_mut(id).fact;
-        self.blame_rollout(id, "never registered");
-        let state = &mut self.pools[pool];
-        let breaker = &mut state.breaker;
-        if fact.created_at < breaker.counts_from || fact.started_at.is_none() {
-            return;
-        }
-        breaker.failures += 1;
-        let trips = breaker.open.is_none() && breaker.failures >= state.config.breaker.failures;
-        if trips || breaker.trial == Some(id) {
-            self.out.others.push(Action::ReadConsole(fact.target()));
-            self.nodes[id].vm.iter_mut().for_each(|vm| vm.keep_until = now + CONSOLE_GRACE);
-        }
-        if trips {
-            let (failures, pause) = (breaker.failures, state.config.breaker.trial_after);
-            self.set_breaker(
-                pool,
-                Some(OpenBreaker { since: now, failures, trial_at: now + pause, trials: 0 }),
-            );
-            let text = format!("{failures} VMs in a row never registered; one node will be tried in {pause}");
-            self.note_pool(pool, Note::BreakerOpen, text);
-        }
-    }
-
-    pub(super) fn count_good_boot(&mut self, pool: PoolId, created_at: Time) {
-        let breaker = &mut self.pools[pool].breaker;
-        match breaker.open {
-            Some(open) if created_at > open.since => self.close_breaker(pool, "a new VM has registered"),
-            Some(_) => {}
-            None => breaker.failures = 0,
-        }
-    }
-
-    pub(super) fn close_breaker(&mut self, pool: PoolId, why: &str) {
-        let fresh = BreakerState { counts_from: self.now, ..BreakerState::default() };
-        let old = std::mem::replace(&mut self.pools[pool].breaker, fresh);
-        if let Some(trial) = old.trial {
-            self.nodes[trial].summoned = false;
-        }
-        if old.open.is_some() {
-            self.set_breaker(pool, None);
-            self.note_pool(pool, Note::BreakerClosed, why);
-        }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::fleet::ZoneId;
+use super::fleet::{MachineTypeId, ZoneId};
 use super::record::Outcome;
 use crate::machines::Capacity;
 use crate::policy::Policy;
@@ -45,7 +45,7 @@ impl Backoff {
 }
 
 /// Zone, machine type and kind of capacity.
-pub(super) type Market = (ZoneId, u16, Capacity);
+pub(super) type Market = (ZoneId, MachineTypeId, Capacity);
 
 #[derive(Debug, Default)]
 pub(super) struct Cooldowns(BTreeMap<Market, (Backoff, Outcome)>);

@@ -1,8 +1,6 @@
 //! A second VM for one node, in another zone. The one that Slurm talks to stays.
 
-use std::net::Ipv4Addr;
-
-use super::event::{Power, VmFact};
+use super::event::{NodeAddress, Power, VmFact};
 use super::fleet::{NodeId, ZoneId};
 use super::node::Phase;
 use super::record::{Note, StopReason, What};
@@ -51,11 +49,12 @@ impl Engine {
         !self.duplicates.is_empty() && self.duplicates_of(id).any(|other| other.state == State::Undecided)
     }
 
-    /// Slurm has `address` for the node.
-    pub(super) fn choose_between_duplicates(&mut self, id: NodeId, address: Option<Ipv4Addr>) {
+    /// Slurm has `found` for the node.
+    pub(super) fn choose_between_duplicates(&mut self, id: NodeId, found: NodeAddress) {
         if !self.has_duplicate(id) || !self.reading_is_fresh {
             return;
         }
+        let address = if let NodeAddress::Ip(address) = found { Some(address) } else { None };
         let undecided: Vec<VmFact> = self
             .duplicates_of(id)
             .filter(|other| other.state == State::Undecided)

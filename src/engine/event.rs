@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
-use super::fleet::{JobId, NodeId, NoteId, PoolId, ReservationId, Serial, TemplateId, ZoneId};
+use super::fleet::{JobId, MachineTypeId, NodeId, NoteId, PoolId, ReservationId, Serial, TemplateId, ZoneId};
 use super::operator::Operation;
 use crate::cloud::{Failure, Maintenance, ReservationState, VmStatus};
 use crate::machines::Capacity;
@@ -98,7 +98,7 @@ pub struct Reading<'a> {
     pub nodes: &'a [(NodeId, NodeView)],
     /// Jobs that wait for nodes to boot. If one job on a node is here, all such jobs on it are.
     pub jobs: &'a [Arc<Job>],
-    /// For the nodes that [`Action::ReadSlurm`](super::Action::ReadSlurm) named.
+    /// For the nodes that [`Action::ReadSlurm`](super::Action::ReadSlurm) named, and for any others.
     pub details: &'a [(NodeId, Detail)],
 }
 
@@ -124,7 +124,7 @@ pub enum Mark {
     /// Slurm did, for a fault that a new VM mends.
     Slurm,
     /// Slurm did, because the VM is smaller than the node's line says.
-    Mismatch(NoteId),
+    Mismatch,
     /// The agent did, because a health check failed.
     Unhealthy,
     Admin(NoteId),
@@ -133,8 +133,10 @@ pub enum Mark {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct NodeView {
     pub power: Power,
-    /// A job is allocated to it, running or not, or is completing.
+    /// It holds a job in any state: waiting for a boot, running, suspended or completing.
     pub busy: bool,
+    /// It holds a job that has started, although Slurm does not show the node as up.
+    pub started_job: bool,
     pub down: bool,
     pub drain: bool,
     pub mark: Mark,
@@ -144,6 +146,42 @@ pub struct NodeView {
     /// A renewal was asked for, and Slurm has not restarted its timer yet.
     pub renewing: bool,
     pub rebooting: bool,
+    /// Slurm's reason blames the VM for a job or a registration that failed. The reason outlives the drain.
+    pub blamed: bool,
+    pub line: LineFit,
+    pub exemption: Exemption,
+}
+
+/// How the node's line in slurm.conf suits the VMs that the policy would make now.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum LineFit {
+    #[default]
+    Fits,
+    /// A new VM would have GPUs that Slurm cannot use, and cannot be told of while the node is up.
+    TooFewGpus,
+    /// Slurm would refuse a new VM, and kill the job that waits for it.
+    TooLarge,
+}
+
+/// How the site's `SuspendExc…` settings keep a node up.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Exemption {
+    #[default]
+    None,
+    /// By its name or its partition: it does not idle out.
+    Listed,
+    /// By its state: it is not replaced for being down or drained either.
+    State,
+}
+
+/// A node's `NodeAddr`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum NodeAddress {
+    #[default]
+    Placeholder,
+    Ip(Ipv4Addr),
+    /// A name, which the controller would have to look up.
+    Name,
 }
 
 /// What is too dear to read for every node on every poll.
@@ -152,7 +190,7 @@ pub struct Detail {
     pub last_busy: Option<Time>,
     /// By the slurmd that last registered.
     pub booted_at: Option<Time>,
-    pub address: Option<Ipv4Addr>,
+    pub address: NodeAddress,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -196,6 +234,8 @@ pub struct VmFact {
     pub expires_at: Option<Time>,
     /// `None` for a VM that we did not make.
     pub template: Option<TemplateId>,
+    /// `None` until a reading of the VM gives it.
+    pub machine_type: Option<MachineTypeId>,
     pub maintenance: Option<Maintenance>,
 }
 

@@ -26,6 +26,9 @@ pub struct JobId(pub u32);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct TemplateId(pub u16);
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct MachineTypeId(u16);
+
 /// Stands for the text of someone else's drain, which the driver keeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NoteId(pub u32);
@@ -77,8 +80,13 @@ impl Fleet {
         self.zone(name).unwrap_or_else(|| ZoneId(intern(&mut self.zones, name.to_owned())))
     }
 
-    pub(super) fn add_machine_type(&mut self, name: &str) -> u16 {
-        intern(&mut self.machine_types, name.to_owned())
+    pub(super) fn add_machine_type(&mut self, name: &str) -> MachineTypeId {
+        let known = self.machine_types.iter().position(|known| known == name).map(|index| index as u16);
+        MachineTypeId(known.unwrap_or_else(|| intern(&mut self.machine_types, name.to_owned())))
+    }
+
+    pub fn machine_type_name(&self, machine_type: MachineTypeId) -> &str {
+        &self.machine_types[usize::from(machine_type.0)]
     }
 
     pub(super) fn add_template(&mut self, path: &str) -> TemplateId {

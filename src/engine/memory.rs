@@ -2,7 +2,9 @@
 
 use super::Engine;
 use super::absence::Away;
+use super::breaker::OpenBreaker;
 use super::exposure::{Exposure, SiteWindow};
+use super::faulty::Condition;
 use super::fleet::{JobId, NodeId, NoteId, PoolId};
 use super::maintenance::Urge;
 use super::node::Phase;
@@ -22,7 +24,7 @@ pub struct Memory {
     pub vms: Vec<(NodeId, VmMemory)>,
 }
 
-/// How far one VM has come with its maintenance.
+/// What no listing shows of one VM, such as how far it has come with its maintenance.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct VmMemory {
     pub id: u64,
@@ -30,14 +32,11 @@ pub struct VmMemory {
     pub begun: bool,
     pub urge: Option<Urge>,
     pub reported: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct OpenBreaker {
-    pub since: Time,
-    pub failures: u32,
-    pub trial_at: Time,
-    pub trials: u32,
+    /// It has failed, and is kept for debugging.
+    #[serde(default)]
+    pub kept: bool,
+    #[serde(default)]
+    pub reshaped: bool,
 }
 
 impl Engine {
@@ -57,10 +56,15 @@ impl Engine {
         let pools = self.pools.iter().enumerate();
         let all = || (0..).map(NodeId).zip(&self.nodes);
         let vm = |(id, node): (NodeId, &super::node::Node)| {
-            let vm = node.vm.as_ref().filter(|vm| vm.away.is_some() || vm.urge.is_some() || vm.reported)?;
+            let vm = node.vm.as_ref()?;
+            let (urge, reported, reshaped) = (vm.urge, vm.reported, vm.reshaped);
             let (away_since, begun) =
                 (vm.away.map(|away| away.since), vm.away.is_some_and(|away| away.begun));
-            Some((id, VmMemory { id: vm.fact.id, away_since, begun, urge: vm.urge, reported: vm.reported }))
+            let kept = vm.condition == Condition::Kept;
+            (away_since.is_some() || urge.is_some() || reported || kept || reshaped).then_some((
+                id,
+                VmMemory { id: vm.fact.id, away_since, begun, urge, reported, kept, reshaped },
+            ))
         };
         let rollouts = (0..).map(PoolId).zip(&self.pools);
         Some(Memory {
@@ -108,7 +112,10 @@ impl Engine {
         if let Some((_, known)) =
             self.recalled.iter().find(|(node, known)| (*node, known.id) == (id, vm.fact.id))
         {
-            (vm.urge, vm.reported) = (known.urge, known.reported);
+            (vm.urge, vm.reported, vm.reshaped) = (known.urge, known.reported, known.reshaped);
+            if known.kept {
+                vm.condition = Condition::Kept;
+            }
             if let Some(since) = known.away_since {
                 (vm.away, vm.phase, vm.registered) =
                     (Some(Away::new(since, known.begun)), Phase::Ready, true);

@@ -6,13 +6,16 @@
 
 mod absence;
 mod action;
+mod address;
 mod attempt;
 mod block;
+mod breaker;
 mod cooldown;
 mod demand;
 mod duplicate;
 mod event;
 mod exposure;
+mod faulty;
 mod fleet;
 mod idle;
 mod inventory;
@@ -47,13 +50,19 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-pub use action::{Action, Command, Create, Fence, JobOrder, Purpose, VmTarget};
-pub use event::{Detail, Event, Job, Mark, NodeView, OpenAttempt, Power, Reading, RunningJob, Terms, VmFact};
+pub use action::{Action, Command, Create, Fence, JobOrder, Premise, Purpose, VmTarget};
+pub use breaker::{BreakerCause, OpenBreaker};
+pub use event::{
+    Detail, Event, Exemption, Job, LineFit, Mark, NodeAddress, NodeView, OpenAttempt, Power, Reading,
+    RunningJob, Terms, VmFact,
+};
 pub use exposure::{Exposure, SiteWindow, is_at_risk};
-pub use fleet::{Fleet, JobId, NodeId, NoteId, PoolId, ReservationId, Serial, TemplateId, ZoneId};
+pub use fleet::{
+    Fleet, JobId, MachineTypeId, NodeId, NoteId, PoolId, ReservationId, Serial, TemplateId, ZoneId,
+};
 pub use idle::Lessons;
 pub use maintenance::Urge;
-pub use memory::{Memory, OpenBreaker, VmMemory};
+pub use memory::{Memory, VmMemory};
 pub use operator::Operation;
 pub use record::{Note, Outcome, Record, Remark, StopReason, What};
 pub use rollout::{Rollout, RolloutState, RolloutStep};
@@ -246,6 +255,10 @@ impl Engine {
 
     pub fn template_named(&mut self, name: &str) -> TemplateId {
         self.fleet.add_template(name)
+    }
+
+    pub fn machine_type_named(&mut self, name: &str) -> MachineTypeId {
+        self.fleet.add_machine_type(name)
     }
 
     fn next_serial(&mut self) -> Serial {

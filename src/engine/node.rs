@@ -7,6 +7,7 @@ use super::absence::Away;
 use super::action::{Command, VmTarget};
 use super::demand::DemandId;
 use super::event::{Job, NodeView, Terms, VmFact};
+use super::faulty::Condition;
 use super::fleet::{JobId, NodeId, NoteId, PoolId, Serial, index_by};
 use super::maintenance::Urge;
 use super::record::StopReason;
@@ -115,7 +116,9 @@ pub(super) struct Vm {
     pub anchors: bool,
     /// Why it should go once Slurm lets go of the node.
     pub stop: Option<StopReason>,
-    pub keep_until: Time,
+    pub condition: Condition,
+    /// The pool's threads or cores have changed since it was made, which no listing shows.
+    pub reshaped: bool,
     /// Since when, and which listing, it has served no node.
     pub orphan_since: Option<(Time, u32)>,
     pub known_since: Time,

@@ -40,6 +40,7 @@ impl Engine {
             node.idle_since =
                 node.idle_since.max(detail.last_busy.unwrap_or(Time::LONG_AGO).min(reading.as_of));
             self.choose_between_duplicates(id, detail.address);
+            self.correct_address(id, detail.address);
         }
         while let Some(id) = self.awaiting_reading.pop() {
             self.nodes[id].awaits_reading = false;
@@ -82,8 +83,8 @@ impl Engine {
             node.idle_since = at;
         }
         let kept = match view.mark {
-            Mark::Admin(note) | Mark::Mismatch(note) => Some(note),
-            Mark::Ours | Mark::Slurm => node.kept_drain,
+            Mark::Admin(note) => Some(note),
+            Mark::Ours | Mark::Slurm | Mark::Mismatch => node.kept_drain,
             // A drain that ends with a suspension was not lifted by a person. The agent overwrites none.
             Mark::None | Mark::Unhealthy => {
                 let suspended = matches!(view.power, Power::PoweringDown | Power::Off);
@@ -107,9 +108,13 @@ impl Engine {
             let known = self.fleet.nodes_of(pool).any(|other| self.nodes[other].view.power != Power::Unknown);
             self.pools[pool].known_to_slurm = known;
         }
-        if matches!(view.mark, Mark::Mismatch(_)) && view.power == Power::On && old.mark != view.mark {
+        if view.busy && !old.busy {
+            self.call_off_failure(id);
+        }
+        if view.mark == Mark::Mismatch && view.power == Power::On && old.mark != view.mark {
             self.block_for_mismatch(id);
         }
+        self.judge_vm(id, old);
         if self.any_learner && view.busy != old.busy {
             self.learn_load(id);
         }
@@ -156,6 +161,7 @@ impl Engine {
             (node.terms, node.claimed) = (terms, true);
             if was_claimed && !same_job {
                 self.leave_demand(id);
+                self.call_off_failure(id);
             }
             self.touch(id);
         }
@@ -176,8 +182,11 @@ impl Engine {
             let view = self.nodes[id].view;
             if at >= self.read_at && matches!(view.power, Power::Off | Power::Requested | Power::PoweringDown)
             {
-                // Until a reading says otherwise, take it that the job is still there.
-                self.set_view(id, NodeView { power: Power::PoweringUp, busy: true, ..view }, at);
+                // Until a reading says otherwise, take it that a job waits. A spare is started for none, and if it
+                // seemed taken, another would be started in its place.
+                let busy =
+                    view.busy || !self.nodes[id].spare || jobs.iter().any(|job| job.nodes.contains(&id));
+                self.set_view(id, NodeView { power: Power::PoweringUp, busy, ..view }, at);
                 self.nodes[id].view_floor = at;
             }
         }

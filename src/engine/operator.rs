@@ -57,13 +57,18 @@ impl Engine {
     }
 
     fn hold(&mut self, id: NodeId, until: Option<Time>) {
-        match (std::mem::replace(&mut self.nodes[id].held_until, until), until) {
+        match (self.nodes[id].held_until, until) {
             (_, Some(until)) => {
                 self.note(id, Note::Held, format!("left as it is until {}", until.to_second()))
             }
             (Some(_), None) => self.note(id, Note::Released, "its hold is over"),
             (None, None) => {}
         }
+        self.set_hold(id, until);
+    }
+
+    pub(super) fn set_hold(&mut self, id: NodeId, until: Option<Time>) {
+        self.nodes[id].held_until = until;
         self.memory_changed = true;
         self.touch(id);
         self.touch_pool(self.nodes[id].pool);

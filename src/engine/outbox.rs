@@ -3,7 +3,7 @@
 use std::mem::take;
 use std::net::Ipv4Addr;
 
-use super::action::{Action, Command, VmTarget};
+use super::action::{Action, Command, Premise, VmTarget};
 use super::fleet::{JobId, NodeId, PoolId};
 use super::record::{Record, What};
 
@@ -13,7 +13,7 @@ const LOOK_BACK: usize = 4;
 #[derive(Debug, Default)]
 pub(super) struct Outbox {
     records: Vec<Record>,
-    commands: Vec<(Command, Vec<NodeId>)>,
+    commands: Vec<(Command, Vec<(NodeId, Premise)>)>,
     pub addresses: Vec<(NodeId, Option<Ipv4Addr>)>,
     pub deletes: Vec<VmTarget>,
     pub others: Vec<Action>,
@@ -40,10 +40,10 @@ impl Outbox {
         }
     }
 
-    pub fn command(&mut self, command: Command, node: NodeId) {
+    pub fn command(&mut self, command: Command, node: NodeId, premise: Premise) {
         match self.commands.iter_mut().rev().take(LOOK_BACK).find(|(known, _)| *known == command) {
-            Some((_, nodes)) => nodes.push(node),
-            None => self.commands.push((command, vec![node])),
+            Some((_, nodes)) => nodes.push((node, premise)),
+            None => self.commands.push((command, vec![(node, premise)])),
         }
     }
 

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use super::Engine;
-use super::block::{Block, BreakerState};
-use super::fleet::{NodeId, PoolId, ReservationId, ZoneId, index_by};
+use super::block::Block;
+use super::breaker::BreakerState;
+use super::fleet::{MachineTypeId, NodeId, PoolId, ReservationId, ZoneId, index_by};
 use super::idle::Learner;
 use super::node::{Node, Role};
 use super::reservation::Slots;
@@ -41,7 +42,7 @@ index_by!(PoolId, PoolState);
 /// A rung of the policy, in ids.
 #[derive(Debug, PartialEq)]
 pub(super) struct RungPlan {
-    pub machine_type: u16,
+    pub machine_type: MachineTypeId,
     pub sources: Vec<Source>,
 }
 
@@ -90,6 +91,11 @@ impl PoolState {
             || self.config.placement.is_some()
             || (self.many_zones && self.home_zone().is_some())
     }
+}
+
+/// Whether VMs of one machine type get the same CPUs under both.
+pub(super) fn same_cores(a: &Pool, b: &Pool) -> bool {
+    (a.threads_per_core, a.visible_cores) == (b.threads_per_core, b.visible_cores)
 }
 
 impl Engine {
@@ -169,8 +175,12 @@ impl Engine {
             state.breaker = std::mem::take(&mut old.breaker);
             (state.upkeep, state.capped) = (std::mem::take(&mut old.upkeep), old.capped.take());
             let ladder_changed = old.config.rungs != config.rungs;
+            let cores_changed = !same_cores(&old.config, config);
             *old = state;
             self.touch_pool(id);
+            if cores_changed {
+                self.outdate_vms(id);
+            }
             if ladder_changed {
                 self.restart_ladders(id);
             }

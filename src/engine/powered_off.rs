@@ -4,13 +4,16 @@ use std::sync::Arc;
 
 use super::Engine;
 use super::action::Command;
-use super::event::{Mark, Power};
+use super::event::{LineFit, Mark, Power};
+use super::faulty::{Condition, KEPT_REASON};
 use super::fleet::NodeId;
 use super::node::{Phase, Role, Vm};
 use super::record::{Note, StopReason};
 
 /// How many good listings must show a VM before it is deleted as an orphan.
 const ORPHAN_LISTINGS: u32 = 2;
+pub(super) const OLD_LINE_REASON: &str =
+    "old line in slurm.conf, for another machine than the policy's; run `ebbtide slurm-conf --apply`";
 
 impl Engine {
     pub(super) fn review_off(&mut self, id: NodeId) {
@@ -33,20 +36,21 @@ impl Engine {
         if node.attempt.is_some() {
             return false;
         }
-        let (view, registered, keep_until, may_boot) =
-            (node.view, vm.registered, vm.keep_until, vm.may_boot());
+        let (view, registered, may_boot) = (node.view, vm.registered, vm.may_boot());
         let stopped = vm.phase == Phase::Stopped;
         let timed_out = view.down && view.mark == Mark::Slurm;
+        let failed = timed_out || vm.condition == Condition::Kept;
         let known =
-            vm.stop.or(timed_out.then_some(StopReason::Failed)).or(stopped.then_some(StopReason::Stopped));
+            vm.stop.or(failed.then_some(StopReason::Failed)).or(stopped.then_some(StopReason::Stopped));
         if timed_out && !registered && vm.stop != Some(StopReason::Failed) {
             self.count_failed_boot(id);
             self.vm_mut(id).stop = Some(StopReason::Failed);
         }
         let Some(reason) = known.or_else(|| self.orphan_verdict(id)) else { return false };
+        self.keep_if_faulty(id);
         // Slurm accepts a slurmd that turns up unasked, so a VM that may still boot goes behind a drain.
         let harmless = !may_boot || view.drain || view.power == Power::Unknown;
-        if harmless && !self.is_frozen(id) && self.due(id, keep_until) && self.confirmed(id) {
+        if harmless && !self.is_frozen(id) && self.confirmed(id) {
             self.delete(id, reason);
         }
         true
@@ -124,8 +128,12 @@ impl Engine {
         let may_boot = node.vm.as_ref().is_some_and(Vm::may_boot);
         if node.role == Role::Surplus {
             Some("the pool has shrunk; `ebbtide slurm-conf --apply` removes this node".into())
+        } else if node.held_until.is_some() && self.condition(id) == Some(Condition::Kept) {
+            Some(KEPT_REASON.into())
         } else if node.held_until.is_some() {
             Some("held by an operator; `ebbtide release` ends that".into())
+        } else if node.view.line != LineFit::Fits {
+            Some(OLD_LINE_REASON.into())
         } else if node.blocked {
             self.closure(node.pool)
         } else if doomed && may_boot {

@@ -2,7 +2,9 @@
 
 use super::Engine;
 use super::action::Command;
-use super::event::Mark;
+use super::breaker::BreakerCause;
+use super::event::{Exemption, Mark};
+use super::faulty::Condition;
 use super::fleet::NodeId;
 use super::node::{Loss, Phase, Role};
 use super::record::{Note, StopReason, What};
@@ -32,6 +34,7 @@ impl Engine {
         if self.press_failure(id) {
             return;
         }
+        self.watch_first_job(id);
         let node = &mut self.nodes[id];
         let view = node.view;
         if view.stopping {
@@ -46,7 +49,8 @@ impl Engine {
                 vm.stop = None;
             }
         }
-        if self.run_errand(id)
+        if self.keep_out_of_service(id)
+            || self.run_errand(id)
             || self.retire_after_job(id)
             || (!view.busy && self.review_idle(id))
             || self.await_window(id)
@@ -61,7 +65,8 @@ impl Engine {
             return;
         }
         let plain = node.live_vm().is_some_and(|vm| {
-            vm.fact.expires_at.is_none() && vm.fact.maintenance.is_none() && vm.stop.is_none()
+            let undisturbed = vm.fact.expires_at.is_none() && vm.fact.maintenance.is_none();
+            undisturbed && vm.stop.is_none() && vm.condition == Condition::Proven
         });
         let steady = plain && view.mark == Mark::None && !view.unresponsive && !self.is_single_use(id);
         let node = &mut self.nodes[id];
@@ -88,7 +93,7 @@ impl Engine {
             self.learn_boot(id, since);
             self.record(id, What::Registered { boot: now - since });
         }
-        self.count_good_boot(pool, created_at);
+        self.count_success(pool, created_at, BreakerCause::NeverRegistered);
     }
 
     fn notice_faults(&mut self, id: NodeId) {
@@ -115,7 +120,7 @@ impl Engine {
                 Some(Loss::Expired) => "its VM reached the end of its run duration",
                 Some(Loss::Vanished | Loss::Unwitnessed) | None => "its VM was deleted or stopped",
             }
-        } else if self.is_frozen(id) {
+        } else if self.is_frozen(id) || (view.exemption == Exemption::State && view.mark != Mark::Ours) {
             return;
         } else if view.down && matches!(view.mark, Mark::Slurm | Mark::Ours | Mark::None) {
             "Slurm marked it down; it gets a new VM"
@@ -132,6 +137,9 @@ impl Engine {
         if self.confirmed(id) {
             if view.busy && self.nodes[id].lost == Some(Loss::Expired) {
                 self.start_company_afresh(id);
+            }
+            if self.nodes[id].live_vm().is_some() && (view.mark == Mark::Slurm || view.unresponsive) {
+                self.mark_faulty(id);
             }
             self.fail(id, reason.into(), None);
         }
@@ -194,9 +202,14 @@ impl Engine {
         let node = &self.nodes[id];
         let vm = node.vm.as_ref();
         let reserved = vm.and_then(|vm| vm.fact.reservation);
+        // A VM that has served, and now seems too small, points to a wrong line. A new VM would fare no better.
+        let faulty = node.view.mark == Mark::Slurm
+            || (node.view.mark == Mark::Mismatch && vm.is_some_and(|vm| vm.condition.is_faulty()));
         let at_once = match node.role {
             Role::Surplus => Some(StopReason::Surplus),
-            _ if node.view.drain && node.view.mark == Mark::Slurm => Some(StopReason::Faulty),
+            _ if faulty && node.view.drain && node.view.exemption != Exemption::State => {
+                Some(StopReason::Faulty)
+            }
             _ if vm.is_some_and(|vm| vm.stop == Some(StopReason::SlotWanted)) => Some(StopReason::SlotWanted),
             _ if vm.is_some_and(|vm| vm.used) && self.is_single_use(id) => Some(StopReason::SingleUse),
             _ if self.dodges_maintenance(id) => Some(StopReason::Maintenance),
@@ -228,7 +241,7 @@ impl Engine {
         let pool = &mut self.pools[node.pool];
         let mut deadline = node.idle_since + timeout;
         match node.vm.as_ref().and_then(|vm| vm.fact.reservation) {
-            _ if node.is_standing() => return None,
+            _ if node.is_standing() || node.view.exemption != Exemption::None => return None,
             Some(reservation) if pool.keeps_idle(reservation) => return None,
             // Its slot is paid for anyway, so VMs that cost money go first.
             Some(_) => deadline = deadline.max(pool.paid_idle_until),

@@ -2,9 +2,10 @@
 
 use super::Engine;
 use super::action::{Action, Command};
-use super::event::Mark;
+use super::event::{LineFit, Mark};
 use super::fleet::NodeId;
 use super::node::{Loss, Phase, Role};
+use super::powered_off::OLD_LINE_REASON;
 use super::record::{Note, StopReason};
 use super::review::ASK_AGAIN_AFTER;
 use crate::machines::Capacity;
@@ -73,6 +74,7 @@ impl Engine {
             Phase::Starting => {
                 let deadline = vm.fact.created_at + STUCK_STARTING_AFTER;
                 if node.attempt.is_none() && self.due(id, deadline) {
+                    self.mark_faulty(id);
                     return self.fail(
                         id,
                         format!("its VM did not start within {STUCK_STARTING_AFTER}").into(),
@@ -129,6 +131,9 @@ impl Engine {
         let cancelled = node.claimed && !node.view.busy && node.role != Role::Static;
         if node.role == Role::Surplus && !creating {
             return self.fail(id, "the pool has shrunk, and no longer has this node".into(), None);
+        }
+        if node.view.line == LineFit::TooLarge && !creating {
+            return self.fail(id, OLD_LINE_REASON.into(), None);
         }
         // Slurm calls no hook for a job that is cancelled now. A VM that is on its way may as well come.
         if cancelled && !creating {

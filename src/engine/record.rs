@@ -100,6 +100,7 @@ pub enum Note {
     Withdrawn,
     Failed,
     Lost,
+    Faulty,
     Orphan,
     DeleteFailed,
     Drained,
@@ -227,6 +228,7 @@ impl What {
                 Note::Withdrawn => "withdrawn",
                 Note::Failed => "failed",
                 Note::Lost => "lost",
+                Note::Faulty => "faulty",
                 Note::Orphan => "orphan",
                 Note::DeleteFailed => "delete_failed",
                 Note::Drained => "drained",
@@ -258,13 +260,14 @@ impl What {
     /// Whether an admin should hear of it.
     pub fn is_trouble(&self) -> bool {
         use Note::{
-            Blocked, BreakerOpen, DeleteFailed, Evicted, Failed, HealthAlarm, Lost, Orphan, RolloutHalted,
-            Unhealthy,
+            Blocked, BreakerOpen, DeleteFailed, Evicted, Failed, Faulty, HealthAlarm, Lost, Orphan,
+            RolloutHalted, Unhealthy,
         };
         matches!(
             self,
             What::Note(
                 Failed
+                    | Faulty
                     | Lost
                     | Orphan
                     | DeleteFailed

@@ -2,6 +2,7 @@
 
 use super::Engine;
 use super::action::{Action, Command};
+use super::event::Power;
 use super::fleet::{NodeId, PoolId};
 use super::record::{Note, StopReason};
 use super::upkeep::{Errand, Tally};
@@ -58,6 +59,10 @@ impl Engine {
     /// The agent has just drained the node.
     pub(super) fn notice_sickness(&mut self, id: NodeId) {
         self.nodes[id].sick_since = self.now;
+        // A boot that fails its check is counted when its node is failed.
+        if self.nodes[id].view.power == Power::On {
+            self.mark_faulty(id);
+        }
         self.note(id, Note::Unhealthy, "it failed its health check; its reason in Slurm says how");
         self.blame_rollout(id, "failed its health check");
         self.touch_upkeep(self.nodes[id].pool);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Engine;
 use super::attempt::Order;
 use super::demand::{Demand, DemandId};
-use super::event::{Mark, Power};
+use super::event::{Exemption, Mark, Power};
 use super::fleet::{NodeId, PoolId, ReservationId, ZoneId, index_by};
 use super::node::{Node, Role};
 use super::pool::Source;
@@ -73,6 +73,7 @@ fn is_idle(node: &Node) -> bool {
         && !view.stopping
         && view.mark == Mark::None
         && !view.rebooting
+        && view.exemption == Exemption::None
         && node.held_until.is_none()
 }
 

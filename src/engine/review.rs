@@ -3,7 +3,7 @@
 use std::mem::{discriminant, take};
 use std::sync::Arc;
 
-use super::action::Command;
+use super::action::{Command, Premise};
 use super::event::{Mark, Power};
 use super::fleet::NodeId;
 use super::record::{Note, StopReason, What};
@@ -54,7 +54,11 @@ impl Engine {
             self.touch_upkeep(pool);
         }
         // Until the next reading says which of two VMs is in use, nothing is known of the node.
-        if (view.rebooting && self.nodes[id].live_vm().is_some()) || self.has_undecided_duplicate(id) {
+        if self.has_undecided_duplicate(id) {
+            return;
+        }
+        // A controller that has lost its latest state may call a node off or booting while a job runs on it.
+        if (view.rebooting || view.started_job) && self.nodes[id].live_vm().is_some() {
             return;
         }
         if view.power != Power::PoweringUp {
@@ -79,9 +83,11 @@ impl Engine {
         let missing = match view.power {
             Power::Unknown => false,
             Power::Off | Power::PoweringDown => {
-                let in_place = view.drain && matches!(view.mark, Mark::Admin(_) | Mark::Mismatch(_));
+                let in_place = view.drain && matches!(view.mark, Mark::Admin(_));
                 !in_place && (!view.down || node.vm.is_some() || !matches!(view.mark, Mark::Admin(_)))
             }
+            // A drain now would requeue or kill the job, so it waits until the node is up.
+            Power::Requested | Power::PoweringUp if view.busy => false,
             Power::Requested | Power::PoweringUp | Power::On => {
                 matches!(view.mark, Mark::None | Mark::Unhealthy)
             }
@@ -168,8 +174,16 @@ impl Engine {
     }
 
     fn command(&mut self, id: NodeId, command: Command) {
-        self.nodes[id].view_floor = self.now;
-        self.out.command(command, id);
+        let node = &mut self.nodes[id];
+        node.view_floor = self.now;
+        let up = node.view.power == Power::On;
+        let premise = match command {
+            Command::Drain(_) | Command::RestoreDrain(_) | Command::PowerDown if !up => Premise::NoJob,
+            Command::Fail { .. } if !node.view.busy => Premise::NoJob,
+            Command::Fail { .. } if !up && !node.view.started_job => Premise::Waiting(node.job_id()),
+            _ => Premise::Always,
+        };
+        self.out.command(command, id, premise);
         // The reading that follows shows whether it worked.
         self.await_reading(id);
     }
@@ -179,6 +193,14 @@ impl Engine {
         self.leave_demand(id);
         self.nodes[id].failing.get_or_insert(Command::Fail { reason, not_before });
         self.touch(id);
+    }
+
+    /// A new job has taken a node that was to be failed. Whatever still speaks against the node is found again.
+    pub(super) fn call_off_failure(&mut self, id: NodeId) {
+        let node = &mut self.nodes[id];
+        if !node.view.down && node.failing.take().is_some() && node.asked.take().is_some() {
+            self.note(id, Note::Resumed, "a new job has taken it, so it is not failed after all");
+        }
     }
 
     /// Carries out a failure that is due. Returns whether there is one.

@@ -1,6 +1,6 @@
-//! Moves a pool's running nodes to the policy's template: canaries first, and no further once one fails.
+//! Moves a pool's running nodes to the policy's template and machine type: canaries first, and no further once one fails.
 //!
-//! Progress is what the VMs' templates show. While it is halted or reversed, new VMs get the old template.
+//! Progress is what the VMs show. While it is halted or reversed, new VMs get the old template.
 
 use std::collections::BTreeMap;
 
@@ -11,8 +11,8 @@ use super::fleet::{NodeId, PoolId, TemplateId};
 use super::record::Note;
 use super::upkeep::Tally;
 use crate::names::bare_name;
-use crate::policy::Pool;
 use crate::policy::upkeep::Share;
+use crate::policy::{Pool, Rung};
 use crate::time::Time;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -80,20 +80,41 @@ impl Engine {
     pub(super) fn pool_in_force(&mut self, stated: &Pool) -> Pool {
         let Some(id) = self.fleet.pool(&stated.name) else { return stated.clone() };
         let state = &mut self.pools[id];
-        let ended = state.upkeep.rollout.take_if(|rollout| rollout.to != stated.template);
-        self.memory_changed |= ended.is_some();
+        // The template that a finished rollout left behind is no way back from a new machine type.
+        let new_type = state.config.machine_type != stated.machine_type;
+        let is_over = |rollout: &mut Rollout| {
+            rollout.to != stated.template
+                || (new_type && rollout.state == RolloutState::Done && !rollout.reversed)
+        };
+        self.memory_changed |= state.upkeep.rollout.take_if(is_over).is_some();
+        if new_type {
+            state.upkeep.previous_template = None;
+        }
         if state.upkeep.rollout.is_none() && state.config.template != stated.template {
             state.upkeep.previous_template = Some(state.config.template.clone());
         }
         state.upkeep.rollout.as_ref().map_or_else(|| stated.clone(), |rollout| rollout.applied_to(stated))
     }
 
-    /// Whether the node has a VM from a template that `pool` does not name, or from an unknown one.
+    /// Whether the node has a VM that `pool` would not make: of another template, machine type or number of CPUs.
     pub fn is_outdated_for(&self, id: NodeId, pool: &Pool) -> bool {
         self.nodes[id].live_vm().is_some_and(|vm| {
-            let name = vm.fact.template.map(|template| self.fleet.template_name(template));
-            pool.rungs.iter().all(|rung| Some(bare_name(&rung.template)) != name)
+            let template = vm.fact.template.map(|template| self.fleet.template_name(template));
+            let machine_type = vm.fact.machine_type.map(|known| self.fleet.machine_type_name(known));
+            let makes = |rung: &Rung| {
+                Some(bare_name(&rung.template)) == template
+                    && machine_type.is_none_or(|name| name == rung.machine_type)
+            };
+            vm.reshaped || !pool.rungs.iter().any(makes)
         })
+    }
+
+    /// The pool's threads or cores have changed.
+    pub(super) fn outdate_vms(&mut self, pool: PoolId) {
+        for id in self.fleet.nodes_of(pool) {
+            self.nodes[id].vm.iter_mut().for_each(|vm| vm.reshaped = true);
+        }
+        self.memory_changed = true;
     }
 
     pub(super) fn is_outdated(&self, id: NodeId) -> bool {
@@ -139,7 +160,8 @@ impl Engine {
                 .filter(|rollout| rollout.from.is_some())
                 .map(|old| Rollout { state: RolloutState::Rolling, reversed: true, reason: None, ..old })
                 .ok_or_else(|| {
-                    "the earlier template is not known; name it in the policy, reload, and roll that out"
+                    "no earlier template is known; put the earlier template or machine type in the policy, reload, \
+                     and roll that out"
                         .to_owned()
                 }),
         }
@@ -150,6 +172,8 @@ impl Engine {
         let mut counts: BTreeMap<TemplateId, u32> = BTreeMap::new();
         for id in self.fleet.nodes_of(pool).filter(|id| self.is_outdated_for(*id, stated)) {
             let template = self.nodes[id].live_vm().and_then(|vm| vm.fact.template);
+            let template =
+                template.filter(|found| self.fleet.template_name(*found) != bare_name(&stated.template));
             template.inspect(|template| *counts.entry(*template).or_default() += 1);
         }
         let previous = self.pools[pool].upkeep.previous_template.clone();
@@ -162,7 +186,9 @@ impl Engine {
     pub(super) fn steer_rollout(&mut self, pool: PoolId, step: RolloutStep) {
         let Ok(rollout) = self.rollout_after(pool, step) else { return };
         let text = match step {
-            RolloutStep::Start { .. } => format!("moving nodes to {}", rollout.to),
+            RolloutStep::Start { .. } => {
+                format!("moving nodes to {}, on {}", rollout.to, self.pools[pool].config.machine_type)
+            }
             RolloutStep::Pause => "paused; nodes that have been drained are still replaced".to_owned(),
             RolloutStep::Reverse => {
                 format!("moving nodes back to {}", rollout.fallback().unwrap_or_default())

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::Engine;
-use super::event::{Mark, Power};
-use super::fleet::{JobId, NodeId, NoteId, PoolId, ReservationId, TemplateId, ZoneId};
-use super::memory::OpenBreaker;
+use super::breaker::OpenBreaker;
+use super::event::{Exemption, LineFit, Mark, Power};
+use super::faulty::Condition;
+use super::fleet::{JobId, MachineTypeId, NodeId, NoteId, PoolId, ReservationId, TemplateId, ZoneId};
 use super::node::{Node, Phase, Role};
 use super::{Rollout, SiteWindow};
 use crate::cloud::{Maintenance, ReservationState};
@@ -46,8 +47,14 @@ pub struct NodeStatus {
     pub drain: Option<NoteId>,
     pub held_until: Option<Time>,
     pub template: Option<TemplateId>,
-    /// Its VM is not from the template that new ones get.
+    /// Its VM is not what the pool would make now.
     pub outdated: bool,
+    /// Its VM's machine type, if a new one would have another, or other threads or cores.
+    pub old_machine_type: Option<MachineTypeId>,
+    /// It gets no new VM until its line in slurm.conf suits the policy's machine.
+    pub old_line: bool,
+    /// Its VM has failed, and is kept for debugging.
+    pub kept: bool,
     pub unhealthy: bool,
 }
 
@@ -121,6 +128,13 @@ impl Engine {
             held_until: node.held_until,
             template: fact.and_then(|fact| fact.template),
             outdated: self.is_outdated(id),
+            old_machine_type: node.vm.as_ref().and_then(|vm| {
+                let is_made =
+                    |known| self.pools[node.pool].rungs.iter().any(|rung| rung.machine_type == known);
+                vm.fact.machine_type.filter(|known| vm.reshaped || !is_made(*known))
+            }),
+            old_line: node.view.line != LineFit::Fits,
+            kept: self.condition(id) == Some(Condition::Kept),
             unhealthy: node.view.mark == Mark::Unhealthy,
         }
     }
@@ -216,7 +230,11 @@ impl Engine {
     fn next_under_restraint(&self, id: NodeId) -> Option<(String, Option<Time>)> {
         let node = &self.nodes[id];
         if let Some(until) = node.held_until.filter(|_| node.demand.is_none()) {
-            return Some(("stay as it is until its hold ends".to_owned(), Some(until)));
+            let text = match self.condition(id) {
+                Some(Condition::Kept) => "delete its failed VM, which is kept for debugging until then",
+                _ => "stay as it is until its hold ends",
+            };
+            return Some((text.to_owned(), Some(until)));
         }
         let wanting = node.blocked || (node.demand.is_some() && node.attempt.is_none());
         let reason = self.restraint(node.pool).filter(|_| wanting || self.paused_since.is_some())?;
@@ -284,6 +302,10 @@ impl Engine {
                 say("stay up as a spare, for min_idle", None)
             }
             (NodeState::Idle, _) if node.role == Role::Static => say("stay up, as it is static", None),
+            (NodeState::Idle, _) if node.view.exemption != Exemption::None => say(
+                "stay up, as the site's SuspendExcNodes, SuspendExcParts or SuspendExcStates has it",
+                None,
+            ),
             (NodeState::Idle, vm)
                 if vm.and_then(|vm| vm.fact.reservation).is_some_and(|id| pool.keeps_idle(id)) =>
             {
@@ -305,6 +327,10 @@ impl Engine {
             (NodeState::Off, _) if node.role == Role::Surplus => {
                 say("nothing; the pool no longer has it", None)
             }
+            (NodeState::Off, _) if node.view.line != LineFit::Fits => say(
+                "stay drained until its line in slurm.conf is new; run `ebbtide slurm-conf --apply`",
+                None,
+            ),
             (NodeState::Off, _) if node.blocked => match pool.breaker.open {
                 Some(open) => {
                     say("stay drained while the boot breaker is open; one node is tried", Some(open.trial_at))

@@ -1,6 +1,6 @@
 //! `min_idle`: keeps spare nodes warm ahead of demand.
 
-use super::event::{Mark, Power};
+use super::event::{LineFit, Mark, Power};
 use super::fleet::{NodeId, PoolId};
 use super::node::{Node, Role};
 use super::{Engine, Timer};
@@ -24,7 +24,7 @@ fn readiness(node: &Node, may_start: bool) -> Option<u8> {
             dearness
         }
         Power::PoweringUp | Power::Requested => 3 + dearness,
-        Power::Off if node.vm.is_none() && may_start => 6 + dearness,
+        Power::Off if node.vm.is_none() && may_start && view.line == LineFit::Fits => 6 + dearness,
         Power::On | Power::Off | Power::PoweringDown | Power::Unknown => return None,
     };
     Some(rank * 2 + u8::from(!node.spare))

@@ -1,10 +1,9 @@
 //! A VM's arrival, deletion and departure, with all that is counted per VM: slots, zones, addresses, expiry.
 
-use std::net::Ipv4Addr;
-
 use super::Engine;
 use super::action::{Action, Fence, Purpose};
 use super::event::VmFact;
+use super::faulty::Condition;
 use super::fleet::{NodeId, ZoneId};
 use super::node::{Deletion, Loss, Phase, Role, Vm};
 use super::record::{Note, StopReason, What};
@@ -52,7 +51,8 @@ impl Engine {
             used: !fresh,
             anchors: !single_use,
             stop: None,
-            keep_until: Time::LONG_AGO,
+            condition: if fresh { Condition::Untried } else { Condition::Proven },
+            reshaped: false,
             orphan_since: None,
             known_since: self.now,
             listed: self.listings,
@@ -112,6 +112,7 @@ impl Engine {
             _ => {}
         }
         let vm = self.vm_mut(id);
+        vm.fact.machine_type = vm.fact.machine_type.or(fact.machine_type);
         if let Some(end) = fact.expires_at.filter(|_| vm.fact.expires_at.is_none()) {
             vm.fact.expires_at = Some(end);
             self.expiries.entry(fence_start(end)).or_default().insert(id);
@@ -120,30 +121,6 @@ impl Engine {
         }
         if let Some(address) = fact.address.filter(|address| self.vm_mut(id).fact.address != Some(*address)) {
             self.give_address(id, address);
-        }
-    }
-
-    fn give_address(&mut self, id: NodeId, address: Ipv4Addr) {
-        self.take_address(id, false);
-        // The cloud hands an address on only when its holder has gone, though we may not have heard.
-        if let Some(holder) = self.address_holders.get(&address).copied() {
-            self.take_address(holder, true);
-            let target = self.vm_mut(holder).fact.target();
-            self.out.others.push(Action::Inspect(target));
-        }
-        self.address_holders.insert(address, id);
-        self.vm_mut(id).fact.address = Some(address);
-        if !self.has_duplicate(id) {
-            self.out.addresses.push((id, Some(address)));
-        }
-    }
-
-    fn take_address(&mut self, id: NodeId, tell_slurm: bool) {
-        if let Some(address) = self.vm_mut(id).fact.address.take() {
-            self.address_holders.remove(&address);
-            if tell_slurm {
-                self.out.addresses.push((id, None));
-            }
         }
     }
 
@@ -207,6 +184,9 @@ impl Engine {
         vm.registered &= vm.phase != Phase::Stopped;
         vm.phase = Phase::Deleting(Deletion { retry_at: None, failures: 0 });
         let target = vm.fact.target();
+        if vm.condition.is_faulty() || reason == StopReason::Straggler {
+            self.out.others.push(Action::ReadConsole(target));
+        }
         self.out.deletes.push(target);
         self.withdraw_vm(id);
     }

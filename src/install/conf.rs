@@ -7,11 +7,15 @@ use std::{env, fs, io};
 use anyhow::{Context, bail};
 use serde::Serialize;
 
+use super::transition::{check_partitions, close_partitions, kept_advice, known_vms};
 use crate::control::{self, Request, Status};
+use crate::names::split_node;
 use crate::policy::Policy;
 use crate::policy::locate::GPU_DEVICES;
-use crate::slurm::conf::{GRES_FILE, HEADER, INCLUDE_FILE, Plan, Site};
-use crate::slurm::{Census, Client, Conflict, Version, hostlist, topology};
+use crate::slurm::conf::{GRES_FILE, HEADER, INCLUDE_FILE, Plan, Site, pool_line};
+use crate::slurm::declared::{Declared, NodeLine};
+use crate::slurm::guard::Guard;
+use crate::slurm::{Census, Client, Conflict, Version, Vms, hostlist, topology};
 use crate::store::write_atomically;
 
 pub const TOPOLOGY_FILE: &str = "topology.conf";
@@ -50,7 +54,55 @@ struct Target<'a> {
     sandboxed: bool,
 }
 
-impl Target<'_> {
+impl<'a> Target<'a> {
+    /// The GPUs' path, less the number.
+    fn devices(&self) -> String {
+        let path = if self.sandboxed { self.path(GPU_DEVICES) } else { "/dev/nvidia".into() };
+        path.to_string_lossy().into_owned()
+    }
+
+    /// Keeps new jobs off the nodes, and then reads Slurm again.
+    async fn guard(&mut self, policy: &'a Policy, nodes: &[String]) -> anyhow::Result<Guard> {
+        if nodes.is_empty() {
+            self.census.trust_only(nodes);
+            return Ok(Guard::default());
+        }
+        let failed = "cannot keep jobs off the nodes that change, so nothing was written";
+        let settings = self.slurm.settings().await.context(failed)?;
+        let guard =
+            self.slurm.guard_until_restart(&policy.cluster, &settings, nodes).await.context(failed)?;
+        match self.slurm.survey().await {
+            Ok(survey) => self.census = Census::new(policy, Some(&survey)),
+            Err(error) => {
+                let _ = self.slurm.lift(guard).await;
+                return Err(error).context(failed);
+            }
+        }
+        self.census.trust_only(nodes);
+        Ok(guard)
+    }
+
+    async fn write(&self, outcome: &Outcome) -> anyhow::Result<()> {
+        let mut replaced = Vec::new();
+        for (name, new) in outcome.files.iter().filter(|(name, _)| outcome.changed.contains(&self.path(name)))
+        {
+            let (path, old) = (self.path(name), self.text(name)?);
+            write_atomically(&path, new)
+                .with_context(|| format!("cannot write {}; try sudo", path.display()))?;
+            replaced.extend((*name != CGROUP_FILE).then_some((path, old)));
+        }
+        // Every Slurm command parses the file, so a bad value in `node_conf` or `conf` shows at once.
+        if self.census.has_answered()
+            && let Err(error) = self.slurm.nodes().await
+        {
+            replaced.iter().try_for_each(|(path, old)| write_atomically(path, old))?;
+            bail!(
+                "Slurm cannot read the new configuration, so the old one is back; check `node_conf` and `conf`: {error}"
+            );
+        }
+        Ok(())
+    }
+
     fn path(&self, name: &str) -> PathBuf {
         self.main.with_file_name(name)
     }
@@ -92,93 +144,110 @@ impl Order {
         }
         let site = Site::load(&main)?;
         let can_ask = (self.apply || self.topology) && main.exists() && !lacks_include_file(&site, &main);
-        let reading = if can_ask { slurm.nodes().await.ok() } else { None };
-        let target = Target { census: Census::new(policy, reading.as_deref()), slurm, main, sandboxed };
+        let survey = if can_ask { slurm.survey().await.ok() } else { None };
+        let mut target = Target { census: Census::new(policy, survey.as_ref()), slurm, main, sandboxed };
         if self.topology && version >= Version(25, 5) && target.has(TOPOLOGY_YAML) {
             bail!(
                 "Slurm {version} ignores {TOPOLOGY_FILE} while {} exists; move that file away, or add the pools' nodes to it yourself",
                 target.path(TOPOLOGY_YAML).display()
             );
         }
-        let old = if self.apply { target.text(INCLUDE_FILE)? } else { String::new() };
-        let (sizes, kept) = target.census.safe_sizes(&old)?;
-        let hook_dir = policy.slurm.hook_dir.clone().unwrap_or(env::current_exe()?.with_file_name(""));
-        let topology = self.topology || target.text(TOPOLOGY_FILE)?.starts_with(HEADER);
-        let plan = Plan { policy, version, hook_dir: &hook_dir, site: &site, sizes, topology };
-        let mut outcome = generate(&plan, &target)?;
-        if !kept.is_empty() {
-            let list = hostlist::compress(kept);
-            outcome.notes.push(format!("Still declared, so that their jobs can finish: {list}. They take no new ones. Apply again when they are off."));
+        let old = match self.apply {
+            true => Declared::parse(&target.text(INCLUDE_FILE)?, &target.text(GRES_FILE)?),
+            false => Declared::default(),
+        };
+        if target.census.has_answered() {
+            check_partitions(&target.slurm, policy, &old).await?;
         }
-        if self.apply {
-            let restart = restart_note(&plan, &target, &old, &outcome.files[INCLUDE_FILE]);
-            self.install(policy, &target, &mut outcome).await?;
-            (outcome.restart_needed, outcome.reconfigured) =
-                (restart.is_some(), restart.is_none() && !self.dry_run);
-            outcome.notes.extend(cgroup_note(&site, &outcome));
-            outcome.notes.extend(restart);
-            outcome.notes.extend(backup_note(plan.site));
-            if outcome.reconfigured {
-                target
-                    .slurm
-                    .reconfigure()
-                    .await
-                    .context("the file is written, but Slurm was not reconfigured")?;
+        // Whatever would be refused is found before anything is changed.
+        let (preview, _) = self.draft(policy, version, &site, &target, &old).await?;
+        if !self.apply || self.dry_run {
+            return Ok(preview);
+        }
+        // The service goes first: it must know a node before Slurm asks for it, and may refuse the policy.
+        let reloaded = match control::ask::<String>(&policy.state_dir, &Request::Reload) {
+            Ok(version) => Some(format!("The service has version {version} of the policy.")),
+            Err(error) if error.is::<control::NotRunning>() => None,
+            Err(error) => return Err(error.context("the service refused the policy, so nothing was written")),
+        };
+        let (_, exposed) = self.draft(policy, version, &site, &target, &old).await?;
+        let guard = target.guard(policy, &exposed).await?;
+        let written = async {
+            if target.census.has_answered() {
+                close_partitions(&target.slurm, policy, &old).await?;
             }
+            let (outcome, _) = self.draft(policy, version, &site, &target, &old).await?;
+            target.write(&outcome).await.map(|()| outcome)
+        };
+        let mut outcome = match written.await {
+            Ok(outcome) => outcome,
+            Err(error) => return Err(target.slurm.lift(guard).await.map_or_else(Into::into, |()| error)),
+        };
+        outcome.notes.splice(..0, reloaded);
+        if !outcome.restart_needed {
+            target
+                .slurm
+                .reconfigure()
+                .await
+                .context("the file is written, but Slurm was not reconfigured")?;
+            outcome.reconfigured = true;
+            // Slurm itself drops a reservation whose nodes have all gone, and the service lifts any that is left.
+            let _ = target.slurm.lift(guard).await;
         }
         Ok(outcome)
     }
 
-    async fn install(
+    /// The files as they can safely be now, and the nodes that must take no job until Slurm has them.
+    async fn draft(
         &self,
         policy: &Policy,
+        version: Version,
+        site: &Site,
         target: &Target<'_>,
-        outcome: &mut Outcome,
-    ) -> anyhow::Result<()> {
-        let mut changes = Vec::new();
-        for (name, new) in &outcome.files {
-            let old = target.text(name)?;
-            changes.extend((old != *new).then(|| (target.path(name), old, new)));
+        old: &Declared,
+    ) -> anyhow::Result<(Outcome, Vec<String>)> {
+        let wanted: Vec<NodeLine> =
+            policy.pools.iter().map(|pool| pool_line(pool, site, &target.devices())).collect();
+        let vms = if old.nodes.is_empty() { Vms::default() } else { known_vms(policy) };
+        let next = target.census.transition(old, &wanted, &vms)?;
+        let hook_dir = policy.slurm.hook_dir.clone().unwrap_or(env::current_exe()?.with_file_name(""));
+        let topology = self.topology || target.text(TOPOLOGY_FILE)?.starts_with(HEADER);
+        let (sizes, kept) = (next.sizes.clone(), next.kept.clone());
+        let plan = Plan { policy, version, hook_dir: &hook_dir, site, sizes, kept, topology };
+        let mut outcome = generate(&plan, target)?;
+        if !next.surplus.is_empty() {
+            let list = hostlist::compress(&next.surplus);
+            outcome.notes.push(format!("Still declared, so that their jobs can finish: {list}. They take no new ones. Apply again when they are off."));
         }
-        if let Some((path, ..)) =
-            changes.iter().find(|(_, old, _)| !old.is_empty() && !old.starts_with(HEADER))
-        {
-            bail!("{} is the site's own; move it away to have it generated", path.display());
+        let line_of = |node: &str| {
+            let (pool, _) = split_node(&policy.cluster, node)?;
+            wanted.get(policy.pools.iter().position(|known| known.name == pool)?)
+        };
+        for advice in kept_advice(&next, target.census.has_answered(), line_of) {
+            outcome.notes.push(advice.to_string());
+            outcome.advice.push(advice);
         }
-        outcome.changed = changes.iter().map(|(path, ..)| path.clone()).collect();
-        if self.dry_run {
-            return Ok(());
-        }
-        // The service goes first: it must know a node before Slurm asks for it, and may refuse the policy.
-        match control::ask::<String>(&policy.state_dir, &Request::Reload) {
-            Ok(version) => {
-                outcome.notes.insert(0, format!("The service has version {version} of the policy."))
+        if self.apply {
+            for (name, new) in &outcome.files {
+                let (path, old) = (target.path(name), target.text(name)?);
+                if old != *new && !old.is_empty() && !old.starts_with(HEADER) {
+                    bail!("{} is the site's own; move it away to have it generated", path.display());
+                }
+                outcome.changed.extend((old != *new).then_some(path));
             }
-            Err(error) if error.is::<control::NotRunning>() => {}
-            Err(error) => return Err(error.context("the service refused the policy, so nothing was written")),
+            let restart = restart_note(&plan, target, &outcome.files[INCLUDE_FILE]).await?;
+            outcome.restart_needed = restart.is_some();
+            outcome.notes.extend(cgroup_note(site, &outcome));
+            outcome.notes.extend(restart);
+            outcome.notes.extend(backup_note(site));
         }
-        for (path, _, new) in &changes {
-            write_atomically(path, new)
-                .with_context(|| format!("cannot write {}; try sudo", path.display()))?;
-        }
-        // Every Slurm command parses the file, so a bad value in `node_conf` or `conf` shows at once.
-        if target.census.has_answered()
-            && let Err(error) = target.slurm.nodes().await
-        {
-            let mut replaced = changes.iter().filter(|(path, ..)| !path.ends_with(CGROUP_FILE));
-            replaced.try_for_each(|(path, old, _)| write_atomically(path, old))?;
-            bail!(
-                "Slurm cannot read the new configuration, so the old one is back; check `node_conf` and `conf`: {error}"
-            );
-        }
-        Ok(())
+        Ok((outcome, next.exposed))
     }
 }
 
 fn generate(plan: &Plan<'_>, target: &Target<'_>) -> anyhow::Result<Outcome> {
     let (mut files, mut advice) = (BTreeMap::from([(INCLUDE_FILE, plan.include_file())]), plan.conflicts());
-    let devices = if target.sandboxed { target.path(GPU_DEVICES) } else { "/dev/nvidia".into() };
-    let gres = plan.gres_file(&devices.to_string_lossy());
+    let gres = plan.gres_file(&target.devices());
     let is_gres_included = target
         .text("gres.conf")?
         .lines()
@@ -236,17 +305,25 @@ fn backup_note(site: &Site) -> Option<String> {
     })
 }
 
-/// What the admin must do, if reconfiguring Slurm is not enough.
-fn restart_note(plan: &Plan<'_>, target: &Target<'_>, old: &str, new: &str) -> Option<String> {
+/// What the admin must do, if reconfiguring Slurm is not enough, or not safe yet.
+async fn restart_note(plan: &Plan<'_>, target: &Target<'_>, new: &str) -> anyhow::Result<Option<String>> {
+    let endangered = hostlist::compress(target.census.endangered(&Declared::parse(new, "")));
+    let caution = (!endangered.is_empty()).then(|| {
+        format!(
+            "The running slurmctld has other CPUs for {endangered} than {INCLUDE_FILE} gives, so a restart or a \
+             reconfiguration would kill the jobs there. Drain those nodes, and restart it once their jobs have ended."
+        )
+    });
     if !plan.site.includes_ours {
         let main = target.main.display();
-        return Some(format!("End {main} with this line, then restart slurmctld: Include {INCLUDE_FILE}"));
+        let step = format!("End {main} with this line, then restart slurmctld: Include {INCLUDE_FILE}");
+        return Ok(Some(caution.map_or(step.clone(), |caution| format!("{caution} {step}"))));
     }
     if lacks_include_file(plan.site, &target.main) {
-        return Some(format!("{INCLUDE_FILE} is new, so restart slurmctld: systemctl restart slurmctld"));
+        return Ok(Some(format!("{INCLUDE_FILE} is new, so restart slurmctld: systemctl restart slurmctld")));
     }
     if !target.census.has_answered() {
-        return Some("slurmctld does not answer. It reads the new file when it starts.".to_owned());
+        return Ok(Some("slurmctld does not answer. It reads the new file when it starts.".to_owned()));
     }
     let how = if target.sandboxed {
         "scontrol shutdown slurmctld (the sandbox starts it again)"
@@ -254,8 +331,14 @@ fn restart_note(plan: &Plan<'_>, target: &Target<'_>, old: &str, new: &str) -> O
         "systemctl restart slurmctld"
     };
     let version = plan.version;
-    (target.census.needs_restart(version, old, new))
-        .then(|| format!("The nodes have changed, and `scontrol reconfigure` would kill Slurm {version}. Restart it instead; jobs carry on: {how}"))
+    let is_needed = target.census.needs_restart(version, &target.text(INCLUDE_FILE)?, new)
+        || (version < Version(23, 11) && target.slurm.awaits_restart(&plan.policy.cluster).await?);
+    Ok(caution.or(is_needed.then(|| {
+        format!(
+            "The nodes have changed, and `scontrol reconfigure` would kill Slurm {version}. No node that changes has a \
+             job, and none takes one until slurmctld restarts. Restart it now; jobs carry on: {how}"
+        )
+    })))
 }
 
 /// A pool's nodes that have no VM share a switch, and so do the nodes of no pool.

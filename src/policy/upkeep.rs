@@ -12,6 +12,7 @@ use super::week::Weekly;
 use crate::time::Span;
 
 const MAX_COUNT: u32 = 65_536;
+const MAX_KEEP_FAILED: Span = Span::from_hours(7 * 24);
 const MAX_LEAD: Span = Span::from_hours(24);
 
 #[derive(Clone, Debug, PartialEq)]
@@ -26,6 +27,8 @@ pub struct Upkeep {
     pub signal_lead: Span,
     pub requeue_lead: Span,
     pub report_faulty: bool,
+    /// How long a faulty VM is kept, out of Slurm, for debugging.
+    pub keep_failed: Option<Span>,
     /// With so many nodes failing their health checks, none is replaced.
     pub alarm_at: Share,
 }
@@ -127,6 +130,7 @@ pub(super) fn read(pool: &mut Table<'_>, zone: &TimeZone) -> Upkeep {
         signal_lead: maintenance.span("signal_lead", second, MAX_LEAD).unwrap_or(Span::from_mins(15)),
         requeue_lead: maintenance.span("requeue_lead", second, MAX_LEAD).unwrap_or(Span::from_mins(2)),
         report_faulty: repair.flag("report_faulty").unwrap_or(false),
+        keep_failed: pool.span("keep_failed", Span::ZERO, MAX_KEEP_FAILED).filter(|span| *span > Span::ZERO),
         alarm_at: repair.get("alarm_at").and_then(read_share).unwrap_or(Share::Percent(25)),
     };
     if upkeep.signal.is_some() && upkeep.signal_lead <= upkeep.requeue_lead {

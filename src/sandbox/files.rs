@@ -77,7 +77,11 @@ pub(super) async fn write(dir: &Path, options: &Options, program: &Path) -> anyh
     fs::write(dir.join("hosts"), "127.0.0.1 localhost controller\n")?;
     let services = fs::read_to_string("/etc/nsswitch.conf").unwrap_or_default();
     let others = services.lines().filter(|line| !line.starts_with("hosts:"));
-    fs::write(dir.join("nsswitch.conf"), others.chain(["hosts: files\n"]).collect::<Vec<_>>().join("\n"))?;
+    fs::write(
+        dir.join("nsswitch.conf"),
+        others.chain(["hosts: files dns\n"]).collect::<Vec<_>>().join("\n"),
+    )?;
+    fs::write(dir.join("resolv.conf"), "nameserver 127.0.0.1\n")?;
 
     let policy_file = dir.join(FILE_NAME);
     let redirect = Redirect {
@@ -178,7 +182,15 @@ Include {at}/{INCLUDE_FILE}
         fs::write(dir.join("cgroup.conf"), "CgroupPlugin=disabled\n")?;
     }
     let sizes = policy.pools.iter().map(|pool| pool.size()).collect();
-    let plan = Plan { policy, version, hook_dir: dir, site: &site, sizes, topology: false };
+    let plan = Plan {
+        policy,
+        version,
+        hook_dir: dir,
+        site: &site,
+        sizes,
+        kept: Default::default(),
+        topology: false,
+    };
     fs::write(dir.join(INCLUDE_FILE), plan.include_file())?;
     for number in 0..64 {
         symlink("/dev/null", format!("{at}/{GPU_DEVICES}{number}"))?;

@@ -13,6 +13,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::task::JoinHandle;
 
 use super::EMULATOR_ADDRESS;
+use super::dns::Names;
 use super::supervisor::logged;
 use crate::emulator::Guest;
 use crate::time::Time;
@@ -30,12 +31,13 @@ $slurmd -D -f "$PWD/node.conf" -L "$PWD/slurmd-$name.log" "$@"
 sleep infinity
 "#;
 
-pub(super) async fn run(dir: PathBuf, agents: bool, mut events: UnboundedReceiver<Guest>) {
+pub(super) async fn run(dir: PathBuf, agents: bool, names: Names, mut events: UnboundedReceiver<Guest>) {
     let probe =
         Command::new("unshare").args(["--time", "--fork", "true"]).stderr(Stdio::null()).status().await;
     let own_clock = probe.is_ok_and(|status| status.success());
     let mut running: HashMap<u64, JoinHandle<()>> = HashMap::new();
     while let Some(event) = events.recv().await {
+        names.follow(&event);
         match event {
             Guest::Booted { name, id, address, powered_on_at } => {
                 let dir = dir.clone();

@@ -4,6 +4,7 @@
 //! the kernel kills whatever is left when the first process ends.
 
 mod backup;
+mod dns;
 mod files;
 mod guests;
 mod supervisor;
@@ -36,6 +37,7 @@ ip route add unreachable 127.128.0.0/9 table local # The addresses of nodes that
 hostname localhost
 mount --bind "$EBBTIDE_SANDBOX/hosts" /etc/hosts
 [ ! -e /etc/nsswitch.conf ] || mount --bind "$EBBTIDE_SANDBOX/nsswitch.conf" /etc/nsswitch.conf
+[ ! -e /etc/resolv.conf ] || mount --bind "$EBBTIDE_SANDBOX/resolv.conf" /etc/resolv.conf
 set +e
 trap : INT TERM HUP
 "$@"

@@ -10,13 +10,13 @@ use std::{env, io};
 use anyhow::{Context, bail};
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::io::AsyncReadExt;
-use tokio::net::{TcpListener, UnixStream};
+use tokio::net::{TcpListener, UdpSocket, UnixStream};
 use tokio::process::Command;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::backup::{BOTH, Controller, ONLY};
-use super::{EMULATOR_ADDRESS, EXTRAS_FILE, Extras, exit_code, guests, template_seeds};
+use super::{EMULATOR_ADDRESS, EXTRAS_FILE, Extras, dns, exit_code, guests, template_seeds};
 use crate::control::{self, Request, Status};
 use crate::emulator;
 use crate::policy::Policy;
@@ -88,7 +88,9 @@ async fn start(dir: &Path) -> anyhow::Result<()> {
     let mut emulator = tokio::spawn(async move {
         emulator::serve_with_buckets(listener, config, Some(guest_sender), &buckets).await
     });
-    tokio::spawn(guests::run(dir.to_owned(), agents, guest_events));
+    let names = dns::Names::default();
+    tokio::spawn(names.clone().serve(UdpSocket::bind(dns::ADDRESS).await?));
+    tokio::spawn(guests::run(dir.to_owned(), agents, names, guest_events));
 
     let file = |option: &str, name: &str| format!("--{option}={}", dir.join(name).display());
     let mut munged = logged("munged", &dir.join("munged.log"))?;

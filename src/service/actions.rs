@@ -60,7 +60,8 @@ impl Service {
         match action {
             Action::Record(_) => {}
             Action::Slurm(command, nodes) => {
-                self.slurm.send(Work::Order(self.order(command), self.names(&nodes), Instant::now()));
+                let nodes = nodes.into_iter().map(|(node, premise)| (self.name(node), premise)).collect();
+                self.slurm.send(Work::Order(self.order(command), nodes, Instant::now()));
             }
             Action::SetAddresses(addresses) => {
                 let named = addresses.into_iter().map(|(node, address)| {
@@ -142,7 +143,7 @@ impl Service {
             pool: Some(fleet.pool_name(record.pool).to_owned()),
             nodes: record.nodes.iter().map(|node| fleet.node_name(*node)).collect(),
             jobs: record.jobs.iter().map(|job| job.0).collect(),
-            reason: record.what.reason(fleet),
+            reason: self.reason_for(record),
             attempt: attempt.map(|step| AttemptEntry {
                 serial: step.serial,
                 capacity: step.capacity,

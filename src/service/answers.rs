@@ -151,6 +151,9 @@ impl Service {
             old_template: known
                 .outdated
                 .then(|| known.template.map_or("unknown", |id| fleet.template_name(id)).to_owned()),
+            old_machine_type: known.old_machine_type.map(|id| fleet.machine_type_name(id).to_owned()),
+            old_line: known.old_line,
+            kept: known.kept,
             unhealthy: known.unhealthy,
         }
     }

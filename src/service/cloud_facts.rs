@@ -124,6 +124,8 @@ impl Service {
             started_at: vm.started_at,
             expires_at: vm.expires_at,
             template: vm.template.as_deref().map(|name| self.engine.template_named(name)),
+            machine_type: (!vm.machine_type.is_empty())
+                .then(|| self.engine.machine_type_named(&vm.machine_type)),
             maintenance: vm.maintenance,
         })
     }

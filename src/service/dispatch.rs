@@ -33,7 +33,6 @@ impl Service {
                 self.prologs.release_all();
                 self.set_health("Slurm", Some(error));
             }
-            Message::SlurmSettings(settings) => self.take_settings(&settings),
             Message::Requeued(jobs) => self.prologs.release(&jobs),
             Message::RunningJobs(as_of, jobs) => self.take_running_jobs(as_of, jobs),
             Message::Inventory(inventory) => self.take_inventory(inventory),

@@ -30,10 +30,17 @@ impl Service {
         file.spend.clone_from(&self.memory.spend);
         let drain = |&(node, note)| (fleet.node_name(node), self.notes.text(note).to_owned());
         file.kept_drains = memory.kept_drains.iter().map(drain).collect();
-        let breaker = |(pool, OpenBreaker { since, failures, trial_at, trials })| {
+        let breaker = |(pool, OpenBreaker { since, cause, failures, trial_at, trials })| {
             (
                 fleet.pool_name(pool).to_owned(),
-                Breaker { since, failures, trial_at, trials, console: self.consoles.get(&pool).cloned() },
+                Breaker {
+                    since,
+                    cause,
+                    failures,
+                    trial_at,
+                    trials,
+                    console: self.consoles.get(&pool).cloned(),
+                },
             )
         };
         file.breakers = memory.breakers.into_iter().map(breaker).collect();
@@ -58,14 +65,15 @@ impl Service {
     pub(super) fn recall(&mut self) {
         let file = self.memory.clone();
         let mut memory = Memory { paused_since: file.paused_since, ..Memory::default() };
-        for (name, reason) in &file.kept_drains {
+        // The first release took some of Slurm's own drains for an admin's.
+        for (name, reason) in file.kept_drains.iter().filter(|(_, reason)| !super::views::blames_vm(reason)) {
             memory
                 .kept_drains
                 .extend(self.engine.node_named(name).map(|node| (node, self.notes.intern(reason))));
         }
-        for (name, Breaker { since, failures, trial_at, trials, console }) in file.breakers {
+        for (name, Breaker { since, cause, failures, trial_at, trials, console }) in file.breakers {
             if let Some(pool) = self.engine.fleet().pool(&name) {
-                memory.breakers.push((pool, OpenBreaker { since, failures, trial_at, trials }));
+                memory.breakers.push((pool, OpenBreaker { since, cause, failures, trial_at, trials }));
                 self.consoles.extend(console.map(|console| (pool, console)));
             }
         }

@@ -19,6 +19,7 @@ mod prologs;
 mod queries;
 mod shadow;
 mod slurm_facts;
+mod slurm_reader;
 mod slurm_worker;
 mod startup;
 mod state_dir;
@@ -60,8 +61,7 @@ enum Message {
     Stop,
     Duty(election::Duty),
     Overview(oneshot::Sender<queries::Deferred<web::overview::Overview>>),
-    Slurm(Result<slurm_worker::Snapshot, String>),
-    SlurmSettings(crate::slurm::Settings),
+    Slurm(Result<slurm_reader::Snapshot, String>),
     /// Nodes of these jobs were failed.
     Requeued(Vec<u32>),
     RunningJobs(Time, Vec<crate::slurm::RunRow>),
@@ -101,6 +101,7 @@ struct Service {
     /// Sorted by name and zone.
     strays: Vec<crate::control::Stray>,
     notes: views::Notes,
+    slurm_facts: slurm_facts::SlurmFacts,
     prologs: prologs::Prologs,
     shadow: shadow::Shadow,
     counters: web::metrics::Counters,

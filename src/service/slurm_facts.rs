@@ -1,15 +1,28 @@
 //! Turns hook calls and readings of Slurm, which speak in names, into the engine's events, which speak in ids.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::Service;
-use super::slurm_worker::Snapshot;
-use super::views::view_of;
-use crate::engine::{Detail, Event, Job, JobId, NodeId, NodeView, Reading, Terms};
+use super::slurm_reader::Snapshot;
+use super::slurm_worker::Work;
+use super::views::{add_job, line_fit, view_of};
+use crate::engine::{
+    Detail, Event, Exemption, Job, JobId, Mark, NodeAddress, NodeId, NodeView, Note, NoteId, Power, Reading,
+    Record, StopReason, Terms, What,
+};
 use crate::report::Entry;
-use crate::slurm::{Settings, hostlist, resume_file};
+use crate::slurm::{JobRow, NodeDetail, Settings, Survey, hostlist, resume_file};
 use crate::store::spool::{Hook, Request};
-use crate::time::Span;
+
+/// What is kept from one reading to the next.
+#[derive(Default)]
+pub(super) struct SlurmFacts {
+    /// `sinfo` omits a node of ours.
+    omitted: bool,
+    /// The reason with which Slurm last drained or downed each node.
+    faults: HashMap<NodeId, NoteId>,
+}
 
 impl Service {
     /// Our nodes in a hostlist. Slurm may have others.
@@ -60,50 +73,47 @@ impl Service {
     }
 
     pub(super) fn take_snapshot(&mut self, snapshot: &Snapshot) {
-        let mut views = vec![NodeView::default(); self.engine.fleet().node_count()];
-        for row in &snapshot.rows {
-            let view = view_of(row, &mut self.notes);
-            let listed = hostlist::for_each(&row.nodes, |name| {
-                let Some(node) = self.engine.node_named(name) else { return };
-                views.resize(views.len().max(node.0 as usize + 1), NodeView::default());
-                views[node.0 as usize] = view;
-                if name.contains('.') {
-                    self.slurm_names.insert(node, name.to_owned());
-                }
-            });
-            if let Err(error) = listed {
-                return self.set_health("Slurm", Some(error.to_string()));
-            }
-        }
+        snapshot.settings.iter().for_each(|settings| self.take_settings(settings));
+        let survey = &snapshot.survey;
+        let views = match self.views_of(snapshot) {
+            Ok(views) => views,
+            Err(error) => return self.set_health("Slurm", Some(error.to_string())),
+        };
         self.set_health("Slurm", None);
+        if !self.covers_our_nodes(survey, &views) {
+            return self.slurm.send(Work::Read { details: snapshot.named.iter().cloned().collect() });
+        }
+        let waiting: Vec<JobRow> = survey.jobs.iter().filter(|job| job.is_configuring()).cloned().collect();
         let mut jobs = Vec::new();
-        for job in &snapshot.jobs {
+        for job in &waiting {
             let exclusive =
                 self.policy.partition(&job.partition).is_some_and(|partition| partition.exclusive);
             let terms = Some(Terms { exclusive, requeueable: job.requeueable, limit: job.limit });
             jobs.push(Arc::new(Job { id: JobId(job.id), nodes: self.nodes_in(&job.nodes), terms }));
         }
-        let detail = |found: &crate::slurm::NodeDetail| {
-            Some((
-                self.engine.fleet().node(&found.name)?,
-                Detail { last_busy: found.last_busy, booted_at: found.boot_time, address: found.address },
-            ))
-        };
-        let details: Vec<(NodeId, Detail)> = snapshot.details.iter().filter_map(detail).collect();
-        for found in &snapshot.details {
-            if let Some((node, at)) = self.engine.fleet().node(&found.name).zip(found.boot_time) {
+        let mut details = Vec::new();
+        for found in &survey.details {
+            let Some(node) = self.engine.fleet().node(&found.name) else { continue };
+            let address = match found.address {
+                Some(address) if matches!(address.octets(), [127, 128..=255, ..]) => NodeAddress::Placeholder,
+                Some(address) => NodeAddress::Ip(address),
+                None => NodeAddress::Name,
+            };
+            details.push((node, Detail { last_busy: found.last_busy, booted_at: found.boot_time, address }));
+            // Until a VM registers, Slurm shows the boot of the last one.
+            if let Some(at) = found.boot_time.filter(|_| snapshot.named.contains(&found.name)) {
                 self.amend(node, |boot| _ = boot.kernel_at.get_or_insert(at));
             }
         }
         let nodes: Vec<(NodeId, NodeView)> = (0..).map(NodeId).zip(views.iter().copied()).collect();
-        self.prologs.review(snapshot.as_of, views, &snapshot.jobs);
+        self.prologs.review(survey.as_of, views, &waiting);
         // The engine starts with its first reading, and by then it must have heard what the last run left.
         if !self.health.has_inventory {
             return;
         }
-        self.watch_slurm(snapshot.as_of, &nodes);
+        self.watch_slurm(survey.as_of, &nodes);
         self.step(Event::Slurm(Reading {
-            as_of: snapshot.as_of,
+            as_of: survey.as_of,
             nodes: &nodes,
             jobs: &jobs,
             details: &details,
@@ -112,7 +122,86 @@ impl Service {
         self.read_spool();
     }
 
-    pub(super) fn take_settings(&mut self, settings: &Settings) {
+    /// By node id.
+    fn views_of(&mut self, snapshot: &Snapshot) -> Result<Vec<NodeView>, hostlist::Error> {
+        let mut views = vec![NodeView::default(); self.engine.fleet().node_count()];
+        for row in &snapshot.survey.rows {
+            let mut view = view_of(row, &mut self.notes);
+            if snapshot.exemptions.covers(&row.state) {
+                view.exemption = Exemption::State;
+            }
+            let fault = (view.blamed || view.mark == Mark::Slurm).then(|| self.notes.intern(&row.reason));
+            let mut fit = None;
+            hostlist::for_each(&row.nodes, |name| {
+                let Some(node) = self.engine.node_named(name) else { return };
+                let pool = self.engine.fleet().place_of(node).0;
+                fit.take_if(|(known, _)| *known != pool);
+                let (_, line) =
+                    *fit.get_or_insert_with(|| (pool, line_fit(row.size, self.engine.pool(pool))));
+                views.resize(views.len().max(node.0 as usize + 1), NodeView::default());
+                views[node.0 as usize] = NodeView { line, ..view };
+                self.slurm_facts.faults.extend(fault.map(|reason| (node, reason)));
+                if name.contains('.') {
+                    self.slurm_names.insert(node, name.to_owned());
+                }
+            })?;
+        }
+        let fleet = self.engine.fleet();
+        for job in &snapshot.survey.jobs {
+            hostlist::for_each(&job.nodes, |name| {
+                fleet.node(name).inspect(|node| add_job(&mut views[node.0 as usize], job));
+            })?;
+        }
+        for set in &snapshot.exemptions.sets {
+            let mut nodes = Vec::new();
+            let _ = hostlist::for_each(&set.hostlist, |name| {
+                nodes.extend(fleet.node(name).map(|id| id.0 as usize))
+            });
+            // As in Slurm, a count is of nodes that can take jobs, and busy ones are counted first.
+            if let Some(count) = set.count {
+                nodes.retain(|&at| {
+                    views[at].power == Power::On && !views[at].stopping && views[at].mark == Mark::None
+                });
+                nodes.sort_by_key(|&at| !views[at].busy);
+                nodes.truncate(count);
+            }
+            nodes.retain(|&at| views[at].exemption == Exemption::None);
+            nodes.into_iter().for_each(|at| views[at].exemption = Exemption::Listed);
+        }
+        Ok(views)
+    }
+
+    /// A node that a reading omits is unknown, not off. While one of ours is omitted, every reading is complete.
+    fn covers_our_nodes(&mut self, survey: &Survey, views: &[NodeView]) -> bool {
+        let matters = |(node, view): (NodeId, &NodeView)| {
+            view.power == Power::Unknown && {
+                let known = self.engine.node_status(node);
+                known.known_to_slurm || known.vm.is_some() || !known.is_surplus
+            }
+        };
+        let is_unlisted =
+            |found: &NodeDetail| found.unlisted.is_some() && self.engine.fleet().node(&found.name).is_some();
+        let omitted = (0..).map(NodeId).zip(views).any(matters) || survey.details.iter().any(is_unlisted);
+        if std::mem::replace(&mut self.slurm_facts.omitted, omitted) != omitted {
+            self.slurm.send(Work::AlwaysComplete(omitted));
+        }
+        survey.complete || !omitted
+    }
+
+    /// Adds Slurm's own words to a record of a fault that Slurm found.
+    pub(super) fn reason_for(&self, record: &Record) -> String {
+        let reason = record.what.reason(self.engine.fleet());
+        let of_node = |node: &NodeId| self.slurm_facts.faults.get(node).copied();
+        let said = match &record.what {
+            What::PowerDown(StopReason::Faulty)
+            | What::Delete(StopReason::Faulty)
+            | What::Note(Note::Faulty, _) => record.nodes.iter().find_map(of_node),
+            _ => None,
+        };
+        said.map_or(reason.clone(), |note| format!("{reason}: {}", self.notes.text(note)))
+    }
+
+    fn take_settings(&mut self, settings: &Settings) {
         let policy = self.policy.clone();
         for pool in &policy.pools {
             let (Some(id), Some(timeout)) = (self.engine.fleet().pool(&pool.name), settings.resume_timeout())
@@ -125,10 +214,9 @@ impl Service {
             }
             self.step(Event::ResumeTimeout { pool: id, timeout });
         }
-        let limit = settings.get("PrologEpilogTimeout").and_then(|text| text.parse::<i64>().ok());
-        // One more poll may pass before the prolog is let go. 65534 means that there is no limit.
-        let patience = |secs| Span::from_secs(secs) * 4 / 5 - policy.slurm.poll_interval;
-        self.prologs.patience = limit.filter(|secs| *secs < 65_534).map(patience);
+        // One more poll may pass before the prolog is let go.
+        self.prologs.patience =
+            settings.prolog_timeout().map(|limit| limit * 4 / 5 - policy.slurm.poll_interval);
         // Hooks run as Slurm's user, who must be able to write to the spool of a service that runs as root.
         let uid = settings
             .get("SlurmUser")

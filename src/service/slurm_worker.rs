@@ -8,10 +8,12 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::job_orders::JobOrders;
+use super::slurm_reader::Reader;
 use super::{Message, Sender};
-use crate::engine::JobOrder;
+use crate::engine::{JobId, JobOrder, Premise};
 use crate::policy::Policy;
-use crate::slurm::{Client, Error, JobRow, NodeDetail, NodeRow, Reservation};
+use crate::slurm::guard::{self, Guard};
+use crate::slurm::{Client, Error, JobRow, Reservation, hostlist};
 use crate::time::{Span, Time};
 
 /// A command that has waited this long rests on a reading that is too old. The engine asks again.
@@ -19,16 +21,8 @@ const STALE_AFTER: Duration = Duration::from_secs(5);
 const HURRIED_POLL: Duration = Duration::from_millis(400);
 /// The most that a stream of requests for readings is slowed to.
 const MAX_READ_GAP: Duration = Duration::from_millis(300);
-const SETTINGS_EVERY: Duration = Duration::from_secs(60);
 /// After this long, Slurm's own wait for a requeued job is over anyway.
 const RESTART_PATIENCE: Span = Span::from_mins(2);
-
-pub(super) struct Snapshot {
-    pub as_of: Time,
-    pub rows: Vec<NodeRow>,
-    pub jobs: Vec<JobRow>,
-    pub details: Vec<NodeDetail>,
-}
 
 pub(super) enum Order {
     SetState { state: &'static str, reason: Option<String> },
@@ -38,7 +32,7 @@ pub(super) enum Order {
 }
 
 pub(super) enum Work {
-    Order(Order, Vec<String>, Instant),
+    Order(Order, Vec<(String, Premise)>, Instant),
     Addresses(Vec<(String, Ipv4Addr)>),
     Reservations(Vec<Reservation>),
     Annotate(Vec<u32>, String),
@@ -49,6 +43,8 @@ pub(super) enum Work {
     },
     /// Whether VMs may register at any moment.
     Hurry(bool),
+    /// Whether each reading must cover the nodes that are in no partition.
+    AlwaysComplete(bool),
     Reconfigure(Client, Duration),
 }
 
@@ -64,6 +60,7 @@ impl Handle {
         let (sender, inbox) = mpsc::unbounded_channel();
         let worker = Worker {
             client: Client::new(policy),
+            cluster: policy.cluster.clone(),
             prefix: reservation_prefix(policy),
             interval: policy.slurm.poll_interval.to_std(),
             service,
@@ -72,11 +69,12 @@ impl Handle {
             details: None,
             addresses: BTreeMap::new(),
             reservations: None,
+            reservations_due: false,
             comments: BTreeMap::new(),
             restarts: BTreeMap::new(),
             jobs_wanted: false,
             job_orders: JobOrders::default(),
-            settings_due: Instant::now(),
+            reader: Reader::default(),
         };
         tokio::spawn(worker.run(inbox));
         Handle(sender)
@@ -93,6 +91,7 @@ impl Handle {
 
 struct Worker {
     client: Client,
+    cluster: String,
     prefix: String,
     interval: Duration,
     service: Sender,
@@ -101,15 +100,17 @@ struct Worker {
     hurry: bool,
     /// Present while a reading is wanted.
     details: Option<BTreeSet<String>>,
-    /// These four are kept until Slurm has taken them.
-    addresses: BTreeMap<String, Ipv4Addr>,
+    /// Those that we should hold, once the engine has said, and whether Slurm may have others.
     reservations: Option<Vec<Reservation>>,
+    reservations_due: bool,
+    /// These three are kept until Slurm has taken them.
+    addresses: BTreeMap<String, Ipv4Addr>,
     comments: BTreeMap<u32, String>,
     /// Requeued jobs: when they may start, and when we stop trying to say so.
     restarts: BTreeMap<u32, (Time, Time)>,
     jobs_wanted: bool,
     job_orders: JobOrders,
-    settings_due: Instant,
+    reader: Reader,
 }
 
 impl Worker {
@@ -137,11 +138,14 @@ impl Worker {
             let started = Instant::now();
             let eager = last_read.is_some_and(|at| started < at + MAX_READ_GAP * 2);
             gap = if eager { (gap + Duration::from_millis(10)).min(MAX_READ_GAP) } else { Duration::ZERO };
-            let reading = self.read().await;
+            let reading = self.reader.read(&self.client, self.details.take().unwrap_or_default()).await;
             (last_read, cost) = (Some(Instant::now()), started.elapsed());
-            let known = reading.as_ref().ok().map(|snapshot| snapshot.rows.clone());
+            let settings = reading.as_ref().map(|snapshot| snapshot.settings.clone()).map_err(drop);
             let _ = self.service.send(Message::Slurm(reading.map_err(|error| error.to_string())));
-            let Some(rows) = known else {
+            let Ok(settings) = settings else {
+                // The controller may come back from an older state, with a guard that we had lifted.
+                self.reservations_due = true;
+                self.details.get_or_insert_default();
                 sleep(Duration::from_secs(1)).await;
                 continue;
             };
@@ -150,17 +154,24 @@ impl Worker {
             while let Ok(work) = inbox.try_recv() {
                 self.take(work).await;
             }
-            self.chores(&rows).await;
+            if let Some(settings) = settings {
+                // Someone may have deleted one of ours.
+                self.reservations_due |= self.reservations.as_ref().is_some_and(|wanted| !wanted.is_empty());
+                if self.reader.sees_reserved_nodes() && !self.patient {
+                    report(self.client.lift_restart_guards(&self.cluster, &settings).await);
+                }
+            }
+            self.chores().await;
         }
     }
 
     async fn take(&mut self, work: Work) {
         match work {
             Work::Order(_, _, queued) if queued.elapsed() > STALE_AFTER => {}
-            Work::Order(order, names, _) => report(self.obey(order, &names).await),
+            Work::Order(order, nodes, _) => report(self.obey_if_safe(order, nodes).await),
             Work::Addresses(addresses) => self.addresses.extend(addresses),
             Work::Reservations(wanted) => {
-                self.reservations = Some(wanted);
+                (self.reservations, self.reservations_due) = (Some(wanted), true);
                 self.details.get_or_insert_default();
             }
             Work::Annotate(jobs, text) => {
@@ -177,11 +188,52 @@ impl Worker {
             }
             Work::Read { details } => self.details.get_or_insert_default().extend(details),
             Work::Hurry(hurry) => self.hurry = hurry,
+            Work::AlwaysComplete(always) => self.reader.always_complete = always,
             Work::Reconfigure(client, interval) => {
-                (self.client, self.interval, self.settings_due) = (client, interval, Instant::now());
+                (self.client, self.interval) = (client, interval);
+                self.reader.forget();
                 self.details.get_or_insert_default();
             }
         }
+    }
+
+    /// Carries the order out on the nodes whose premise still holds, and keeps new jobs off them meanwhile.
+    async fn obey_if_safe(&mut self, order: Order, nodes: Vec<(String, Premise)>) -> Result<(), Error> {
+        let (sure, doubtful): (Vec<_>, Vec<_>) =
+            nodes.iter().partition(|(_, premise)| *premise == Premise::Always);
+        let names =
+            |nodes: &[&(String, Premise)]| nodes.iter().map(|(name, _)| name.clone()).collect::<Vec<_>>();
+        if doubtful.is_empty() {
+            return self.obey(order, &names(&sure)).await;
+        }
+        let guard =
+            self.client.guard(&format!("{}guard", self.prefix), &names(&doubtful), guard::BRIEF).await;
+        // Without the guard a job has milliseconds to slip in. Without the command the node is stuck for good.
+        let guard = guard.unwrap_or_else(|error| {
+            tracing::warn!(%error, "new jobs cannot be kept off nodes while a command is sent");
+            self.reservations_due = true;
+            Guard::default()
+        });
+        let result = match self.client.holders().await {
+            Ok(holders) => {
+                let (safe, taken): (Vec<_>, Vec<_>) = nodes.iter().partition(|(name, premise)| {
+                    let jobs = holders.get(name).into_iter().flatten();
+                    premise.holds(&jobs.map(|&(job, waits)| (JobId(job), waits)).collect::<Vec<_>>())
+                });
+                if !taken.is_empty() {
+                    let nodes = hostlist::compress(names(&taken));
+                    tracing::info!(
+                        kind = "spared",
+                        nodes,
+                        "a job has come since the reading, so a command is not sent"
+                    );
+                }
+                self.obey(order, &names(&safe)).await
+            }
+            Err(error) => Err(error),
+        };
+        self.reservations_due |= self.client.lift(guard).await.is_err();
+        result
     }
 
     async fn obey(&mut self, order: Order, names: &[String]) -> Result<(), Error> {
@@ -204,7 +256,8 @@ impl Worker {
     fn follow_evicted(&mut self, jobs: &[JobRow], not_before: Option<Time>) {
         for job in jobs {
             self.comments.remove(&job.id);
-            if job.requeueable {
+            // With `requeue_on_resume_failure`, Slurm also requeues a batch job that forbids it.
+            if job.batch {
                 self.restart_soon(job.id, not_before);
             }
         }
@@ -217,19 +270,6 @@ impl Worker {
         self.restarts.insert(job, (not_before.unwrap_or(now + Span::from_secs(1)), now + RESTART_PATIENCE));
     }
 
-    async fn read(&mut self) -> Result<Snapshot, Error> {
-        let wanted: Vec<String> = self.details.take().unwrap_or_default().into_iter().collect();
-        let as_of = Time::now();
-        let details = self.client.node_details(&wanted).await?;
-        let rows = self.client.nodes().await?;
-        let waits = |row: &NodeRow| {
-            row.state.has("powering_up")
-                || (row.state.has("powered_down") && row.state.base() == crate::slurm::Base::Busy)
-        };
-        let jobs = if rows.iter().any(waits) { self.client.configuring_jobs().await? } else { Vec::new() };
-        Ok(Snapshot { as_of, rows, jobs, details })
-    }
-
     async fn push_addresses(&mut self) {
         let pending: Vec<(String, Ipv4Addr)> =
             self.addresses.iter().map(|(name, address)| (name.clone(), *address)).collect();
@@ -239,20 +279,19 @@ impl Worker {
         }
     }
 
-    async fn chores(&mut self, rows: &[NodeRow]) {
+    async fn chores(&mut self) {
         if !self.addresses.is_empty() {
             // One name that Slurm does not know would spoil every call.
-            let known: BTreeSet<String> = rows
-                .iter()
-                .flat_map(|row| crate::slurm::hostlist::expand(&row.nodes).unwrap_or_default())
+            let known: BTreeSet<String> = (self.reader.rows.iter())
+                .flat_map(|row| hostlist::expand(&row.nodes).unwrap_or_default())
                 .collect();
             self.addresses.retain(|name, _| known.contains(name));
             self.push_addresses().await;
         }
         report(self.restart_jobs().await);
-        if let Some(wanted) = self.reservations.take() {
-            let result = self.client.keep_reservations(&self.prefix, &wanted).await;
-            self.reservations = result.is_err().then_some(wanted);
+        if let Some(wanted) = self.reservations.as_ref().filter(|_| self.reservations_due) {
+            let result = self.client.keep_reservations(&self.prefix, wanted).await;
+            self.reservations_due = result.is_err();
             report(result);
         }
         // After the reservations, so that no job starts unseen behind the reading, or returns to where it was.
@@ -275,12 +314,6 @@ impl Worker {
         for (text, jobs) in by_text {
             // A job may have ended meanwhile.
             let _ = self.client.annotate(&jobs, &text).await;
-        }
-        if self.settings_due <= Instant::now()
-            && let Ok(settings) = self.client.settings().await
-        {
-            self.settings_due = Instant::now() + SETTINGS_EVERY;
-            let _ = self.service.send(Message::SlurmSettings(settings));
         }
     }
 

@@ -79,6 +79,7 @@ impl Service {
             batch: Default::default(),
             actions: Vec::new(),
             notes: Default::default(),
+            slurm_facts: Default::default(),
             prologs: Default::default(),
             shadow: Default::default(),
             counters: host.counters.clone(),

@@ -11,12 +11,12 @@ use serde::Serialize;
 use tokio::task::JoinSet;
 
 use super::slurm_worker::reservation_prefix;
-use super::views::{Notes, view_of};
+use super::views::{Notes, add_job, view_of};
 use crate::cloud::{Failure, VmStatus};
 use crate::engine::{Engine, Mark, NodeId, NodeView, NoteId, Power};
 use crate::gce;
 use crate::policy::Policy;
-use crate::slurm::{self, hostlist};
+use crate::slurm::{self, guard, hostlist};
 
 /// A suspension clears a drain, which must be back before the node is.
 const ROUND: Duration = Duration::from_millis(700);
@@ -70,7 +70,7 @@ fn cloud_error(failure: Failure) -> anyhow::Error {
 }
 
 fn is_closed(view: NodeView) -> bool {
-    view.drain && matches!(view.mark, Mark::Admin(_) | Mark::Mismatch(_))
+    view.drain && matches!(view.mark, Mark::Admin(_) | Mark::Mismatch)
 }
 
 fn is_off(view: NodeView) -> bool {
@@ -158,6 +158,8 @@ impl Teardown {
         }
         let Some(slurm) = &self.slurm else { return Ok(()) };
         let removed = slurm.keep_reservations(&reservation_prefix(&self.policy), &[]).await;
+        let removed =
+            removed.and(slurm.keep_reservations(&guard::restart_prefix(&self.policy.cluster), &[]).await);
         removed.context("all is gone but our Slurm reservations; run this again")
     }
 
@@ -218,14 +220,21 @@ impl Teardown {
     async fn read_slurm(&mut self) -> anyhow::Result<()> {
         let Some(slurm) = &self.slurm else { return Ok(()) };
         let mut nodes = BTreeMap::new();
-        for row in slurm.nodes().await? {
-            let view = view_of(&row, &mut self.notes);
+        let survey = slurm.survey().await?;
+        for row in &survey.rows {
+            let view = view_of(row, &mut self.notes);
             hostlist::for_each(&row.nodes, |name| {
                 let Some(node) = self.names.node_named(name) else { return };
                 nodes.insert(node, (name.to_owned(), view));
                 if let Mark::Admin(note) = view.mark {
                     self.reasons.insert(node, note);
                 }
+            })?;
+        }
+        for job in &survey.jobs {
+            hostlist::for_each(&job.nodes, |name| {
+                let known = self.names.node_named(name).and_then(|node| nodes.get_mut(&node));
+                known.into_iter().for_each(|(_, view)| add_job(view, job));
             })?;
         }
         self.nodes = nodes;
@@ -265,6 +274,31 @@ impl Teardown {
             };
             steps.entry(step).or_default().push(name.clone());
         }
+        let names = steps.values().flatten().cloned().collect::<Vec<_>>();
+        if names.is_empty() || self.force {
+            return self.take_steps(slurm, steps).await;
+        }
+        // A job that has taken a node since the reading would not survive its drain or its forced power-down.
+        let guard =
+            slurm.guard(&format!("ebbtide-teardown_{}", self.policy.cluster), &names, guard::BRIEF).await?;
+        let result = async {
+            let holders = slurm.holders().await?;
+            for (step, names) in &mut steps {
+                let is_harmed = |&(_, waits): &(u32, bool)| waits || !matches!(step, Step::Drain(_));
+                names.retain(|name| !holders.get(name).is_some_and(|jobs| jobs.iter().any(is_harmed)));
+            }
+            self.take_steps(slurm, steps).await
+        }
+        .await;
+        slurm.lift(guard).await?;
+        result
+    }
+
+    async fn take_steps(
+        &self,
+        slurm: &slurm::Client,
+        steps: BTreeMap<Step, Vec<String>>,
+    ) -> anyhow::Result<()> {
         for (step, names) in steps {
             match step {
                 Step::Drain(note) => slurm.restore_drain(&names, self.notes.text(NoteId(note))).await?,

@@ -2,21 +2,49 @@
 
 use std::collections::HashMap;
 
-use crate::engine::{Mark, NodeView, NoteId, Power};
-use crate::slurm::{Base, HEALTH_PREFIX, NodeRow, REASON_PREFIX};
+use crate::engine::{LineFit, Mark, NodeView, NoteId, Power};
+use crate::policy::{Pool, Rung};
+use crate::slurm::{Base, HEALTH_PREFIX, JobRow, NodeRow, REASON_PREFIX, Size};
 
-/// Reasons that Slurm itself gives for a fault that a new VM mends.
-const FAULTS: &[&str] = &[
+/// Reasons with which Slurm downs a node that it has lost touch with. A new VM ends the fault.
+const LOSSES: &[&str] = &[
     "Not responding",
     "ResumeTimeout reached",
     "Node unexpectedly rebooted",
     "reboot timed out",
-    "Kill task failed",
-    "Duplicate jobid",
-    "batch job complete failure",
+    "NO NETWORK ADDRESS FOUND",
 ];
-/// Reasons for a node that is smaller than its line in slurm.conf.
+/// Reasons with which Slurm drains a node that could not start or end a job. A new VM ends those faults too.
+const JOB_FAULTS: &[&str] = &[
+    "batch job complete failure",
+    "Cannot collect energy data.",
+    "Duplicate jobid",
+    "Epilog error",
+    "Job env setup error",
+    "Kill task failed",
+    "Prolog error",
+    "Prolog/Epilog failure",
+    "SlurmdSpoolDir is full",
+    "switch_g_job_postfini failed",
+];
+/// How the reasons begin for a node that has less than its line in slurm.conf says.
 const MISMATCHES: &[&str] = &["Low RealMemory", "Low socket", "Low CPUs", "Low TmpDisk", "gres/"];
+
+/// Whether `reason` is one of `known`, with no more than what Slurm appends. Anything else is a person's note.
+fn is_among(reason: &str, known: &[&str]) -> bool {
+    let is_slurms_tail =
+        |tail: &str| tail.is_empty() || tail.starts_with(" : ") || tail.starts_with(" (JobId=");
+    known.iter().any(|start| reason.strip_prefix(start).is_some_and(is_slurms_tail))
+}
+
+fn is_mismatch(reason: &str) -> bool {
+    MISMATCHES.iter().any(|start| reason.starts_with(start))
+}
+
+/// Whether Slurm gives this reason for a fault of one VM, so that the drain ends with that VM.
+pub(super) fn blames_vm(reason: &str) -> bool {
+    is_among(reason, JOB_FAULTS) || is_mismatch(reason)
+}
 
 /// Other people's drain reasons, numbered for the engine.
 #[derive(Default)]
@@ -56,9 +84,9 @@ pub(super) fn view_of(row: &NodeRow, notes: &mut Notes) -> NodeView {
         () if !down && !drain => Mark::None,
         // A person must give a reason. Resuming a node wipes it, but leaves the drain.
         () if reason.is_empty() || among(&[REASON_PREFIX, "POWER_DOWN_ASAP"]) => Mark::Ours,
-        () if state.has("invalid_reg") || among(MISMATCHES) => Mark::Mismatch(notes.intern(reason)),
+        () if state.has("invalid_reg") || is_mismatch(reason) => Mark::Mismatch,
         () if among(&[HEALTH_PREFIX]) => Mark::Unhealthy,
-        () if among(FAULTS) => Mark::Slurm,
+        () if is_among(reason, LOSSES) || is_among(reason, JOB_FAULTS) => Mark::Slurm,
         () => Mark::Admin(notes.intern(reason)),
     };
     NodeView {
@@ -71,6 +99,33 @@ pub(super) fn view_of(row: &NodeRow, notes: &mut Notes) -> NodeView {
         stopping: state.has("power_down"),
         renewing: power == Power::PoweringUp && state.has("powered_down"),
         rebooting: matches!(power, Power::On | Power::PoweringUp) && state.has("reboot_issued"),
+        blamed: mark == Mark::Mismatch || blames_vm(reason),
+        ..NodeView::default()
+    }
+}
+
+/// Adds a job that `squeue` shows on the node. `sinfo` calls a node with a suspended job idle.
+pub(super) fn add_job(view: &mut NodeView, job: &JobRow) {
+    view.busy = true;
+    view.started_job |= !job.is_configuring() && view.power != Power::On;
+    if view.power == Power::Off {
+        view.power = Power::Requested;
+    }
+}
+
+/// How a node's `line` suits the VMs that its pool makes.
+pub(super) fn line_fit(line: Size, pool: &Pool) -> LineFit {
+    let stated = pool.shape();
+    let is_too_large = |rung: &Rung| {
+        let real = pool.shape_on(&rung.machine);
+        line.cpus > real.cpus.max(stated.cpus)
+            || line.memory_mib > rung.machine.memory_mib.max(stated.memory_mib)
+            || line.gpus > real.gpus.max(stated.gpus)
+    };
+    match () {
+        () if pool.rungs.iter().any(is_too_large) => LineFit::TooLarge,
+        () if line.gpus < stated.gpus => LineFit::TooFewGpus,
+        () => LineFit::Fits,
     }
 }
 
@@ -81,7 +136,12 @@ mod tests {
 
     fn view(state: &str, reason: &str) -> NodeView {
         view_of(
-            &NodeRow { nodes: "n1".into(), state: State::new(state), reason: reason.into() },
+            &NodeRow {
+                nodes: "n1".into(),
+                state: State::new(state),
+                reason: reason.into(),
+                size: Size::default(),
+            },
             &mut Notes::default(),
         )
     }
@@ -99,6 +159,15 @@ mod tests {
         assert_eq!(view("idle+cloud+powered_down", "bad disk").mark, Mark::None);
         assert_eq!(view("idle+cloud+drain", "bad disk").mark, Mark::Admin(NoteId(0)));
         assert_eq!(view("down+cloud+powered_down", "ResumeTimeout reached").mark, Mark::Slurm);
-        assert_eq!(view("idle+drain+invalid_reg", "Low RealMemory").mark, Mark::Mismatch(NoteId(0)));
+        assert_eq!(view("idle+drain+invalid_reg", "Low RealMemory").mark, Mark::Mismatch);
+    }
+
+    #[test]
+    fn slurms_own_faults_are_told_from_notes_that_quote_them() {
+        for reason in ["Prolog error", "Epilog error : Not responding", "Kill task failed (JobId=7 StepId=0)"]
+        {
+            assert_eq!(view("idle+cloud+drain", reason).mark, Mark::Slurm, "{reason}");
+        }
+        assert_eq!(view("idle+cloud+drain", "Prolog error, looking into it").mark, Mark::Admin(NoteId(0)));
     }
 }

@@ -335,7 +335,7 @@ impl Simulation {
                 }
             }
             Action::Slurm(command, nodes) => {
-                for id in nodes.into_iter().filter(|_| !self.noise.strikes(Glitch::LostCommand)) {
+                for (id, _) in nodes.into_iter().filter(|_| !self.noise.strikes(Glitch::LostCommand)) {
                     self.cluster.obey(&command, id);
                 }
             }

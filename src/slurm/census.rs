@@ -1,13 +1,16 @@
-//! Sets the nodes of a policy against those that Slurm has, to tell what a new configuration may drop.
+//! Sets a policy against the nodes and jobs that Slurm has, to tell what a new configuration may change or drop.
+//!
+//! Slurm kills the jobs of a node that leaves its configuration, or whose CPUs or GPUs change there.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Base, NodeRow, Version, hostlist};
+use super::declared::{Change, Declared, NodeLine, NodeLines};
+use super::{Base, Survey, Version, hostlist};
 use crate::names::split_node;
 use crate::policy::Policy;
 
-/// Settings that `scontrol reconfigure` does not pick up before 23.11.
-const RESTART_KEYS: [&str; 3] = ["NodeName=", "TopologyPlugin=", "GresTypes="];
+/// Settings that `scontrol reconfigure` does not pick up before 23.11, besides the nodes' lines.
+const RESTART_KEYS: [&str; 2] = ["TopologyPlugin=", "GresTypes="];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Unsafe {
@@ -19,33 +22,78 @@ pub enum Unsafe {
     PoolInUse(String),
 }
 
+/// What a node is being used for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Use {
+    Off,
+    PoweringDown,
+    /// Up or booting, with no job.
+    Idle,
+    Busy,
+}
+
+/// What the service knows of the VMs.
+#[derive(Default)]
+pub struct Vms {
+    /// Nodes that have no VM and want none.
+    pub without: BTreeSet<String>,
+    /// Nodes whose VM has the policy's machine type, threads and cores.
+    pub current: BTreeSet<String>,
+}
+
+/// How far the configuration can follow the policy now.
+#[derive(Default)]
+pub struct Transition {
+    /// Per pool, how many nodes to declare: its size, or more while surplus nodes are still up.
+    pub sizes: Vec<u32>,
+    pub surplus: Vec<String>,
+    /// Nodes that keep their old line, as the new one would harm a job or be untrue of a VM.
+    pub kept: NodeLines,
+    /// Nodes that change or go, and so must take no job until Slurm has the new file.
+    pub exposed: Vec<String>,
+}
+
 pub struct Census<'a> {
     policy: &'a Policy,
-    /// `None` if slurmctld does not answer.
-    listed: Option<BTreeSet<String>>,
-    off: BTreeSet<String>,
-}
-
-fn names<'a>(lists: impl Iterator<Item = &'a str>) -> BTreeSet<String> {
-    lists.flat_map(|list| hostlist::expand(list).unwrap_or_default()).collect()
-}
-
-/// The nodes that an include file declares.
-fn declared(text: &str) -> BTreeSet<String> {
-    names(text.lines().filter_map(|line| line.strip_prefix("NodeName=")?.split(' ').next()))
+    /// With each node's CPUs. `None` if slurmctld does not answer.
+    listed: Option<BTreeMap<String, (Use, u32)>>,
+    /// Once it is known, the nodes that can take no job before Slurm has the new file. No other may change.
+    guarded: Option<BTreeSet<String>>,
 }
 
 impl<'a> Census<'a> {
-    pub fn new(policy: &'a Policy, reading: Option<&[NodeRow]>) -> Census<'a> {
-        let is_off = |row: &&NodeRow| {
-            row.state.has("powered_down") && row.state.base() != Base::Busy && !row.state.has("powering_up")
-        };
-        let off = names(reading.into_iter().flatten().filter(is_off).map(|row| row.nodes.as_str()));
-        Census { policy, listed: reading.map(|rows| names(rows.iter().map(|row| row.nodes.as_str()))), off }
+    pub fn new(policy: &'a Policy, survey: Option<&Survey>) -> Census<'a> {
+        let listed = survey.map(|survey| {
+            let mut nodes = BTreeMap::new();
+            for row in &survey.rows {
+                let state = &row.state;
+                let used = match () {
+                    () if state.base() == Base::Busy || state.has("completing") => Use::Busy,
+                    () if state.has("powering_up") || state.has("power_up") => Use::Idle,
+                    () if state.has("powering_down") => Use::PoweringDown,
+                    () if state.has("powered_down") => Use::Off,
+                    () => Use::Idle,
+                };
+                let _ = hostlist::for_each(&row.nodes, |name| {
+                    _ = nodes.insert(name.to_owned(), (used, row.size.cpus))
+                });
+            }
+            for job in &survey.jobs {
+                let _ = hostlist::for_each(&job.nodes, |name| {
+                    nodes.get_mut(name).into_iter().for_each(|node| node.0 = Use::Busy)
+                });
+            }
+            nodes
+        });
+        Census { policy, listed, guarded: None }
     }
 
     pub fn has_answered(&self) -> bool {
         self.listed.is_some()
+    }
+
+    pub fn trust_only(&mut self, guarded: &[String]) {
+        self.guarded = Some(guarded.iter().cloned().collect());
     }
 
     /// A node's pool, by position, and its index there.
@@ -54,40 +102,82 @@ impl<'a> Census<'a> {
         Some((self.policy.pools.iter().position(|known| known.name == pool)?, index))
     }
 
-    /// Slurm's nodes that are of no pool.
-    pub fn foreign(&self) -> impl Iterator<Item = &String> {
-        self.listed.iter().flatten().filter(|name| self.place_of(name).is_none())
+    fn names(&self) -> impl Iterator<Item = &String> {
+        self.listed.iter().flat_map(BTreeMap::keys)
     }
 
-    /// Pool sizes that drop no node of the `old` file which is still up, and the nodes kept that way.
-    ///
-    /// Slurm kills the jobs of a node that leaves its configuration.
-    pub fn safe_sizes(&self, old: &str) -> Result<(Vec<u32>, Vec<String>), Unsafe> {
-        let mut sizes: Vec<u32> = self.policy.pools.iter().map(|pool| pool.size()).collect();
-        let mut kept = Vec::new();
-        let may_be_up = |name: &String| {
-            !self.off.contains(name) && self.listed.as_ref().is_none_or(|all| all.contains(name))
-        };
-        for name in declared(old).into_iter().filter(may_be_up) {
-            match self.place_of(&name) {
-                Some((pool, index)) if index >= self.policy.pools[pool].size() => {
-                    sizes[pool] = sizes[pool].max(index + 1);
-                    kept.push(name);
+    /// Slurm's nodes that are of no pool.
+    pub fn foreign(&self) -> impl Iterator<Item = &String> {
+        self.names().filter(|name| self.place_of(name).is_none())
+    }
+
+    /// `wanted` has each pool's line, as the policy gives it.
+    pub fn transition(&self, old: &Declared, wanted: &[NodeLine], vms: &Vms) -> Result<Transition, Unsafe> {
+        let sizes = self.policy.pools.iter().map(|pool| pool.size()).collect();
+        let mut next = Transition { sizes, ..Transition::default() };
+        for (name, line) in &old.nodes {
+            let (used, known) = match &self.listed {
+                Some(nodes) => match nodes.get(name) {
+                    None => (Use::Off, false),
+                    Some(_) if self.guarded.as_ref().is_some_and(|all| !all.contains(name)) => {
+                        (Use::Busy, true)
+                    }
+                    Some((used, _)) => (*used, true),
+                },
+                // No job can be given a node while the controller is down.
+                None if vms.without.contains(name) => (Use::PoweringDown, false),
+                None => (Use::Busy, false),
+            };
+            let Some((pool, index)) = self.place_of(name) else {
+                match used {
+                    Use::Off => next.exposed.extend(known.then(|| name.clone())),
+                    _ if self.has_answered() => return Err(Unsafe::PoolInUse(name.clone())),
+                    _ => return Err(Unsafe::Unreadable(name.clone())),
                 }
-                Some(_) => {}
-                None if self.has_answered() => return Err(Unsafe::PoolInUse(name)),
-                None => return Err(Unsafe::Unreadable(name)),
+                continue;
+            };
+            let is_surplus = index >= self.policy.pools[pool].size();
+            if is_surplus && used != Use::Off {
+                next.sizes[pool] = next.sizes[pool].max(index + 1);
+                next.surplus.push(name.clone());
+            }
+            let change = line.change_to(&wanted[pool]);
+            let is_safe = match (change, used) {
+                (Change::Harmless, _) | (_, Use::Off | Use::PoweringDown) => true,
+                (Change::NeedsNoJob, Use::Idle) => vms.current.contains(name),
+                (Change::NeedsNoVm, Use::Idle) | (_, Use::Busy) => false,
+            };
+            if !is_safe {
+                next.kept.insert(name.clone(), line.clone());
+            } else if known && (change != Change::Harmless || (is_surplus && used == Use::Off)) {
+                next.exposed.push(name.clone());
             }
         }
-        Ok((sizes, kept))
+        Ok(next)
+    }
+
+    /// Busy nodes that the running controller has with other CPUs than the `new` file gives, whoever wrote that.
+    pub fn endangered(&self, new: &Declared) -> Vec<&String> {
+        let differs = |name: &String, cpus: u32| {
+            let stated = new.nodes.get(name).and_then(|line| line.get("CPUs")?.parse::<u32>().ok());
+            stated.is_some_and(|stated| stated != cpus)
+        };
+        let nodes = self.listed.iter().flatten();
+        nodes
+            .filter(|(name, (used, cpus))| *used == Use::Busy && differs(name, *cpus))
+            .map(|(name, _)| name)
+            .collect()
     }
 
     /// Whether going from the `old` file to the `new` takes a restart of slurmctld.
     pub fn needs_restart(&self, version: Version, old: &str, new: &str) -> bool {
         let fixed = |line: &&str| RESTART_KEYS.iter().any(|key| line.starts_with(key));
+        let nodes = Declared::parse(new, "").nodes;
         // The controller may still be without the nodes of an earlier change.
-        let ours = self.listed.iter().flatten().filter(|name| self.place_of(name).is_some());
-        version < Version(23, 11)
-            && !(old.lines().filter(fixed).eq(new.lines().filter(fixed)) && ours.eq(&declared(new)))
+        let ours = self.names().filter(|name| self.place_of(name).is_some());
+        let is_same = old.lines().filter(fixed).eq(new.lines().filter(fixed))
+            && Declared::parse(old, "").nodes == nodes
+            && ours.eq(nodes.keys());
+        version < Version(23, 11) && !is_same
     }
 }

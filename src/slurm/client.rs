@@ -12,6 +12,8 @@ use tokio::process::Command;
 use crate::policy::Policy;
 
 const DEADLINE: Duration = Duration::from_secs(60);
+/// What a command needs in order to run, and to reach `auth/slurm`'s daemon where its socket has moved.
+const KEPT_VARIABLES: [&str; 3] = ["PATH", "LD_LIBRARY_PATH", "SLURM_SACK_SOCKET"];
 const DEFAULT_CONF: &str = "/etc/slurm/slurm.conf";
 
 #[derive(Debug, thiserror::Error)]
@@ -69,9 +71,7 @@ impl Client {
         }
         let mut command = Command::new(self.locate(program));
         // Variables such as SINFO_PARTITION would hide nodes, and a hidden node looks like a removed one.
-        command
-            .env_clear()
-            .envs(["PATH", "LD_LIBRARY_PATH"].iter().filter_map(|name| Some((name, env::var_os(name)?))));
+        command.env_clear().envs(KEPT_VARIABLES.iter().filter_map(|name| Some((name, env::var_os(name)?))));
         command.envs(self.conf.iter().map(|conf| ("SLURM_CONF", conf))).env("SLURM_TIME_FORMAT", "%s");
         command.args(args).stdin(Stdio::null()).kill_on_drop(true);
         let program = program.to_owned();

@@ -1,12 +1,16 @@
 //! The configuration that Slurm needs for a policy. It only makes text; `slurm-conf --apply` writes it.
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::net::Ipv4Addr;
 use std::path::Path;
+use std::sync::Arc;
 
+use super::declared::{NodeLine, NodeLines};
 use super::node_line::{gres_settings, node_settings};
 pub use super::site::Site;
 use super::{Version, hostlist};
+use crate::names::join_node;
 use crate::policy::{Conf, Policy, Pool};
 
 pub const INCLUDE_FILE: &str = "ebbtide.conf";
@@ -15,7 +19,8 @@ pub const HEADER: &str = "# Written by `ebbtide slurm-conf`. Edit the policy, no
 
 /// The address of a node without a VM: unique, numeric, and never another machine's.
 ///
-/// Debian's 22.05 controller freezes for ten seconds on each node name that does not resolve.
+/// Debian's controller freezes for ten seconds on each node name that does not resolve. Only the controller is told
+/// this address: before 23.11 a job that outlives a restart of slurmctld finds its nodes by what slurm.conf says.
 pub fn placeholder(pool: usize, index: u32) -> Ipv4Addr {
     Ipv4Addr::new(127, 128 + pool as u8, (index >> 8) as u8, index as u8)
 }
@@ -27,7 +32,14 @@ pub struct Plan<'a> {
     pub site: &'a Site,
     /// Per pool, how many nodes to declare: its size, or more while surplus nodes are still up.
     pub sizes: Vec<u32>,
+    /// Nodes that keep an earlier line, in place of their pool's.
+    pub kept: NodeLines,
     pub topology: bool,
+}
+
+/// The line that the policy gives a pool's nodes. `devices` is the GPUs' path, less the number.
+pub fn pool_line(pool: &Pool, site: &Site, devices: &str) -> NodeLine {
+    NodeLine { settings: node_settings(pool, site), gres: gres_settings(pool, devices) }
 }
 
 impl Plan<'_> {
@@ -47,33 +59,30 @@ impl Plan<'_> {
         lines.extend(self.global_lines());
         for (at, pool) in self.policy.pools.iter().enumerate().filter(|(at, _)| self.sizes[*at] > 0) {
             lines.push(String::new());
-            lines.extend(self.node_lines(at, pool));
+            let groups = self.node_groups(at, pool_line(pool, self.site, ""));
+            lines.extend(groups.iter().map(|(nodes, line)| format!("NodeName={nodes} {}", line.settings)));
         }
         lines.push(String::new());
         lines.extend(self.policy.partitions.iter().map(|partition| self.partition_line(partition)));
         lines.join("\n") + "\n"
     }
 
-    fn node_lines(&self, at: usize, pool: &Pool) -> Vec<String> {
-        let (settings, size) = (node_settings(pool, self.site), self.sizes[at]);
-        if self.version >= Version(23, 11) {
-            return vec![format!("NodeName={} {settings}", self.range(pool, 0, size))];
+    /// A pool's declared nodes as hostlists, each with the line that it gets.
+    fn node_groups(&self, at: usize, wanted: NodeLine) -> Vec<(String, NodeLine)> {
+        let mut groups: BTreeMap<&NodeLine, Vec<String>> = BTreeMap::new();
+        for index in 0..self.sizes[at] {
+            let name = join_node(&self.policy.cluster, &self.policy.pools[at].name, index);
+            groups.entry(self.kept.get(&name).map_or(&wanted, Arc::as_ref)).or_default().push(name);
         }
-        let block = |first: u32| {
-            let end = size.min(first + 256);
-            let addresses = hostlist::compress((first..end).map(|index| placeholder(at, index).to_string()));
-            format!("NodeName={} NodeAddr={addresses} {settings}", self.range(pool, first, end))
-        };
-        (0..size).step_by(256).map(block).collect()
+        groups.into_iter().map(|(line, names)| (hostlist::compress(names), line.clone())).collect()
     }
 
     /// Lines for gres.conf, if any pool has GPUs or a tmpdisk. `devices` is the GPUs' path, less the number.
     pub fn gres_file(&self, devices: &str) -> Option<String> {
         let mut text = String::new();
         for (at, pool) in self.policy.pools.iter().enumerate().filter(|(at, _)| self.sizes[*at] > 0) {
-            let nodes = self.nodes_of([at].into_iter());
-            for settings in gres_settings(pool, devices) {
-                let _ = writeln!(text, "NodeName={nodes} {settings}");
+            for (nodes, line) in self.node_groups(at, pool_line(pool, self.site, devices)) {
+                line.gres.iter().for_each(|settings| _ = writeln!(text, "NodeName={nodes} {settings}"));
             }
         }
         (!text.is_empty()).then(|| format!("{HEADER}\n{text}"))

@@ -131,8 +131,7 @@ impl Client {
         let held = self.reservations(prefix).await?;
         let mut result = Ok(());
         for (name, _) in held.iter().filter(|(name, _)| wanted.iter().all(|other| other.name != *name)) {
-            result = result
-                .and(self.run("scontrol", &["delete", &format!("reservationname={name}")]).await.map(drop));
+            result = result.and(self.delete_reservation(name).await);
         }
         let now = Time::now();
         for reservation in wanted.iter().filter(|reservation| reservation.until > now) {
@@ -157,6 +156,17 @@ impl Client {
             result = result.and(self.run("scontrol", &args).await.map(drop));
         }
         result
+    }
+
+    /// `state` is one of `scontrol`'s words, such as `drain`.
+    pub(crate) async fn set_partition_state(&self, name: &str, state: &str) -> Result<(), Error> {
+        self.run("scontrol", &["update", &format!("partitionname={name}"), &format!("state={state}")])
+            .await
+            .map(drop)
+    }
+
+    pub(crate) async fn delete_reservation(&self, name: &str) -> Result<(), Error> {
+        self.run("scontrol", &["delete", &format!("reservationname={name}")]).await.map(drop)
     }
 
     pub async fn reconfigure(&self) -> Result<(), Error> {

@@ -59,7 +59,8 @@ impl Plan<'_> {
             all.push(("TreeWidth", "65533".to_owned(), Some(why)));
         }
         let pools = || self.policy.pools.iter();
-        let kinds: BTreeSet<String> = pools().flat_map(Pool::gres).map(|gres| gres.name).collect();
+        let mut kinds: BTreeSet<String> = pools().flat_map(Pool::gres).map(|gres| gres.name).collect();
+        kinds.extend(self.kept.values().flat_map(|line| line.gres_types()).map(str::to_owned));
         let kinds: Vec<&str> = kinds.iter().map(String::as_str).collect();
         all.extend((!kinds.is_empty()).then(|| self.merged("GresTypes", &kinds, &[])));
         if let Some(script) = slurm.job_script.as_ref().filter(|_| pools().any(Pool::prepares_jobs)) {

@@ -69,7 +69,8 @@ pub fn for_each(text: &str, mut visit: impl FnMut(&str)) -> Result<usize, Error>
     Ok(total)
 }
 
-fn words(text: &str) -> impl Iterator<Item = &str> {
+/// The entries of a list, whose brackets may hold commas too.
+pub fn words(text: &str) -> impl Iterator<Item = &str> {
     let mut inside = false;
     let separates = move |c: char| {
         inside = (inside || c == '[') && c != ']';

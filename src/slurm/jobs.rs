@@ -23,10 +23,11 @@ pub(super) const UNLIMITED: Span = Span::from_hours(364 * 24);
 const FORMAT: &str = "JobID:|,State:|,Partition:|,NodeList:|,TimeLimit:|,Requeue:|,BatchFlag:|,Reason:";
 
 /// How the reasons begin for which a job pends whatever nodes there are.
-const HELD_BACK: [&str; 9] = [
+const HELD_BACK: [&str; 10] = [
     "JobHeld",
     "Dependency",
     "PartitionConfig",
+    "PartitionCpuLimit",
     "PartitionTimeLimit",
     "PartitionDown",
     "PartitionInactive",
@@ -36,6 +37,11 @@ const HELD_BACK: [&str; 9] = [
 ];
 
 impl JobRow {
+    /// It has its nodes, and waits for some of them to boot.
+    pub fn is_configuring(&self) -> bool {
+        self.state == "CONFIGURING"
+    }
+
     pub fn is_held_back(&self) -> bool {
         self.state == "PENDING" && HELD_BACK.iter().any(|reason| self.reason.starts_with(reason))
     }
@@ -52,7 +58,17 @@ impl Client {
     }
 
     pub async fn pending_jobs(&self) -> Result<Vec<JobRow>, Error> {
-        self.jobs("--states=PENDING").await
+        Ok(self.queue().await?.into_iter().filter(|job| job.state == "PENDING").collect())
+    }
+
+    /// Every job that has not ended. No state is named, since releases differ in the ones that they know.
+    pub(crate) async fn queue(&self) -> Result<Vec<JobRow>, Error> {
+        Ok(parse(&self.run("squeue", &["-a", "-h", "-O", FORMAT]).await?))
+    }
+
+    /// Jobs that wait for their nodes to boot, run, or are suspended.
+    pub(super) async fn jobs_with_nodes(&self) -> Result<Vec<JobRow>, Error> {
+        self.jobs("--states=CONFIGURING,RUNNING,SUSPENDED,STOPPED").await
     }
 
     pub(super) async fn jobs_on(&self, hostlist: &str) -> Result<Vec<JobRow>, Error> {
@@ -111,7 +127,8 @@ fn parse(text: &str) -> Vec<JobRow> {
         };
         Some(JobRow {
             id: id.parse().ok()?,
-            state: state.to_owned(),
+            // From 25.11, a job that was submitted with `--requeue=expedite` pends under this name.
+            state: if state == "EXPEDITING" { "PENDING" } else { state }.to_owned(),
             partition: partition.to_owned(),
             nodes: nodes.to_owned(),
             limit: parse_duration(limit).filter(|limit| *limit < UNLIMITED),
@@ -155,5 +172,10 @@ mod tests {
         assert_eq!((jobs[0].limit, jobs[0].requeueable), (Some(Span::from_secs(93_784)), true));
         assert_eq!((jobs[1].limit, jobs[1].requeueable, jobs[1].reason.as_str()), (None, false, "a|b"));
         assert_eq!(parse_duration("5:00"), Some(Span::from_mins(5)));
+    }
+
+    #[test]
+    fn an_expedited_job_is_pending() {
+        assert_eq!(parse("7|EXPEDITING|main||5:00|1|1|None\n")[0].state, "PENDING");
     }
 }

@@ -6,7 +6,10 @@ pub(crate) mod conf;
 mod conflicts;
 mod control;
 mod controllers;
+pub(crate) mod declared;
+mod exemptions;
 mod global_lines;
+pub(crate) mod guard;
 pub(crate) mod hostlist;
 mod jobs;
 mod node_line;
@@ -17,19 +20,22 @@ mod runs;
 mod settings;
 mod signals;
 mod site;
+mod survey;
 pub(crate) mod topology;
 
-pub(crate) use census::Census;
+pub(crate) use census::{Census, Transition, Vms};
 pub use client::{Client, Error};
 pub(crate) use conflicts::{Conflict, Severity};
 pub(crate) use control::Reservation;
 pub(crate) use controllers::Controllers;
+pub(crate) use exemptions::Exemptions;
 pub(crate) use jobs::JobRow;
 #[cfg(test)]
 pub(crate) use nodes::State;
-pub(crate) use nodes::{Base, NodeDetail, NodeRow};
+pub(crate) use nodes::{Base, NodeDetail, NodeRow, Size};
 pub(crate) use runs::{RunRow, RunState};
 pub(crate) use settings::{Settings, Version};
+pub(crate) use survey::Survey;
 
 /// Starts the reason of every drain or down of ours, which is how we know them again.
 pub(crate) const REASON_PREFIX: &str = "ebbtide: ";

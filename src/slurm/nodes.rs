@@ -1,6 +1,9 @@
 //! Reading nodes. A state is a base and a set of flags; a reason is free text and never implies a state.
 
 use std::net::Ipv4Addr;
+use std::sync::LazyLock;
+
+use regex_lite::Regex;
 
 use super::client::{Client, Error, field};
 use super::hostlist;
@@ -19,13 +22,22 @@ pub enum Base {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct State(String);
 
-/// Nodes with the same state and reason.
+/// What a node's line gives it, as the running controller has it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Size {
+    pub cpus: u32,
+    pub memory_mib: u64,
+    pub gpus: u32,
+}
+
+/// Nodes with the same size, state and reason.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NodeRow {
     /// A hostlist.
     pub nodes: String,
     pub state: State,
     pub reason: String,
+    pub size: Size,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,6 +47,20 @@ pub struct NodeDetail {
     pub last_busy: Option<Time>,
     /// By the controller's clock, from the node's uptime.
     pub boot_time: Option<Time>,
+    /// Its row, if it is in no partition, since `sinfo` then gives none.
+    pub unlisted: Option<NodeRow>,
+}
+
+impl Size {
+    /// `gres` is such as `gpu:l4:2(S:0),tmpdisk:10G`.
+    fn parse(cpus: &str, memory: &str, gres: &str) -> Option<Size> {
+        let count =
+            |item: &str| item.rsplit(':').next().and_then(|count| count.parse::<u32>().ok()).unwrap_or(1);
+        let items = gres.split(',').filter_map(|item| item.split('(').next());
+        let gpus = items.filter(|item| item.split(':').next() == Some("gpu")).map(count);
+        let gpus = gpus.fold(0, u32::saturating_add);
+        Some(Size { cpus: cpus.trim().parse().ok()?, memory_mib: memory.trim().parse().ok()?, gpus })
+    }
 }
 
 impl State {
@@ -52,16 +78,29 @@ impl State {
     }
 
     pub fn has(&self, flag: &str) -> bool {
-        self.0.split('+').any(|word| word == flag)
+        self.words().any(|word| word == flag)
+    }
+
+    /// The base, and each flag.
+    pub fn words(&self) -> impl Iterator<Item = &str> {
+        self.0.split('+')
     }
 }
 
 impl Client {
-    /// Every node, grouped, which stays fast with tens of thousands.
+    /// Every node, also one that is in no partition.
     pub async fn nodes(&self) -> Result<Vec<NodeRow>, Error> {
+        let details = self.all_node_details().await?;
+        let mut rows = self.listed_nodes().await?;
+        add_unlisted(&mut rows, &details);
+        Ok(rows)
+    }
+
+    /// The nodes that are in a partition, grouped, which stays fast with tens of thousands.
+    pub(super) async fn listed_nodes(&self) -> Result<Vec<NodeRow>, Error> {
         // A reason may hold newlines and anything that looks like a row, but cannot guess this.
         let marker = format!("|{}|", uuid::Uuid::new_v4().simple());
-        let format = format!("NodeList:|,StateComplete:|,Reason:{marker}");
+        let format = format!("NodeList:|,CPUs:|,Memory:|,Gres:|,StateComplete:|,Reason:{marker}");
         parse_rows(&self.run("sinfo", &["-a", "-h", "-e", "-O", &format]).await?, &marker)
     }
 
@@ -73,6 +112,15 @@ impl Client {
         }
         Ok(details)
     }
+
+    pub(super) async fn all_node_details(&self) -> Result<Vec<NodeDetail>, Error> {
+        Ok(parse_details(&self.run("scontrol", &["-a", "-o", "show", "nodes"]).await?).collect())
+    }
+}
+
+/// Puts them first, so that a node which has joined a partition since ends with its later row.
+pub(super) fn add_unlisted(rows: &mut Vec<NodeRow>, details: &[NodeDetail]) {
+    rows.splice(..0, details.iter().filter_map(|detail| detail.unlisted.clone()));
 }
 
 fn parse_rows(text: &str, marker: &str) -> Result<Vec<NodeRow>, Error> {
@@ -83,16 +131,32 @@ fn parse_rows(text: &str, marker: &str) -> Result<Vec<NodeRow>, Error> {
         return Err(bad(rest));
     }
     let parse = |row: &str| {
-        let mut fields = row.trim_start().splitn(3, '|');
-        let (nodes, state, reason) = (fields.next()?, fields.next()?, fields.next()?);
+        let [nodes, cpus, memory, gres, state, reason] =
+            row.trim_start().splitn(6, '|').collect::<Vec<_>>()[..]
+        else {
+            return None;
+        };
         let reason = if reason == "none" { "" } else { reason };
         Some(NodeRow {
             nodes: nodes.trim().to_owned(),
             state: State::new(state.trim()),
             reason: reason.to_owned(),
+            size: Size::parse(cpus, memory, gres)?,
         })
     };
     rows.into_iter().map(|row| parse(row).ok_or_else(|| bad(row))).collect()
+}
+
+fn row_of(line: &str) -> Option<NodeRow> {
+    // Slurm ends the reason's first line with `[user@time]`.
+    static REASON: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r" Reason=(.*?) \[[^ \[\]]+@\d+\]").expect("a valid pattern"));
+    Some(NodeRow {
+        nodes: field(line, "NodeName")?.to_owned(),
+        state: State::new(field(line, "State")?),
+        reason: REASON.captures(line).map(|found| found[1].to_owned()).unwrap_or_default(),
+        size: Size::parse(field(line, "CPUTot")?, field(line, "RealMemory")?, field(line, "Gres")?)?,
+    })
 }
 
 fn parse_details(text: &str) -> impl Iterator<Item = NodeDetail> {
@@ -103,6 +167,7 @@ fn parse_details(text: &str) -> impl Iterator<Item = NodeDetail> {
             address: field(line, "NodeAddr").and_then(|text| text.parse().ok()),
             last_busy: time("LastBusyTime"),
             boot_time: time("BootTime"),
+            unlisted: field(line, "Partitions").map_or_else(|| row_of(line), |_| None),
         })
     })
 }
@@ -111,13 +176,37 @@ fn parse_details(text: &str) -> impl Iterator<Item = NodeDetail> {
 mod tests {
     use super::*;
 
+    /// The samples have no sizes, and end their rows with a newline alone.
+    fn sized(sample: &str) -> String {
+        sample.lines().map(|row| row.replacen('|', "|2|1000|(null)|", 1) + "§\n").collect()
+    }
+
+    #[test]
+    fn gpus_of_every_model_are_counted() {
+        let gpus = |gres| Size::parse("8", "100", gres).unwrap().gpus;
+        assert_eq!(
+            ["(null)", "gpu", "gpu:l4:2(S:0,1),gpu:t4:1,tmpdisk:10G", "gpux:4"].map(gpus),
+            [0, 1, 3, 0]
+        );
+    }
+
+    #[test]
+    fn a_node_in_no_partition_gets_a_row_from_its_details() {
+        let line = "NodeName=n4 CPUTot=2 Gres=(null) RealMemory=9 State=MIXED+CLOUD+DRAIN Weight=1 \
+                    Reason=bad [disk] State=IDLE [root@1798198085] Comment=x";
+        let row = parse_details(line).next().unwrap().unlisted.unwrap();
+        assert_eq!((row.state.base(), row.reason.as_str()), (Base::Busy, "bad [disk] State=IDLE"));
+        let listed = line.replace("Weight=1", "Partitions=main");
+        assert_eq!(parse_details(&listed).next().unwrap().unlisted, None);
+    }
+
     #[test]
     fn real_listings_are_read() {
         for sample in [
             include_str!("../../tests/data/slurm/22.05/sinfo-grouped.txt"),
             include_str!("../../tests/data/slurm/24.11/sinfo-grouped.txt"),
         ] {
-            let rows = parse_rows(&sample.replace('\n', "§\n"), "§").unwrap();
+            let rows = parse_rows(&sized(sample), "§").unwrap();
             assert_eq!((rows.len(), rows[4].nodes.as_str(), rows[4].reason.as_str()), (9, "n[9-12]", ""));
             assert_eq!(rows[3].state.base(), Base::Down);
             assert!(rows[7].state.has("power_down") && !rows[7].state.has("powered_down"));
@@ -126,7 +215,7 @@ mod tests {
 
     #[test]
     fn fuzz_slurm_nodes() {
-        let listing = include_str!("../../tests/data/slurm/22.05/sinfo-grouped.txt").replace('\n', "§\n");
+        let listing = sized(include_str!("../../tests/data/slurm/22.05/sinfo-grouped.txt"));
         crate::fuzz::run_on_text("slurm-listings", &[listing], |text| {
             let sound = |row: &NodeRow| hostlist::for_each(&row.nodes, |_| {}).is_ok();
             parse_rows(text, "§").is_ok_and(|rows| rows.iter().all(sound))
@@ -140,13 +229,13 @@ mod tests {
 
     #[test]
     fn a_reason_cannot_pose_as_a_row() {
-        let rows = parse_rows("n1|idle+drain|two\nn2|idle+powered_down|x§\n", "§").unwrap();
+        let rows = parse_rows("n1|1|1|(null)|idle+drain|two\nn2|idle+powered_down|x§\n", "§").unwrap();
         assert_eq!((rows.len(), rows[0].reason.as_str()), (1, "two\nn2|idle+powered_down|x"));
     }
 
     #[test]
     fn a_cut_listing_is_an_error() {
-        assert!(parse_rows("n1|idle|none§\nn2|id", "§").is_err());
+        assert!(parse_rows("n1|1|1|(null)|idle|none§\nn2|id", "§").is_err());
     }
 
     #[test]

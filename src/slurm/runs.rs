@@ -99,9 +99,8 @@ fn parse(text: &str, marker: &str) -> Vec<RunRow> {
                 ("CONFIGURING", Some(start), _) => {
                     RunState::Configuring(end.map(|end| end - start).filter(|limit| *limit < UNLIMITED))
                 }
-                ("PENDING" | "REQUEUED" | "REQUEUE_HOLD" | "SPECIAL_EXIT", ..) | (_, None, _) => {
-                    RunState::Waiting
-                }
+                ("PENDING" | "EXPEDITING" | "REQUEUED" | "REQUEUE_HOLD" | "SPECIAL_EXIT", ..)
+                | (_, None, _) => RunState::Waiting,
                 ("RUNNING" | "SUSPENDED" | "STOPPED" | "SIGNALING" | "RESIZING", Some(start), _)
                 | (_, Some(start), None) => RunState::Running(end.filter(|end| *end - start < UNLIMITED)),
                 (_, _, Some(at)) => RunState::Ended { at, lost: matches!(state, "NODE_FAIL" | "PREEMPTED") },

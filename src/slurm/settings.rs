@@ -7,6 +7,12 @@ use std::str::FromStr;
 use super::client::{Client, Error};
 use crate::time::Span;
 
+const LOADED_AT: &str = "Configuration data as of";
+/// Stands for `INFINITE`.
+const NO_TIMEOUT: Span = Span::from_hours(365 * 24);
+/// From this number on, Slurm means that there is no limit.
+const NO_PROLOG_TIMEOUT: i64 = 65_534;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Version(pub u32, pub u32);
 
@@ -39,7 +45,37 @@ impl Settings {
     }
 
     pub fn resume_timeout(&self) -> Option<Span> {
-        self.get("ResumeTimeout")?.split(' ').next()?.parse().ok().map(Span::from_secs)
+        match self.get("ResumeTimeout")?.split(' ').next()? {
+            "INFINITE" => Some(NO_TIMEOUT),
+            secs => secs.parse().ok().map(Span::from_secs),
+        }
+    }
+
+    /// How long a `PrologSlurmctld` may run, if there is a limit.
+    pub fn prolog_timeout(&self) -> Option<Span> {
+        // From 25.05, Slurm prints the second key only where the prolog's and the epilog's limits are equal.
+        let text = self.get("PrologTimeout").or(self.get("PrologEpilogTimeout"))?;
+        let secs = text.split(' ').next()?.parse().ok().filter(|secs| *secs < NO_PROLOG_TIMEOUT);
+        secs.map(Span::from_secs)
+    }
+
+    /// Changes whenever the controller starts.
+    pub fn boot_time(&self) -> &str {
+        self.get("BOOT_TIME").unwrap_or_default()
+    }
+
+    /// Changes whenever the controller starts or is reconfigured.
+    pub fn loaded_at(&self) -> &str {
+        self.get(LOADED_AT).unwrap_or_default()
+    }
+
+    fn parse(text: &str) -> Settings {
+        let pair = |line| {
+            let loaded_at = str::strip_prefix(line, LOADED_AT).map(|time| (LOADED_AT, time));
+            loaded_at.or_else(|| str::split_once(line, " = "))
+        };
+        let pairs = text.lines().filter_map(pair);
+        Settings(pairs.map(|(key, value)| (key.trim().to_owned(), value.trim().to_owned())).collect())
     }
 }
 
@@ -57,8 +93,25 @@ impl Client {
     }
 
     pub async fn settings(&self) -> Result<Settings, Error> {
-        let text = self.run("scontrol", &["show", "config"]).await?;
-        let pairs = text.lines().filter_map(|line| line.split_once(" = "));
-        Ok(Settings(pairs.map(|(key, value)| (key.trim().to_owned(), value.trim().to_owned())).collect()))
+        Ok(Settings::parse(&self.run("scontrol", &["show", "config"]).await?))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn timeouts_are_read_as_each_release_prints_them() {
+        let old = Settings::parse(
+            "Configuration data as of 17\nPrologEpilogTimeout = 65534\nResumeTimeout = 60 sec",
+        );
+        assert_eq!((old.prolog_timeout(), old.resume_timeout()), (None, Some(Span::from_mins(1))));
+        assert_eq!(old.loaded_at(), "17");
+        let new = Settings::parse("EpilogTimeout = 65534\nPrologTimeout = 15\nResumeTimeout = INFINITE");
+        assert_eq!(
+            (new.prolog_timeout(), new.resume_timeout()),
+            (Some(Span::from_secs(15)), Some(NO_TIMEOUT))
+        );
     }
 }

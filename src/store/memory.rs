@@ -6,7 +6,7 @@ use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
-use crate::engine::{Exposure, Rollout, VmMemory};
+use crate::engine::{BreakerCause, Exposure, Rollout, VmMemory};
 pub use crate::report::cost::Spend;
 use crate::time::Time;
 
@@ -46,6 +46,8 @@ pub struct Window {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Breaker {
     pub since: Time,
+    #[serde(default)]
+    pub cause: BreakerCause,
     pub failures: u32,
     pub trial_at: Time,
     pub trials: u32,

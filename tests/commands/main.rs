@@ -127,7 +127,7 @@ fn slurm_conf_suits_the_release() {
     let (old, new) = (conf(pool, "", "22.05"), conf(pool, "", "24.11"));
     let shape =
         "CPUs=60 Sockets=1 CoresPerSocket=30 ThreadsPerCore=2 RealMemory=238160 State=CLOUD Weight=5\n";
-    assert!(old.contains(&format!("NodeName=c-a-[256-299] NodeAddr=127.128.1.[0-43] {shape}")), "{old}");
+    assert!(old.contains(&format!("NodeName=c-a-[0-299] {shape}")), "{old}");
     assert!(new.contains(&format!("NodeName=c-a-[0-299] {shape}")), "{new}");
     assert!(old.contains("PrivateData=cloud") && !new.contains("PrivateData"));
     assert!(

@@ -54,6 +54,7 @@ impl Status {
         parts.extend(status.pools.iter().map(remarks).filter(|text| !text.is_empty()));
         parts.extend(status.pools.iter().filter_map(|pool| templates(pool, &status.nodes)));
         parts.extend(strays(&status));
+        parts.extend(old_lines(&status.nodes));
         output::text(&parts.join("\n\n"))
     }
 }
@@ -155,9 +156,13 @@ fn node_table(nodes: &[NodeStatus]) -> Option<String> {
         let notes = [
             node.job.map(|job| format!("for job {job}")),
             node.expires_at.map(|at| format!("expires {}", output::moment(at))),
-            node.held_until.map(|at| format!("held until {}", output::moment(at))),
+            node.held_until.map(|at| match node.kept {
+                true => format!("failed, and kept until {}", output::moment(at)),
+                false => format!("held until {}", output::moment(at)),
+            }),
             node.maintenance_at.map(|at| format!("maintenance from {}", output::moment(at))),
-            node.old_template.as_ref().map(|name| format!("old template: {name}")),
+            (node.old_machine_type.as_ref().map(|name| format!("old machine: {name}")))
+                .or_else(|| node.old_template.as_ref().map(|name| format!("old template: {name}"))),
             node.unhealthy.then(|| "failed its health check".to_owned()),
             node.drain.as_ref().map(|reason| format!("drained: {}", reason.replace('\n', " "))),
         ];
@@ -222,7 +227,10 @@ fn remarks(pool: &PoolStatus) -> String {
         ));
     }
     if let Some(breaker) = &pool.breaker {
-        lines.push(format!("{name}: the boot breaker is open, as {} VMs in a row never registered. Running jobs are not affected.", breaker.failures));
+        lines.push(format!(
+            "{name}: the boot breaker is open, as {}. Running jobs are not affected.",
+            breaker.cause.describe(breaker.failures)
+        ));
         lines.push(format!(
             "  One node is tried at {}; `ebbtide breaker reset {name}` closes it now.",
             output::future(breaker.trial_at)
@@ -235,14 +243,24 @@ fn remarks(pool: &PoolStatus) -> String {
     lines.join("\n")
 }
 
+fn old_lines(nodes: &[NodeStatus]) -> Option<String> {
+    let closed = nodes.iter().filter(|node| node.old_line && node.state == NodeState::Off);
+    let list = hostlist::compress(closed.map(|node| &node.name));
+    (!list.is_empty()).then(|| {
+        format!("Closed, as slurm.conf describes another machine than the policy: {list}. Run `ebbtide slurm-conf --apply`.")
+    })
+}
+
 /// Nodes on an old template, and how far a rollout is.
 fn templates(pool: &PoolStatus, nodes: &[NodeStatus]) -> Option<String> {
     let name = &pool.name;
     let old = nodes.iter().filter(|node| node.pool == *name && node.old_template.is_some()).count();
     let left = output::count(old, "node");
     let Some(rollout) = pool.rollout.as_ref().filter(|r| r.state != RolloutState::Done || r.reversed) else {
+        let resized = nodes.iter().any(|node| node.pool == *name && node.old_machine_type.is_some());
+        let what = if resized { "machine type" } else { "template" };
         return (old > 0)
-            .then(|| format!("{name}: {left} on an old template; `ebbtide rollout {name}` moves them."));
+            .then(|| format!("{name}: {left} on an old {what}; `ebbtide rollout {name}` moves them."));
     };
     let (to, target) = (&rollout.to, rollout.fallback().unwrap_or(&rollout.to));
     Some(match rollout.state {

@@ -211,7 +211,11 @@ async fn check_controller(
     let unknown: Vec<&String> = nodes.difference(&known).collect();
     if !unknown.is_empty() && settled {
         let cause = format!("the running slurmctld lacks {}", hostlist::compress(unknown));
-        report.error("slurm-conf", cause, "restart slurmctld; jobs carry on");
+        report.error(
+            "slurm-conf",
+            cause,
+            "run `ebbtide slurm-conf --apply`, which checks for jobs and names the restart that is needed",
+        );
     }
     Some(settings)
 }

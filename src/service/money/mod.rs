@@ -58,10 +58,12 @@ pub(super) enum Message {
 impl Service {
     /// Sees each message before it is acted on.
     pub(super) fn meter(&mut self, message: &super::Message) {
-        use super::Message::{Inventory, Reservation, SlurmSettings};
+        use super::Message::{Inventory, Reservation, Slurm};
         match message {
             Inventory(inventory) => self.open_ledger(&inventory.vms),
-            SlurmSettings(settings) => self.money.jobs.note_settings(settings),
+            Slurm(Ok(read)) => {
+                read.settings.iter().for_each(|settings| self.money.jobs.note_settings(settings))
+            }
             Reservation(as_of, id, state) => self.see_reservation(*as_of, *id, *state),
             _ => self.meter_cloud(message),
         }

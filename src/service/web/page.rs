@@ -89,8 +89,8 @@ fn warnings(overview: &Overview) -> Vec<String> {
             )
         }));
         lines.extend(pool.breaker.iter().map(|open| {
-            let (failures, trial) = (open.failures, moment(open.trial_at));
-            format!("Jobs pend for pool {name}: {failures} VMs in a row never registered. One is tried at {trial}.")
+            let (cause, trial) = (open.cause.describe(open.failures), moment(open.trial_at));
+            format!("Jobs pend for pool {name}: {cause}. One is tried at {trial}.")
         }));
         lines.extend(
             pool.health_alarm

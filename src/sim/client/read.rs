@@ -34,6 +34,7 @@ impl Client {
             started_at: vm.started,
             expires_at: vm.expires,
             template: vm.payload.template,
+            machine_type: None,
             maintenance: vm.maintenance.filter(|_| vm.spec.stops_for_maintenance).map(|window| {
                 let world::Maintenance { starts, ends, can_reschedule, ongoing, .. } = window;
                 Maintenance { starts, ends, can_reschedule, ongoing }

@@ -24,7 +24,7 @@ pub use settings::{Scheduler, Settings, next_beat};
 
 use super::agenda::Agenda;
 use super::job::Trace;
-use crate::engine::{self, Detail, NodeId, NodeView, Power};
+use crate::engine::{self, Detail, NodeAddress, NodeId, NodeView, Power};
 use crate::policy::Policy;
 use crate::time::{Span, Time};
 use layout::Layout;
@@ -210,7 +210,8 @@ impl Cluster {
 
     pub fn detail(&self, id: NodeId) -> Detail {
         let node = self.node(id);
-        Detail { last_busy: Some(node.last_busy), booted_at: node.booted_at, address: node.address }
+        let address = node.address.map_or(NodeAddress::Placeholder, NodeAddress::Ip);
+        Detail { last_busy: Some(node.last_busy), booted_at: node.booted_at, address }
     }
 
     /// By place in the trace.

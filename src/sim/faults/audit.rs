@@ -115,7 +115,7 @@ impl Audit {
         self.see_upkeep(now, action, engine, cluster);
         match action {
             Action::Slurm(command, nodes) => {
-                nodes.iter().for_each(|&id| self.see_command(now, command, id, cluster))
+                nodes.iter().for_each(|&(id, _)| self.see_command(now, command, id, cluster))
             }
             Action::Create(create) => self.see_create(now, create, engine),
             Action::Delete(targets) => {

@@ -256,7 +256,7 @@ impl Audit {
                 record.nodes.iter().for_each(|id| self.take_out(now, *id, engine));
             }
             Action::Slurm(Command::Down(_), nodes) => {
-                for &id in nodes.iter().filter(|id| cluster.node(**id).slurmd().is_some()) {
+                for &(id, _) in nodes.iter().filter(|(id, _)| cluster.node(*id).slurmd().is_some()) {
                     let spared = cluster.running_on(id).is_empty();
                     self.require(spared, 1, now, || format!("{id:?} was downed under a job"));
                 }

@@ -51,7 +51,12 @@ fn output(command: &mut Command) -> anyhow::Result<String> {
 fn is_queued(name: &str) -> anyhow::Result<bool> {
     let arguments =
         ["--me", "--all", "--noheader", "--states=PD,CF,R,S,CG,RQ", "--format=%i", "--name", name];
-    Ok(!output(Command::new("squeue").args(arguments))?.is_empty())
+    let mut squeue = Command::new("squeue");
+    // A filter such as SQUEUE_PARTITION would hide the array, which would then be submitted again.
+    for (name, _) in env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"SQUEUE_")) {
+        squeue.env_remove(name);
+    }
+    Ok(!output(squeue.args(arguments))?.is_empty())
 }
 
 fn submit(name: &str, batch: u64, tasks: usize, store: &Store) -> anyhow::Result<String> {

@@ -2,6 +2,7 @@
 
 mod boots;
 mod capacity;
+mod faulty;
 mod flex;
 mod nodes;
 mod reservations;

@@ -1,0 +1,95 @@
+//! Keeps jobs safe while Slurm's nodes and partitions change: what `slurm-conf --apply` checks, and what it says.
+
+use anyhow::bail;
+
+use crate::control::{self, Request, Status};
+use crate::engine::NodeState;
+use crate::policy::Policy;
+use crate::slurm::declared::{Change, Declared, NodeLine};
+use crate::slurm::{Client, Conflict, Transition, Vms, hostlist};
+
+/// Empty if the service is not running.
+pub(super) fn known_vms(policy: &Policy) -> Vms {
+    let Ok(status) = control::ask::<Status>(&policy.state_dir, &Request::Status) else {
+        return Vms::default();
+    };
+    let mut vms = Vms::default();
+    for node in status.nodes.into_iter().filter(|_| status.ready) {
+        let is_up = matches!(node.state, NodeState::Idle | NodeState::Draining) && node.zone.is_some();
+        if node.state == NodeState::Off {
+            vms.without.insert(node.name);
+        } else if is_up && node.old_machine_type.is_none() && status.policy.applied == policy.digest {
+            vms.current.insert(node.name);
+        }
+    }
+    vms
+}
+
+fn dropped_partitions<'a>(policy: &Policy, old: &'a Declared) -> Vec<&'a String> {
+    old.partitions.iter().filter(|name| policy.partition(name).is_none()).collect()
+}
+
+/// Slurm kills the jobs of a partition that leaves its configuration, pending ones too.
+pub(super) async fn check_partitions(slurm: &Client, policy: &Policy, old: &Declared) -> anyhow::Result<()> {
+    let dropped = dropped_partitions(policy, old);
+    let jobs = if dropped.is_empty() { Vec::new() } else { slurm.queue().await? };
+    for name in dropped {
+        if let Some(job) = jobs.iter().find(|job| job.partition.split(',').any(|other| other == name)) {
+            bail!(
+                "the policy drops partition {name}, and Slurm would kill its jobs, such as {id}; put the partition back \
+                 until they have ended, or move those that pend with `scontrol update jobid={id} partition=OTHER`",
+                id = job.id
+            );
+        }
+    }
+    Ok(())
+}
+
+/// Stops the partitions that are about to go from taking jobs, and checks that none came just before.
+pub(super) async fn close_partitions(slurm: &Client, policy: &Policy, old: &Declared) -> anyhow::Result<()> {
+    let set_all = async |state| {
+        for name in dropped_partitions(policy, old) {
+            // The controller may never have had it.
+            let _ = slurm.set_partition_state(name, state).await;
+        }
+    };
+    set_all("drain").await;
+    let checked = check_partitions(slurm, policy, old).await;
+    if checked.is_err() {
+        set_all("up").await;
+    }
+    checked
+}
+
+/// What keeps some nodes from the policy's lines. `wanted` gives a node's.
+pub(super) fn kept_advice<'a>(
+    next: &Transition,
+    answered: bool,
+    wanted: impl Fn(&str) -> Option<&'a NodeLine>,
+) -> Vec<Conflict> {
+    let list = |change| {
+        let nodes = next
+            .kept
+            .iter()
+            .filter(|(name, old)| wanted(name).is_some_and(|new| old.change_to(new) == change));
+        let mut names: Vec<&String> = nodes.map(|(name, _)| name).collect();
+        names.sort_by_key(|name| (name.rsplit_once('-').map(|(pool, _)| pool), name.len()));
+        Some(hostlist::compress(names)).filter(|list| !list.is_empty())
+    };
+    let advise = |list: String, why: &str, fix: &str| match answered {
+        true => Conflict::warning(format!("The old line stays for {list}, {why}"), fix),
+        false => Conflict::warning(
+            format!("The old line stays for {list}, as slurmctld cannot say whether a job runs there"),
+            "Start slurmctld, and apply again.",
+        ),
+    };
+    let counted = list(Change::NeedsNoJob).map(|list| {
+        let fix = "Apply again when they are off, or idle on the new machine; `ebbtide rollout POOL` replaces old VMs.";
+        advise(list, "as a job runs there or the VM is of the old machine", fix)
+    });
+    let at_boot = list(Change::NeedsNoVm).map(|list| {
+        let fix = "Apply again when they are off. A static node stays off while you have it drained and powered down.";
+        advise(list, "as a running slurmd cannot take on the new one", fix)
+    });
+    counted.into_iter().chain(at_boot).collect()
+}

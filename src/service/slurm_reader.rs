@@ -1,0 +1,111 @@
+//! Takes the readings of Slurm, and chooses how much each one asks for.
+//!
+//! A complete reading has every node's address, and the nodes that are in no partition. It costs too much to take
+//! each time on a large cluster, so there it is taken when something may have changed, and now and then.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::slurm::{Client, Error, Exemptions, NodeRow, Settings, Survey, hostlist};
+
+/// Up to so many nodes, every reading is complete.
+const SMALL_CLUSTER: usize = 1000;
+const COMPLETE_EVERY: Duration = Duration::from_secs(300);
+/// On a large cluster, so often the addresses of up to `SMALL_CLUSTER` booting nodes are read.
+const BOOTING_EVERY: Duration = Duration::from_secs(10);
+const SETTINGS_EVERY: Duration = Duration::from_secs(60);
+/// The settings are at most so old when an idle node is judged, or while nodes wait for a restart of slurmctld.
+const SETTINGS_WHEN_NEEDED: Duration = Duration::from_secs(3);
+
+pub(super) struct Snapshot {
+    pub survey: Survey,
+    /// The nodes whose details were asked for.
+    pub named: BTreeSet<String>,
+    pub exemptions: Arc<Exemptions>,
+    /// Present when they have been read again.
+    pub settings: Option<Settings>,
+}
+
+#[derive(Default)]
+pub(super) struct Reader {
+    /// A node that should exist is missing from `sinfo`, so only a complete reading is of use.
+    pub always_complete: bool,
+    /// Those of the last reading. Empty after one that failed.
+    pub rows: Vec<NodeRow>,
+    node_count: usize,
+    exemptions: Arc<Exemptions>,
+    loaded_at: String,
+    settings_at: Option<Instant>,
+    complete_at: Option<Instant>,
+    booting_at: Option<Instant>,
+}
+
+fn is_due(last: Option<Instant>, every: Duration) -> bool {
+    last.is_none_or(|at| at.elapsed() >= every)
+}
+
+impl Reader {
+    /// The next reading takes nothing for granted.
+    pub fn forget(&mut self) {
+        *self = Reader { always_complete: self.always_complete, ..Reader::default() };
+    }
+
+    pub fn sees_reserved_nodes(&self) -> bool {
+        self.rows.iter().any(|row| row.state.has("maintenance"))
+    }
+
+    pub async fn read(&mut self, client: &Client, named: BTreeSet<String>) -> Result<Snapshot, Error> {
+        let snapshot = self.try_read(client, named).await;
+        if snapshot.is_err() {
+            self.forget();
+        }
+        snapshot
+    }
+
+    async fn try_read(&mut self, client: &Client, named: BTreeSet<String>) -> Result<Snapshot, Error> {
+        let needed = !named.is_empty() || self.sees_reserved_nodes();
+        let settings =
+            match is_due(self.settings_at, if needed { SETTINGS_WHEN_NEEDED } else { SETTINGS_EVERY }) {
+                true => Some(self.read_settings(client).await?),
+                false => None,
+            };
+        let complete = self.always_complete
+            || self.node_count <= SMALL_CLUSTER
+            || is_due(self.complete_at, COMPLETE_EVERY);
+        let survey = if complete {
+            let survey = client.survey().await?;
+            (self.complete_at, self.booting_at) = (Some(Instant::now()), Some(Instant::now()));
+            self.node_count = survey.details.len();
+            survey
+        } else {
+            let booting = self.booting_nodes();
+            client.quick_survey(&named.union(&booting).cloned().collect::<Vec<_>>()).await?
+        };
+        self.rows.clone_from(&survey.rows);
+        Ok(Snapshot { survey, named, exemptions: self.exemptions.clone(), settings })
+    }
+
+    async fn read_settings(&mut self, client: &Client) -> Result<Settings, Error> {
+        let settings = client.settings().await?;
+        self.exemptions = Arc::new(client.exemptions(&settings).await?);
+        self.settings_at = Some(Instant::now());
+        // A restart or a reconfiguration may have dropped addresses.
+        if self.loaded_at != settings.loaded_at() {
+            (self.loaded_at, self.complete_at) = (settings.loaded_at().to_owned(), None);
+        }
+        Ok(settings)
+    }
+
+    /// A wrong address would cost these nodes their jobs.
+    fn booting_nodes(&mut self) -> BTreeSet<String> {
+        if !is_due(self.booting_at, BOOTING_EVERY) {
+            return BTreeSet::new();
+        }
+        self.booting_at = Some(Instant::now());
+        let rows = self.rows.iter().filter(|row| row.state.has("powering_up"));
+        rows.flat_map(|row| hostlist::expand(&row.nodes).unwrap_or_default()).take(SMALL_CLUSTER).collect()
+    }
+}

@@ -1,0 +1,35 @@
+//! Failed VMs that are kept, and what a spare's hook must not be taken for.
+
+use super::*;
+use crate::engine::{self, Power};
+
+#[test]
+fn of_a_wide_jobs_failed_vms_only_a_few_are_kept_and_only_for_a_while() {
+    let policy = "node_count_dynamic_max = 8\nboot_timeout = '5m'\nkeep_failed = '30m'\n\
+                  breaker = { failures = 2, trial_after = '6h' }";
+    let mut rig = Rig::new(policy, "[[template]]\nname = 't'\nnever_boots = true", &[job("0s", 8, "1m")]);
+    assert_eq!(rig.run_to("10m").leaks().vms, 2);
+    rig.0.crash(span("1m"), true);
+    assert_eq!(rig.run_to("34m").leaks().vms, 2);
+    assert_eq!(rig.run_to("38m").leaks(), Leaks::default());
+}
+
+#[test]
+fn the_hook_for_a_spare_starts_no_second_one() {
+    let mut rig = Rig::new("node_count_dynamic_max = 3\nmin_idle = 1", "", &[job("1h", 1, "1m")]);
+    let spare = NodeId(0);
+    rig.run_to("5m").0.cluster.obey(&engine::Command::PowerDown, spare);
+    // The engine asks Slurm for another spare, and has the hook before any reading shows that node starting.
+    let started = |rig: &Rig| rig.notes(Note::Started).len();
+    let (before, mut at) = (started(&rig), 300_000);
+    while started(&rig) == before {
+        at += 100;
+        rig.run_to(&format!("{at}ms"));
+    }
+    let node = rig.records().filter(|(_, record)| record.what.kind() == "started").last().unwrap().1.nodes[0];
+    assert_eq!(rig.view(node.0).power, Power::Requested);
+    let now = rig.0.now;
+    rig.0.tell(engine::Event::Resume { at: now, nodes: &[node], jobs: &[] });
+    assert!(rig.0.service.engine.next_for(NodeId(2)).0.contains("when a job needs it"));
+    assert_eq!(started(rig.run_to("20m")), before + 1);
+}

@@ -1,0 +1,182 @@
+//! What admins, users and Slurm ordinarily do costs no job: hidden jobs, races, and lost addresses.
+
+use std::fs;
+
+use serde_json::json;
+
+use crate::harness::*;
+
+const FLEX: &str = "machine_type = \"g2-standard-4\"\nnode_count_dynamic_max = 1\n\
+                    capacity = [{ kind = \"flex-start\", wait = \"2h\" }]";
+
+/// Has the service run `script` once, just before its first `scontrol` call that matches `pattern`.
+fn just_before(pattern: &str, script: &str) {
+    run("mkdir bin; for name in sinfo squeue scancel; do ln -s $(which $name) bin/; done");
+    let (here, real) = (run("pwd"), run("which scontrol"));
+    let wrapper = format!(
+        "#!/bin/bash\nif [[ $* == {pattern} ]] && mkdir {here}/raced 2>/dev/null; then\n\
+         (cd {here}; {script}; touch raced/over) >/dev/null\nfi\nexec {real} \"$@\"\n"
+    );
+    fs::write("bin/scontrol", wrapper).unwrap();
+    run("chmod +x bin/scontrol");
+    edit_policy("[pool.a]", &format!("[slurm]\nbin_dir = \"{here}/bin\"\n[pool.a]"));
+    run("ebbtide reload");
+}
+
+/// Submits a job that no failure of its node would spare.
+const SUBMIT: &str = "sbatch --parsable --no-requeue -t 5 --wrap true >late";
+const ONCE_ALLOCATED: &str = "until [ $(squeue -h -j $(<late) -o %T) = CONFIGURING ]; do sleep 0.1; done";
+
+fn late_job() -> u32 {
+    until("the race has been run", || fs::exists("raced/over").unwrap());
+    run("cat late").parse().unwrap()
+}
+
+fn cancel_a_queued_job() {
+    let first = sbatch("-t 5", "true");
+    until("its request is queued", || story(first) == ["flex-start a pending"]);
+    run(&format!("scancel {first}"));
+}
+
+fn grant_until_completed(id: u32) {
+    until("the late job has run", || {
+        post(json!({ "kind": "grant" }));
+        let state = job(id, "State");
+        assert_ne!(state, "NODE_FAIL");
+        state == "COMPLETED"
+    });
+    assert_eq!(restarts(id), 0);
+}
+
+#[test]
+fn a_job_that_takes_a_cancelled_jobs_node_after_the_reading_is_spared() {
+    sandbox(policy("", FLEX), "timing.flex_wait = \"1h\"", || {
+        just_before("create*guard*", &format!("{SUBMIT}; {ONCE_ALLOCATED}"));
+        cancel_a_queued_job();
+        grant_until_completed(late_job());
+        assert!(run("cat $EBBTIDE_SANDBOX/service.log").contains("\"kind\":\"spared\""));
+    });
+}
+
+#[test]
+fn no_job_takes_a_node_between_the_last_check_and_its_failure() {
+    sandbox(policy("", FLEX), "timing.flex_wait = \"1h\"", || {
+        let once_refused =
+            "until squeue -h -j $(<late) -o '%T %r' | grep -v 'PENDING None'; do sleep 0.1; done";
+        just_before("*state=down*", &format!("{SUBMIT}; {once_refused}"));
+        cancel_a_queued_job();
+        grant_until_completed(late_job());
+        until("the guard has gone", || !run("scontrol show reservations").contains("guard"));
+    });
+}
+
+#[test]
+fn a_node_that_a_job_has_just_taken_is_not_drained() {
+    sandbox(policy("", "node_count_dynamic_max = 1"), "", || {
+        just_before("create*guard*", &format!("{SUBMIT}; {ONCE_ALLOCATED}"));
+        run("ebbtide hold t-a-0 --for 1h");
+        let id = late_job();
+        until_job(id, "COMPLETED");
+        assert_eq!(restarts(id), 0);
+    });
+}
+
+#[test]
+fn a_node_in_no_partition_keeps_its_vm_for_its_job_and_then_idles_out() {
+    sandbox(policy("orphan_grace = \"1s\"", ""), "", || {
+        let id = hold_job("-w t-a-1");
+        until_job(id, "RUNNING");
+        run("scontrol update partitionname=a nodes=t-a-0");
+        pass_polls(6);
+        assert_eq!((vms(), text(&node("t-a-1")["state"])), (vec!["t-a-1".to_owned()], "busy".to_owned()));
+        assert!(run("ebbtide teardown --dry-run --json | jq -c .busy_nodes").contains("t-a-1"));
+        finish(id);
+        until_only(&[]);
+        assert_eq!(events("--kind orphan"), [] as [serde_json::Value; 0]);
+    });
+}
+
+#[test]
+fn a_node_with_a_suspended_job_is_not_idle() {
+    let pool = "machine_type = \"h4d-standard-192\"\nnode_count_static = 1\nnode_count_dynamic_max = 0";
+    sandbox(policy("", pool), "", || {
+        let id = hold_job("-t 60 --no-requeue");
+        until_job(id, "RUNNING");
+        run(&format!("scontrol suspend {id}"));
+        let notice = json!({ "kind": "maintenance", "vm": "t-a-0", "starts_in": "48h", "lasts": "2s", "can_reschedule": true });
+        post(notice);
+        until("the notice is known", || !node("t-a-0")["maintenance_at"].is_null());
+        pass_polls(4);
+        assert_eq!(
+            (calls("POST", "performMaintenance").len(), text(&node("t-a-0")["state"])),
+            (0, "busy".to_owned())
+        );
+        run(&format!("scontrol resume {id}"));
+        finish(id);
+        until("the idle node goes early", || calls("POST", "performMaintenance").len() == 1);
+    });
+}
+
+fn address(name: &str) -> String {
+    let shown = try_run(&format!("scontrol -o show node {name} | grep -oP 'NodeAddr=\\K\\S+'"));
+    String::from_utf8_lossy(&shown.stdout).trim().to_owned()
+}
+
+#[test]
+fn addresses_that_slurm_loses_are_put_right() {
+    sandbox(policy("", "node_count_static = 1"), "", || {
+        until_node("t-a-0", "idle");
+        let real = text(&node("t-a-0")["address"]);
+        run("scontrol update nodename=t-a-[0-1] nodeaddr=127.128.9.9,127.1.9.9");
+        until("both are right", || address("t-a-0") == real && address("t-a-1") == "127.128.0.1");
+        run("scontrol reconfigure");
+        until("the node without a VM needs no lookup", || address("t-a-2") == "127.128.0.2");
+    });
+}
+
+#[test]
+fn an_srun_that_waits_outlives_a_crash_of_slurmctld() {
+    sandbox(policy("", ""), "timing.boot = \"6s\"", || {
+        run("(srun hostname; echo $?) >said 2>&1 &");
+        // Slurm saves its state a few seconds after a change.
+        until("the job is saved", || {
+            try_run("grep -qs hostname $EBBTIDE_SANDBOX/slurm-state/job_state").status.success()
+        });
+        until("the node has its address", || address("t-a-0").starts_with("127.1."));
+        run(
+            "scontrol update nodename=t-a-0 nodeaddr=127.128.0.0; kill -9 $(<$EBBTIDE_SANDBOX/slurmctld.pid)",
+        );
+        until("srun has ended", || run("tail -n 1 said").parse::<u32>().is_ok());
+        assert!(run("cat said").ends_with("t-a-0\n0"), "{}", run("cat said"));
+    });
+}
+
+#[test]
+fn the_steps_of_a_job_reach_its_nodes_after_each_restart_of_slurmctld() {
+    sandbox(policy("", ""), "timing.boot = \"4s\"", || {
+        let script =
+            "set -e; srun hostname >first; until [ -e go ]; do sleep 0.2; done; srun hostname >second";
+        let id = sbatch("-N2 --no-requeue", script);
+        until_node("t-a-1", "booting");
+        restart_slurmctld();
+        until("its first step has run", || try_run("[ $(wc -l <first) = 2 ]").status.success());
+        restart_slurmctld();
+        fs::write("go", "").unwrap();
+        until_job(id, "COMPLETED");
+        assert_eq!(run("sort second | xargs"), "t-a-0 t-a-1");
+    });
+}
+
+#[test]
+fn the_sites_exemptions_keep_idle_nodes_up() {
+    let pools = "node_count_dynamic_max = 4\n[pool.viz]\nmachine_type = \"n2-standard-2\"\ninstance_template = \"v\"\n\
+                 zones = [\"us-central1-a\"]\nnode_count_dynamic_max = 1\nidle_timeout = \"1s\"";
+    let options = ["--slurm-conf", "SuspendExcNodes=t-a-[0-1]:1,t-a-3\nSuspendExcParts=viz"];
+    sandbox_with(Setup { policy: policy("", pools), cloud: "", options: &options }, || {
+        run("srun -p viz true & srun -p a -N4 true; wait $!");
+        until_only(&["t-a-0", "t-a-3", "t-viz-0"]);
+        pass_polls(4);
+        assert_eq!(vms(), ["t-a-0", "t-a-3", "t-viz-0"]);
+        assert!(run("ebbtide why t-a-3").contains("SuspendExcNodes"));
+    });
+}

@@ -1,0 +1,93 @@
+//! Edits of the policy under running and waiting jobs, applied as the docs say.
+
+use serde_json::json;
+
+use crate::harness::*;
+
+fn cpus(name: &str) -> String {
+    slurm_node(name, "cpus")
+}
+
+fn until_unguarded() {
+    until("no node waits for a restart", || !run("scontrol show reservations").contains("ebbtide-restart"));
+}
+
+#[test]
+fn a_larger_machine_type_reaches_a_busy_node_after_its_job_and_a_rollout() {
+    sandbox(policy("", "node_count_static = 1\nnode_count_dynamic_max = 1"), "", || {
+        let id = hold_job("--no-requeue -w t-a-0");
+        until_job(id, "RUNNING");
+        edit_policy("n2-standard-2", "n2-standard-8");
+        assert!(apply()["notes"].to_string().contains("The old line stays for t-a-0"));
+        until("Slurm has the new file", || try_run("sinfo -h -n t-a-1 -o %c | grep 8").status.success());
+        assert_eq!(
+            (cpus("t-a-0"), text(&node("t-a-0")["old_machine_type"])),
+            ("2".into(), "n2-standard-2".into())
+        );
+        assert_eq!(run("srun -c8 hostname"), "t-a-1");
+        finish(id);
+
+        // It is idle now, but the new line would not be true of its VM.
+        until_node("t-a-0", "idle");
+        assert!(apply()["notes"].to_string().contains("The old line stays for t-a-0"));
+        assert!(refused("ebbtide rollout a --reverse").0.contains("no earlier template is known"));
+        run("ebbtide rollout a");
+        until("it has a new VM", || {
+            node("t-a-0")["state"] == "idle" && node("t-a-0")["old_template"].is_null()
+        });
+        assert!(!apply()["notes"].to_string().contains("old line"));
+        until_unguarded();
+        assert_eq!(run("srun -c8 -w t-a-0 hostname"), "t-a-0");
+    });
+}
+
+#[test]
+fn a_node_whose_line_is_too_large_for_the_new_type_takes_no_job_until_it_changes() {
+    sandbox(policy("", "machine_type = \"g2-standard-24\"\nnode_count_dynamic_max = 2"), "", || {
+        let running = hold_job("--no-requeue --gres=gpu:2 -w t-a-0");
+        until_job(running, "RUNNING");
+        edit_policy("g2-standard-24", "n2-standard-2");
+        run("ebbtide reload");
+        until("the other node is closed", || slurm_node("t-a-1", "reason").contains("old line"));
+        assert!(run("ebbtide status").contains("another machine than the policy: t-a-1"));
+        let waiting = sbatch("--no-requeue -w t-a-1", "true");
+        apply();
+        until_job(waiting, "COMPLETED");
+        assert_eq!([cpus("t-a-0"), cpus("t-a-1")], ["24", "2"]);
+        finish(running);
+    });
+}
+
+#[test]
+fn a_queued_request_that_the_new_policy_would_not_make_is_withdrawn() {
+    let pool = "machine_type = \"g2-standard-4\"\ncapacity = [{ kind = \"flex-start\", wait = \"2h\" }]";
+    sandbox(policy("", pool), "timing.flex_wait = \"1h\"", || {
+        let id = sbatch("-N2 -t 5 --no-requeue", "true");
+        until("its request is queued", || story(id) == ["flex-start a pending"]);
+        edit_policy("wait = \"2h\"", "wait = \"3h\"");
+        run("ebbtide reload");
+        pass_polls(2);
+        assert_eq!(story(id), ["flex-start a pending"]);
+        edit_policy("kind = \"flex-start\", wait = \"3h\"", "kind = \"on-demand\"");
+        run("ebbtide reload");
+        until_job(id, "COMPLETED");
+        post(json!({ "kind": "grant" }));
+        assert_eq!(story(id), ["flex-start a cancelled", "on-demand a created"]);
+        until_only(&[]);
+    });
+}
+
+#[test]
+fn a_partition_is_not_dropped_under_its_jobs() {
+    sandbox(policy("", "[partition.old]\npools = [\"a\"]"), "", || {
+        let id = sbatch("-p old --hold", "true");
+        edit_policy("partition.old", "partition.new");
+        assert!(
+            refused("ebbtide slurm-conf --apply").0.contains(&format!("would kill its jobs, such as {id}"))
+        );
+        run(&format!("scontrol release {id}"));
+        until_job(id, "COMPLETED");
+        apply();
+        until("Slurm has the new partition", || try_run("sinfo -h -o %R | grep -x new").status.success());
+    });
+}
