@@ -95,7 +95,9 @@ def settle(session: Session) -> None:
     while time.monotonic() < min(changed + STALLED_S, began + SETTLING_S):
         queue, nodes = slurm.queue(), slurm.nodes()
         evidence.queued = {job.name: f"{job.state} ({job.reason})" for job in queue}
-        evidence.leftovers = dict(leftovers(session, nodes))
+        evidence.leftovers = {}
+        for name, state in leftovers(session, nodes):
+            evidence.leftovers[name] = f"{evidence.leftovers.get(name, '')} {state};".strip()
         if not queue and not evidence.leftovers:
             return
         if (state := str((evidence.queued, evidence.leftovers))) not in seen:

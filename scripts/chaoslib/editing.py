@@ -145,7 +145,7 @@ def valid_edit(session: Session, rng: random.Random) -> None:
         session.note("valid edit", "; ".join(differences(session.policy, policy)))
         if change(session, policy, changed):
             for key in changed:
-                session.note("key edited", key, "no timeline")
+                session.note("key edited", key)
     for pool in ("res", "od"):
         if f"pool.*.{rng.choice(['instance_template', 'machine_type'])}" in changed:
             admins.order(session, "rollout", pool, "--yes")

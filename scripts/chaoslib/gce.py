@@ -65,7 +65,7 @@ EDITS: dict[str, Edit] = {
     **edits({"cloud.project": ["lab", "lab-2"], "cloud.endpoint": [EMULATOR, None]}),
     **edits({"pool.*.agent.storage_endpoint": [EMULATOR, None], "pool.*.rdma": [False, None]}),
     **edits({f"pool.*.price.{kind.replace('-', '_')}": [36, 40] for kind in KINDS}),
-    **edits({"pool.*.price.commitment": [36], "pool.*.price.commitment_3y": [36]}),
+    **edits({"pool.*.price.commitment": [36, 37], "pool.*.price.commitment_3y": [36, 37]}),
     **edits({"pool.*.zones": [[A], [B], [A, B], [B, A]]}, ("flex", *CPU)),
     **edits({"pool.*.threads_per_core": [1, 2, None], "pool.*.visible_cores": [1, None]}, CPU),
     **edits({"pool.*.placement": ["compact", None], "pool.*.placement.scope": ["job", "pool"]}, ("od",)),
@@ -117,7 +117,7 @@ class ComputeEngine:
                 "boot_timeout": "40s",
                 "breaker": {"trial_after": "5s"},
                 "maintenance": {"signal_lead": "8s", "requeue_lead": "4s"},
-                "price": {kind.replace("-", "_"): 36 for kind in KINDS},
+                "price": {kind.replace("-", "_"): 36 for kind in (*KINDS, "commitment", "commitment_3y")},
             } | more
 
         reserved = {"kind": "reservation", "name": "r", "keep_idle": False}

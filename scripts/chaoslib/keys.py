@@ -78,7 +78,7 @@ VALUES: dict[str, list[Any]] = {
     "slurm.bin_dir": [f"{HERE}/bin", None],
     "slurm.hook_dir": [HERE, None],
     "slurm.poll_interval": ["2s", "3s"],
-    "slurm.resume_timeout": ["30m", "2h", None],
+    "slurm.resume_timeout": ["3h", "8h", None],
     "slurm.suspend_timeout": ["2s", "5s"],
     "slurm.prompt_starts": [True, False],
     "slurm.job_script": [f"{HERE}/ebbtide-agent-job", None],

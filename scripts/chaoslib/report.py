@@ -28,6 +28,8 @@ def events(directory: Path, evidence: Evidence, subject: str, at: float) -> Iter
         return any(nodes.intersection(slurm.names_in(hostlist)) for hostlist in lists)
 
     for operation in evidence.operations:
+        if operation.name.startswith("key "):
+            continue
         if not operation.subjects or nodes.intersection(operation.subjects):
             yield operation.at, "chaos", f"{operation.name} {operation.detail}"
     for attempt in evidence.attempts:
