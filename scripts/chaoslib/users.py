@@ -193,12 +193,16 @@ def longer_limit(session: Session, rng: random.Random) -> None:
 
 def tidy(session: Session, queue: list[slurm.Queued]) -> None:
     """Spares the run long waits that are Slurm's own. It explains nothing to the judge."""
+    suspended = {op.subjects[0] for op in session.evidence.operations if op.name == "suspend"}
     for job in queue:
         if time.time() - abandoned.get(job.name, time.time()) > 10 and job.state != "COMPLETING":
             session.note("cancel an abandoned allocation", job.id, job.name)
             slurm.call("scancel", job.id)
         elif job.reason == "BeginTime" and time.time() - slurm.moment(job.submitted) > 20:
             slurm.call("scontrol", "update", f"jobid={job.id}", "starttime=now")
+        # A suspension sets the priority to 0, so a job that is requeued meanwhile comes back held.
+        elif job.reason == "JobHeldAdmin" and job.name in suspended:
+            slurm.call("scontrol", "release", job.id)
         # A crash of slurmctld can undo a resumption or a release.
         elif session.over.is_set() and job.state == "SUSPENDED":
             slurm.call("scontrol", "resume", job.id)
