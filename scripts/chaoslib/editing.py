@@ -91,12 +91,14 @@ def apply_again(session: Session) -> None:
             session.lock("policy").release()
 
 
+def check(policy: Document) -> str:
+    Path("draft.toml").write_text(toml(policy))
+    reply = slurm.call("ebbtide", "check", "--policy", "draft.toml")
+    return "" if reply.ok else " ".join(reply.text.split())
+
+
 def change(session: Session, policy: Document, changed: list[str]) -> bool:
     """The caller holds the policy's lock. The old policy is put back if ebbtide keeps refusing the new one."""
-    Path("draft.toml").write_text(toml(policy))
-    if not (check := slurm.call("ebbtide", "check", "--policy", "draft.toml")).ok:
-        session.note("valid edit, refused by check", f"{changed}: {' '.join(check.text.split())[:400]}")
-        return False
     old = session.policy
     if install(session, policy, changed):
         return True
@@ -124,24 +126,22 @@ def install(session: Session, policy: Document, changed: list[str]) -> bool:
 
 def valid_edit(session: Session, rng: random.Random) -> None:
     table = keys.EDITS | dict(session.provider.edits)
-    chosen = rng.sample(sorted(table), 4) + [f"pool.*.{rng.choice(WEIGHTY)}"] * (rng.random() < 0.6)
+    chosen = [f"pool.*.{rng.choice(WEIGHTY)}"] * (rng.random() < 0.6) + rng.sample(sorted(table), 4)
     with session.lock("policy"):
         if session.over.is_set():
             return
-        policy = session.policy
-        changed = []
+        policy = copy.deepcopy(session.policy)
+        drafts = []
         for key in chosen:
-            draft = copy.deepcopy(policy)
-            table[key](draft, rng)
-            # Some values do not go together, and older programs lack some keys.
-            Path("draft.toml").write_text(toml(draft))
-            if (check := slurm.call("ebbtide", "check", "--policy", "draft.toml")).ok:
-                changed.append(key)
-                policy = draft
-            else:
-                session.note(
-                    "key left out, as check refuses it", f"{key}: {' '.join(check.text.split())[:400]}"
-                )
+            table[key](policy, rng)
+            drafts.append(copy.deepcopy(policy))
+        # Some values do not go together, and older programs lack some keys.
+        while drafts and (complaint := check(drafts[-1])):
+            drafts.pop()
+            session.note("key left out, as check refuses the draft", f"{chosen[len(drafts)]}: {complaint}")
+        if not drafts:
+            return
+        policy, changed = drafts[-1], chosen[: len(drafts)]
         session.note("valid edit", "; ".join(differences(session.policy, policy)))
         if change(session, policy, changed):
             for key in changed:

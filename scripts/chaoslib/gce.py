@@ -115,13 +115,14 @@ class ComputeEngine:
                 "capacity": [dict(rung)],
                 "idle_timeout": "4s",
                 "boot_timeout": "40s",
+                "agent": {"stage_timeout": "20s"},
                 "breaker": {"trial_after": "5s"},
                 "maintenance": {"signal_lead": "8s", "requeue_lead": "4s"},
                 "price": {kind.replace("-", "_"): 36 for kind in (*KINDS, "commitment", "commitment_3y")},
             } | more
 
         reserved = {"kind": "reservation", "name": "r", "keep_idle": False}
-        data = {"stage": [{"name": "data", "source": "gs://lab/"}], "agent": {"stage_timeout": "20s"}}
+        data = {"stage": [{"name": "data", "source": "gs://lab/"}]}
         pools = {
             "res": pool("res", "g2-standard-4", 2, reserved, node_count_dynamic_max=2),
             "flex": pool("flex", "g2-standard-4", 0, FLEX),

@@ -22,6 +22,7 @@ NOTICED_S = 100
 REMEMBERED_S = 10
 # The longest `signal_lead`, `boot_timeout` with staging and health checks, and the fewest `breaker.failures`.
 LEAD_S, BOOT_S, BREAKER = 8, 75, 3
+NO_BOOT, NO_DATA = "guests do not boot", "guests cannot stage"
 UNLIMITED = 10_000
 
 
@@ -139,32 +140,34 @@ def shrink_reservation(session: Session, rng: random.Random) -> None:
 
 
 @contextlib.contextmanager
-def failing_boots(session: Session, test: Callable[[Document], bool]) -> Iterator[None]:
+def failing_boots(session: Session, rule: str, test: Callable[[Document], bool]) -> Iterator[None]:
     """`recorded_causes` narrows this to the VMs that began to boot meanwhile."""
     if session.left_s() < BOOT_S:
         raise NoTarget
     since = time.time()
     yield
-    session.blame(Cause("failing boots", since, time.time(), nodes_with(session, since, test)))
+    session.blame(Cause(rule, since, time.time(), nodes_with(session, since, test)))
 
 
 def break_template(session: Session, rng: random.Random) -> None:
     name = session.policy["pool"][rng.choice(["res", "flex", "spot", "od"])]["instance_template"]
-    with failing_boots(session, lambda pool: any(rung["instance_template"] == name for rung in rungs(pool))):
+    with failing_boots(
+        session, NO_BOOT, lambda pool: any(rung["instance_template"] == name for rung in rungs(pool))
+    ):
         inject(session, "template", name=name, never_boots=True)
         session.wait(rng.uniform(4, 10))
         post("template", name=name, never_boots=False)
 
 
 def deny_bucket(session: Session, rng: random.Random) -> None:
-    with failing_boots(session, lambda pool: "stage" in pool):
+    with failing_boots(session, NO_DATA, lambda pool: "stage" in pool):
         inject(session, "bucket", name="lab", access=rng.choice(["denied", "list-only"]))
         session.wait(rng.uniform(4, 10))
         post("bucket", name="lab", access="public", page_size=1)
 
 
 def never_boot(session: Session, rng: random.Random) -> None:
-    with session.lock("faults"), failing_boots(session, lambda _: True):
+    with session.lock("faults"), failing_boots(session, NO_BOOT, lambda _: True):
         inject(session, "faults", never_boots=0.5)
         session.wait(rng.uniform(3, 8))
         post("faults")
@@ -260,16 +263,10 @@ def recorded_causes(session: Session) -> Iterator[Cause]:
     for cause in evidence.causes:
         if cause.rule == "shortage":
             cause.until = evidence.recovered(cause.until, REMEMBERED_S, "service", "api", "slurm")
-        if cause.rule != "failing boots":
+        if cause.rule not in (NO_BOOT, NO_DATA):
             yield cause
             continue
-        # A guest boots, or reads its bucket, some seconds after its VM begins to run.
-        failed = [
-            vm
-            for vm in evidence.vms
-            if vm.name in cause.nodes and vm.running and vm.running <= cause.until
-            if cause.since - 5 <= (vm.booted or vm.running)
-        ]
+        failed = [vm for vm in evidence.vms if vm.name in cause.nodes and failed_by(cause, vm)]
         for vm in failed:
             yield Cause("failed boot", cause.since, gone(vm, evidence), [vm.name], unstarted=True)
         for pool in {vm.name.split("-")[1] for vm in failed}:
@@ -285,8 +282,16 @@ def recorded_causes(session: Session) -> Iterator[Cause]:
             yield Cause("VM lost", since, vm.ended + NOTICED_S, [vm.name], one_vm=True)
 
 
+def failed_by(cause: Cause, vm: Vm) -> bool:
+    if cause.rule == NO_BOOT:
+        return not vm.booted and cause.since <= (vm.running or 0) <= cause.until
+    # The agent reads its bucket some seconds after the guest has booted.
+    return cause.since - 8 <= (vm.booted or 0) <= cause.until
+
+
 def gone(vm: Vm, evidence: Evidence) -> float:
-    return evidence.recovered(min(vm.ended or math.inf, vm.created + BOOT_S), 5, "service", "api", "slurm")
+    end = min(vm.ended or math.inf, vm.booted + BOOT_S if vm.booted else math.inf)
+    return evidence.recovered(end, 5, "service", "api", "slurm")
 
 
 OPERATIONS: list[Act] = [preempt, preempt, kill, kill, maintenance, maintenance, maintenance, short_lives]

@@ -12,6 +12,7 @@ HERE = "@SANDBOX@"
 # What a table must hold before any other key can be set in it.
 FIRST: dict[str, Any] = {
     "budget": {"monthly": 1_000_000},
+    "health": {"settle": "5s"},
     "commitment": {"count": 1},
     "notify[]": [{"command": ["/bin/true"]}],
     "commands[]": [{"name": "ok", "run": ["/bin/true"]}],
