@@ -44,10 +44,14 @@ impl Node {
     }
 
     pub(super) fn slurm(&self, program: &str, arguments: &[&str]) -> Result<String> {
+        self.slurm_within(SLURM_TIMEOUT, program, arguments)
+    }
+
+    pub(super) fn slurm_within(&self, limit: Duration, program: &str, arguments: &[&str]) -> Result<String> {
         let path = self.surroundings.slurm_bin_dir.clone().unwrap_or_default().join(program);
         let mut command = Command::new(&path);
         command.args(arguments);
-        let why = match process::run(command, SLURM_TIMEOUT) {
+        let why = match process::run(command, limit) {
             Ok(finished) if finished.status.success() => return Ok(finished.output),
             Ok(finished) => finished.complaint(),
             Err(error) if error.kind() == ErrorKind::TimedOut => error.to_string(),

@@ -10,12 +10,15 @@ mod health;
 mod http;
 mod jobs;
 mod journal;
+mod logind;
 mod metadata;
 mod node;
 mod process;
 pub mod report;
+mod shutdown;
 mod ssd;
 pub mod stage;
+mod steps;
 mod watch;
 
 pub use fault::{Cause, Fault};

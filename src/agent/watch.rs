@@ -1,6 +1,6 @@
-//! The agent of a running node: refreshes, lost datasets, health and the Spot preemption notice.
+//! The agent of a running node: refreshes, lost datasets, health, and the warnings that the VM is stopping.
 //!
-//! Each has its own thread, so the notice never waits for a transfer. Only our own drain is ever lifted.
+//! Each has its own thread, so a warning never waits for a transfer. Only our own drain is ever lifted.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -14,13 +14,13 @@ use super::fault::{Cause, Result, warn_of};
 use super::journal::Haste;
 use super::metadata::Metadata;
 use super::node::Node;
+use super::shutdown::{Warning, report_shutdowns};
 use super::stage::{self, Outcome};
 use crate::policy::metadata::{Config, REFRESH_KEY};
 use crate::policy::stage::Dataset;
 
 const TICK: Duration = Duration::from_secs(1);
 const RESTAGE_PAUSE: Duration = Duration::from_secs(60);
-const SIGNAL_TRIES: u32 = 3;
 
 /// What one thread does, given the node, its metadata server and its name.
 type Duty = Box<dyn FnOnce(&Node, &Metadata, &str) + Send>;
@@ -28,6 +28,9 @@ type Duty = Box<dyn FnOnce(&Node, &Metadata, &str) + Send>;
 impl Node {
     /// Runs until it is killed. SIGHUP refreshes every dataset.
     pub fn watch(self) -> Result<Infallible> {
+        let (warn, warnings) = mpsc::channel();
+        let on_shutdown = warn.clone();
+        std::thread::spawn(move || report_shutdowns(&on_shutdown));
         let (metadata, node) = (self.metadata()?, Arc::new(self));
         let hangups = metadata.http.wait(async { signal(SignalKind::hangup()) });
         let mut hangups = hangups.map_err(|error| Cause::Other.because(error))?;
@@ -38,7 +41,11 @@ impl Node {
             let (node, metadata, name) = (node.clone(), metadata.clone(), name.clone());
             std::thread::spawn(move || work(&node, &metadata, &name));
         };
-        spawn(Box::new(|node, metadata, name| node.await_preemption(metadata, name)));
+        spawn(Box::new(move |node, metadata, name| node.heed(metadata, name, &warnings)));
+        spawn(Box::new(move |_, metadata, _| {
+            follow(metadata, "preempted", |value| value.trim() != "TRUE");
+            let _ = warn.send(Warning::Preemption);
+        }));
         spawn(Box::new(move |node, metadata, name| node.keep_fresh(metadata, name, &orders)));
         spawn(Box::new(|node, _, name| node.keep_healthy(&node.await_boot(), name)));
         let on_hangup = order.clone();
@@ -129,23 +136,6 @@ impl Node {
                     .is_none();
             }
         }
-    }
-
-    fn await_preemption(&self, metadata: &Metadata, name: &str) {
-        follow(metadata, "preempted", |value| value.trim() != "TRUE");
-        let state = self.journal.read();
-        // A restarted agent does not signal twice.
-        if state.report.preempted {
-            return;
-        }
-        if let Some(signal) = state.config.and_then(|config| config.settings.preempt_signal) {
-            let (signal, nodes) = (format!("--signal={signal}"), format!("--nodelist={name}"));
-            let send = || warn_of(self.slurm("scancel", &[&signal, "--full", "--state=RUNNING", &nodes]));
-            let sent = (0..SIGNAL_TRIES).any(|_| send().is_some());
-            tracing::info!(sent, "preemption notice: scancel {signal}");
-        }
-        warn_of(self.journal.update(|state| state.report.preempted = true));
-        self.publish(metadata, Haste::Urgent);
     }
 }
 

@@ -9,6 +9,7 @@ use serde_json::Value;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::metadata::Servers;
+use super::power::{Power, Supply};
 use super::wire::public_id;
 use super::{Config, Guest, templates};
 use crate::machines::Capacity;
@@ -39,24 +40,38 @@ pub struct Lifetime {
     cause: Option<Cause>,
     /// Seconds in RUNNING or shutting down, over the stretches that have ended.
     billed_s: f64,
+    /// How often it has been powered on.
+    boots: u32,
     #[serde(skip)]
     powered_on_at: Time,
+}
+
+#[derive(Serialize)]
+struct Record<'a> {
+    #[serde(flatten)]
+    lifetime: &'a Lifetime,
+    power: Power,
 }
 
 pub struct Cloud {
     pub world: World,
     pub lifetimes: BTreeMap<VmId, Lifetime>,
     pub servers: Servers,
+    pub supply: Supply,
     guests: Option<UnboundedSender<Guest>>,
     clock: Time,
 }
 
 impl Cloud {
-    pub fn new(config: &Config, guests: Option<UnboundedSender<Guest>>) -> anyhow::Result<Cloud> {
+    pub fn new(
+        config: &Config,
+        guests: Option<UnboundedSender<Guest>>,
+        supply: Supply,
+    ) -> anyhow::Result<Cloud> {
         let clock = Time::now();
         let mut world = World::new(&config.cloud, Timing::sandbox(), clock);
         templates::seed(&mut world, clock, config)?;
-        Ok(Cloud { world, lifetimes: BTreeMap::new(), servers: Servers::new(), guests, clock })
+        Ok(Cloud { world, lifetimes: BTreeMap::new(), servers: Servers::new(), supply, guests, clock })
     }
 
     /// Brings the world up to the present, which it returns.
@@ -66,12 +81,25 @@ impl Cloud {
         self.world.advance(self.clock, &mut changes);
         for change in changes {
             let guest = self.note(change);
+            self.supply.follow(change, guest.as_ref(), self.world.timing().preemption_notice.median());
             if let Some((guests, guest)) = self.guests.as_ref().zip(guest) {
                 // Nobody may be listening any more, and the cloud goes on regardless.
                 let _ = guests.send(guest);
             }
         }
+        self.supply.cut_overdue(self.clock);
         self.clock
+    }
+
+    pub fn next_wake(&self) -> Option<Time> {
+        self.world.next_wake().into_iter().chain(self.supply.next_cut()).min()
+    }
+
+    /// Every VM that there has been.
+    pub fn records(&self) -> impl Serialize {
+        Vec::from_iter(
+            self.lifetimes.iter().map(|(&id, lifetime)| Record { lifetime, power: self.supply.of(id) }),
+        )
     }
 
     fn note(&mut self, Change { at, what }: Change) -> Option<Guest> {
@@ -87,6 +115,7 @@ impl Cloud {
                 self.servers.entry(vm.id).or_default().preempted = false;
                 let lifetime = self.lifetime(at, vm);
                 lifetime.running.get_or_insert(at);
+                lifetime.boots += 1;
                 (lifetime.powered_on_at, lifetime.address) = (at, vm.address);
                 (lifetime.ended, lifetime.cause) = (None, None);
                 let (name, id) = self.identity(vm);
@@ -144,6 +173,7 @@ impl Cloud {
             ended: None,
             cause: None,
             billed_s: 0.0,
+            boots: 0,
             powered_on_at: at,
         })
     }

@@ -13,6 +13,14 @@ use super::metadata::SetItem;
 use crate::time::Time;
 use crate::world::Event;
 
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Expire {
+    #[serde(rename = "kind")]
+    _kind: String,
+    vm: String,
+}
+
 pub fn answer(front: &Front, method: &Method, path: &str, body: &[u8]) -> Response {
     let (status, reply) = front.act(|inner, now| match (method.as_str(), path) {
         ("POST", "/emulator/events") => match apply(inner, now, body) {
@@ -20,7 +28,7 @@ pub fn answer(front: &Front, method: &Method, path: &str, body: &[u8]) -> Respon
             Err(error) => (400, json!({"error": error.to_string()}).to_string()),
         },
         ("GET", "/emulator/calls") => (200, json!(inner.calls).to_string()),
-        ("GET", "/emulator/vms") => (200, json!(inner.cloud.lifetimes.values().collect::<Vec<_>>()).to_string()),
+        ("GET", "/emulator/vms") => (200, json!(inner.cloud.records()).to_string()),
         ("GET", "/emulator/stalled") => (200, json!(inner.interference.stalled.values().collect::<Vec<_>>()).to_string()),
         ("GET", "/emulator/resources") => (200, resources(&inner.cloud.world).to_string()),
         ("GET", "/emulator/storage") => (200, json!(inner.buckets.counts).to_string()),
@@ -40,6 +48,13 @@ fn apply(inner: &mut Inner, now: Time, body: &[u8]) -> anyhow::Result<()> {
     }
     if event["kind"] == "metadata" {
         inner.cloud.set_item(SetItem::deserialize(event)?)
+    } else if event["kind"] == "console" {
+        inner.cloud.write_console(Deserialize::deserialize(event)?)
+    } else if event["kind"] == "expire" {
+        let Expire { vm, .. } = Expire::deserialize(event)?;
+        let expired = inner.cloud.powered_vm(&vm).is_some_and(|id| inner.cloud.world.expire_early(now, id));
+        anyhow::ensure!(expired, "no VM named {vm:?} is running with a run duration");
+        Ok(())
     } else if event["kind"] == "deny" {
         inner.denied = Deserialize::deserialize(event)?;
         Ok(())

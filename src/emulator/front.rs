@@ -93,7 +93,7 @@ impl Front {
             let pause = {
                 let cloud = &mut self.lock().cloud;
                 let now = cloud.settle();
-                cloud.world.next_wake().map_or(Span::from_hours(1), |wake| wake - now)
+                cloud.next_wake().map_or(Span::from_hours(1), |wake| wake - now)
             };
             self.changed.notify_waiters();
             tokio::select! {

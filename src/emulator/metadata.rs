@@ -14,8 +14,10 @@ use serde_json::{Value, json};
 
 use super::call::{Call, url};
 use super::cloud::{Cloud, Payload};
+use super::console::Console;
 use super::errors::{Problem, Reply};
 use super::front::{Front, Inner};
+use super::power::Power;
 use super::wire::{items, public_id};
 use crate::time::{Span, Time};
 use crate::world::{Vm, VmId, Zone};
@@ -35,6 +37,7 @@ pub type Servers = BTreeMap<VmId, Server>;
 #[derive(Default)]
 pub struct Server {
     pub preempted: bool,
+    pub console: Option<Console>,
     /// Items set since the VM was made.
     items: BTreeMap<String, String>,
     attributes: BTreeMap<(String, String), String>,
@@ -105,13 +108,13 @@ fn etag(text: &str) -> String {
 }
 
 impl Cloud {
-    fn powered_vm(&self, name_or_id: &str) -> Option<VmId> {
+    pub fn powered_vm(&self, name_or_id: &str) -> Option<VmId> {
         let named = |vm: &Vm<Payload>| match name_or_id.parse::<u64>() {
             Ok(id) => public_id(vm.id.0) == id,
             Err(_) => self.world.text(vm.name) == name_or_id,
         };
         let mut vms = self.servers.keys().filter_map(|&id| self.world.vm(id));
-        vms.find(|vm| vm.powered && named(vm)).map(|vm| vm.id)
+        vms.find(|vm| self.supply.of(vm.id) != Power::Off && named(vm)).map(|vm| vm.id)
     }
 
     fn item(&self, id: VmId, path: &str, recursive: bool) -> Answer {

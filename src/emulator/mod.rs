@@ -5,6 +5,7 @@
 mod buckets;
 mod call;
 mod cloud;
+mod console;
 mod control;
 mod download;
 mod errors;
@@ -19,6 +20,7 @@ mod mask;
 mod metadata;
 mod operations;
 mod policies;
+mod power;
 mod properties;
 mod reservations;
 mod routes;
@@ -37,6 +39,7 @@ use tokio::net::TcpListener;
 use tokio::sync::mpsc::UnboundedSender;
 
 pub use buckets::BucketSeed;
+pub(crate) use power::Order;
 
 use crate::machines::Machine;
 use crate::time::Time;
@@ -87,8 +90,19 @@ pub async fn serve_with_buckets(
     guests: Option<UnboundedSender<Guest>>,
     buckets: &[BucketSeed],
 ) -> anyhow::Result<()> {
+    serve_with_orders(listener, config, (guests, None), buckets).await
+}
+
+/// Also tells whoever runs the guests when to boot them, press their power buttons and cut their power.
+pub(crate) async fn serve_with_orders(
+    listener: TcpListener,
+    config: Config,
+    (guests, orders): (Option<UnboundedSender<Guest>>, Option<UnboundedSender<Order>>),
+    buckets: &[BucketSeed],
+) -> anyhow::Result<()> {
     let buckets = buckets::Buckets::seeded(buckets)?;
-    let front = Arc::new(front::Front::new(cloud::Cloud::new(&config, guests)?, buckets, config.record));
+    let cloud = cloud::Cloud::new(&config, guests, power::Supply::new(orders))?;
+    let front = Arc::new(front::Front::new(cloud, buckets, config.record));
     // Otherwise a small body waits 40 ms behind its headers.
     let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
     let router = axum::Router::new().fallback(front::handle).with_state(front.clone());

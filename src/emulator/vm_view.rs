@@ -1,4 +1,4 @@
-//! Reading instances: one, a listing, a serial console and a machine type.
+//! Reading instances: one, a listing and a machine type.
 
 use std::net::Ipv4Addr;
 
@@ -10,7 +10,7 @@ use super::errors::{Problem, Reply};
 use super::listing::Row;
 use super::properties::known_machine_type;
 use super::wire::{Object, PROJECT_NUMBER, Wanted, items, public_id, timestamp};
-use crate::world::{Kind, Maintenance, Refusal, Scope, Status, Vm, Zone};
+use crate::world::{Kind, Maintenance, Scope, Status, Vm, Zone};
 
 pub fn status_name(status: Status) -> &'static str {
     match status {
@@ -130,38 +130,6 @@ impl Call<'_> {
 
     pub fn cluster_id(&self, zone: Zone) -> String {
         format!("{}-cluster-1", self.world.zone_name(zone))
-    }
-
-    pub fn serial_port(&self, zone: Zone, name: &str) -> Reply {
-        let vm = self.find_vm(zone, name)?;
-        if vm.status != Status::Running {
-            return Err(self.refuse(Refusal::NotReady(Kind::Vm, vm.name)));
-        }
-        let ending = match (vm.booted, vm.boot_fails) {
-            (true, _) => "[  OK  ] Started slurmd.service - Slurm node daemon.\n",
-            (_, true) => {
-                "google_metadata_script_runner: startup-script: mount.nfs: Connection timed out\n\
-                 google_metadata_script_runner: startup-script failed: exit status 32\n"
-            }
-            _ => "",
-        };
-        let console = format!(
-            "[    0.000000] Linux version 6.1.0-cloud-amd64\n\
-             [    2.104512] systemd[1]: Hostname set to <{name}>.\n\
-             [  OK  ] Reached target network-online.target - Network is Online.\n\
-             google_metadata_script_runner: Starting startup scripts.\n{ending}"
-        );
-        let text = self.parameter("start").unwrap_or("0");
-        let start: i64 = text.parse().map_err(|_| Problem::invalid("start", text, "Must be an integer."))?;
-        // A negative start counts from the end.
-        let length = console.len() as i64;
-        let start = if start < 0 { length + start } else { start }.clamp(0, length);
-        Ok(json!({
-            "kind": "compute#serialPortOutput",
-            "contents": console[start as usize..],
-            "start": start.to_string(),
-            "next": length.to_string(),
-        }))
     }
 
     pub fn get_machine_type(&mut self, zone: Zone, name: &str) -> Reply {

@@ -12,10 +12,9 @@ use tokio::process::Command;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::task::JoinHandle;
 
-use super::EMULATOR_ADDRESS;
-use super::dns::Names;
 use super::supervisor::logged;
-use crate::emulator::Guest;
+use super::{EMULATOR_ADDRESS, logind};
+use crate::emulator::Order;
 use crate::time::Time;
 
 /// `vm` is the guest's own disk. The VM outlives its slurmd, as a real one would.
@@ -23,6 +22,7 @@ const BOOT: &str = r#"
 name=$1
 shift
 cd "$EBBTIDE_SANDBOX" && hostname "$name" && mount --bind "vms/$name" vm && mount --bind vm/hosts /etc/hosts || exit
+systemd/logind &
 if [ -e vm/agent.env ]; then
     (set -a && . vm/agent.env && ebbtide-agent boot && { ebbtide-agent watch & }) >>"agent-$name.log" 2>&1 || exec sleep infinity
 fi
@@ -31,16 +31,15 @@ $slurmd -D -f "$PWD/node.conf" -L "$PWD/slurmd-$name.log" "$@"
 sleep infinity
 "#;
 
-pub(super) async fn run(dir: PathBuf, agents: bool, names: Names, mut events: UnboundedReceiver<Guest>) {
+pub(super) async fn run(dir: PathBuf, agents: bool, mut orders: UnboundedReceiver<Order>) {
     let probe =
         Command::new("unshare").args(["--time", "--fork", "true"]).stderr(Stdio::null()).status().await;
     let own_clock = probe.is_ok_and(|status| status.success());
-    let mut running: HashMap<u64, JoinHandle<()>> = HashMap::new();
-    while let Some(event) = events.recv().await {
-        names.follow(&event);
-        match event {
-            Guest::Booted { name, id, address, powered_on_at } => {
-                let dir = dir.clone();
+    let mut running: HashMap<u64, (PathBuf, JoinHandle<()>)> = HashMap::new();
+    while let Some(order) = orders.recv().await {
+        match order {
+            Order::Boot { name, id, address, powered_on_at } => {
+                let (dir, home) = (dir.clone(), dir.join("vms").join(&name));
                 let guest = async move {
                     if let Err(error) =
                         boot(&dir, &Vm { name: &name, id, address, powered_on_at }, agents, own_clock).await
@@ -48,11 +47,12 @@ pub(super) async fn run(dir: PathBuf, agents: bool, names: Names, mut events: Un
                         eprintln!("ebbtide sandbox: VM {name} could not boot: {error}");
                     }
                 };
-                running.insert(id, tokio::spawn(guest)).inspect(|earlier| earlier.abort());
+                running.insert(id, (home, tokio::spawn(guest))).inspect(|(_, earlier)| earlier.abort());
             }
+            // A guest that is still starting misses the button, as a real one does.
+            Order::PressButton { id } => drop(running.get(&id).map(|(home, _)| logind::press_button(home))),
             // Dropping the process kills it, and with it everything on the VM.
-            Guest::PoweredOff { id, .. } => drop(running.remove(&id).inspect(|guest| guest.abort())),
-            Guest::PoweredOn { .. } | Guest::PreemptionNotice { .. } => {}
+            Order::CutPower { id } => drop(running.remove(&id).inspect(|(_, guest)| guest.abort())),
         }
     }
 }
@@ -92,6 +92,7 @@ async fn boot(dir: &Path, vm: &Vm<'_>, agent: bool, own_clock: bool) -> std::io:
     prepare_disk(&home, id)?;
     if agent {
         let (disk, path) = (dir.join("vm").display().to_string(), std::env::var("PATH").unwrap_or_default());
+        let path = format!("{}:{path}", logind::programs(dir).display());
         let settings = [
             ("PATH", path.replace('\'', r"'\''")),
             ("GCE_METADATA_HOST", format!("{EMULATOR_ADDRESS}/vm/{id}")),

@@ -7,6 +7,7 @@ mod backup;
 mod dns;
 mod files;
 mod guests;
+mod logind;
 mod supervisor;
 
 use std::ffi::OsString;

@@ -83,14 +83,21 @@ async fn start(dir: &Path) -> anyhow::Result<()> {
         templates: template_seeds(&policy),
         record,
     };
-    let (guest_sender, guest_events) = tokio::sync::mpsc::unbounded_channel();
+    let (guest_sender, mut guest_events) = tokio::sync::mpsc::unbounded_channel();
+    let (order_sender, orders) = tokio::sync::mpsc::unbounded_channel();
     let listener = TcpListener::bind(EMULATOR_ADDRESS).await?;
     let mut emulator = tokio::spawn(async move {
-        emulator::serve_with_buckets(listener, config, Some(guest_sender), &buckets).await
+        emulator::serve_with_orders(listener, config, (Some(guest_sender), Some(order_sender)), &buckets)
+            .await
     });
     let names = dns::Names::default();
     tokio::spawn(names.clone().serve(UdpSocket::bind(dns::ADDRESS).await?));
-    tokio::spawn(guests::run(dir.to_owned(), agents, names, guest_events));
+    tokio::spawn(async move {
+        while let Some(event) = guest_events.recv().await {
+            names.follow(&event);
+        }
+    });
+    tokio::spawn(guests::run(dir.to_owned(), agents, orders));
 
     let file = |option: &str, name: &str| format!("--{option}={}", dir.join(name).display());
     let mut munged = logged("munged", &dir.join("munged.log"))?;

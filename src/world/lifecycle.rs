@@ -106,6 +106,15 @@ impl<P: Clone + Default> World<P> {
         })
     }
 
+    /// Ends a VM's run duration now. False if it has none.
+    pub(crate) fn expire_early(&mut self, now: Time, id: VmId) -> bool {
+        let limited = self.vms[id].expires.is_some();
+        if limited {
+            self.timers.set(now, Timer::Expired(id));
+        }
+        limited
+    }
+
     pub(super) fn existing(&self, zone: Zone, name: Name) -> Result<&Vm<P>, Refusal> {
         self.get(zone, name).ok_or(Refusal::NotFound(Kind::Vm, name))
     }

@@ -119,6 +119,8 @@ impl Lab {
         command.args(arguments).current_dir(self.scratch.path()).stdin(Stdio::null()).env_clear();
         command.env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").env("STORAGE_EMULATOR_HOST", &self.url);
         command.env("GCE_METADATA_HOST", format!("{}/vm/{NODE}", self.url.trim_start_matches("http://")));
+        // The agent must not delay this machine's own shutdown.
+        command.env("DBUS_SYSTEM_BUS_ADDRESS", format!("unix:path={}", self.path("no-bus").display()));
         command.env("EBBTIDE_AGENT_RUN_DIR", self.path("run")).env("EBBTIDE_DATA_ROOT", self.path("ssd"));
         command
             .env("EBBTIDE_DISKS_BY_ID", self.path("by-id"))

@@ -28,4 +28,5 @@ mod safety;
 mod sandbox;
 mod security;
 mod setup;
+mod stopping;
 mod transitions;

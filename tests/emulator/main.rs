@@ -2,6 +2,7 @@
 
 mod capacity;
 mod faults;
+mod guests;
 mod harness;
 mod instances;
 mod outside;
