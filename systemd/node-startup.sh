@@ -61,6 +61,17 @@ install_agent() {
     fi
 }
 
+# The package has the job script in /usr/bin, and install_agent in /usr/local/bin. A policy may name either.
+link_job_script() {
+    local packaged=/usr/bin/ebbtide-agent-job fetched=/usr/local/bin/ebbtide-agent-job
+    if [ ! -e "$root$packaged" ] && [ -e "$root$fetched" ]; then
+        mkdir -p "$root/usr/bin"
+        ln -sf "$fetched" "$root$packaged"
+    elif [ ! -e "$root$fetched" ] && [ -e "$root$packaged" ]; then
+        ln -sf "$packaged" "$root$fetched"
+    fi
+}
+
 agent() {
     if command -v ebbtide-agent >/dev/null; then ebbtide-agent "$@"; else ebbtide agent "$@"; fi
 }
@@ -103,7 +114,9 @@ configure_slurmd() {
 [Unit]
 # A configless node has no slurm.conf.
 ConditionPathExists=
-Requires=ebbtide-agent-boot.service munge.service
+Requires=ebbtide-agent-boot.service
+# With Requires=, a restart of munge would take slurmd along.
+Wants=munge.service
 
 [Service]
 ExecStart=
@@ -117,6 +130,7 @@ UNIT
 
 command -v ebbtide-agent >/dev/null || command -v ebbtide >/dev/null || install_agent
 agent mark install
+link_job_script
 for program in slurmd scancel munged mdadm mkfs.ext4; do
     command -v "$program" >/dev/null || install_packages
 done
@@ -124,9 +138,10 @@ done
 agent mark configure
 install_munge_key
 configure_slurmd
-systemctl daemon-reload
 # Only this script starts slurmd, so that it comes after the site's script on later boots too.
-systemctl disable slurmd.service
+# Left to itself, this command would reload systemd three times.
+SYSTEMCTL_SKIP_SYSV=1 systemctl disable --no-reload slurmd.service
+systemctl daemon-reload
 systemctl restart munge.service
 
 items=$(metadata attributes/)

@@ -36,6 +36,9 @@ fn the_start_up_script_fetches_the_key_and_starts_a_gated_slurmd_last() {
     let bin = lab.path("root/usr/local/bin");
     fs::create_dir_all(&bin).unwrap();
     symlink(PROGRAM, bin.join("ebbtide")).unwrap();
+    let job_script = lab.path("root/usr/bin/ebbtide-agent-job");
+    fs::create_dir(job_script.parent().unwrap()).unwrap();
+    fs::write(job_script, "").unwrap();
     for tool in ["systemctl", "chown", "slurmd", "scancel", "munged", "mdadm", "mkfs.ext4", "apt-get"] {
         fs::write(bin.join(tool), "#!/bin/sh\necho \"${0##*/} $*\" >>log\n").unwrap();
         fs::set_permissions(bin.join(tool), PermissionsExt::from_mode(0o755)).unwrap();
@@ -59,6 +62,9 @@ fn the_start_up_script_fetches_the_key_and_starts_a_gated_slurmd_last() {
     assert!(fs::read(&installed).unwrap() == key && fs::metadata(installed).unwrap().mode() & 0o777 == 0o400);
     let unit = fs::read_to_string(lab.path("root/etc/systemd/system/slurmd.service.d/ebbtide.conf")).unwrap();
     assert!(unit.contains("Requires=ebbtide-agent-boot.service") && unit.contains("--conf-server ctl:6817"));
+    assert!(unit.contains("\nWants=munge.service\n") && !unit.contains("boot.service munge"), "{unit}");
+    let link = fs::read_link(bin.join("ebbtide-agent-job")).unwrap();
+    assert_eq!(link.to_str(), Some("/usr/bin/ebbtide-agent-job"));
     let log = fs::read_to_string(lab.path("log")).unwrap();
     assert!(log.ends_with("munge.service\nsite\nsystemctl restart slurmd.service\n"), "{log}");
     let marks = lab.local_report().marks.into_iter().map(|mark| mark.name);
