@@ -8,7 +8,7 @@ const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
 /// Each is a test below. Any other page must have no `sh` block.
 const PLANNING: [&str; 3] = ["docs/planning.md", "docs/simulator.md", "docs/traces.md"];
-const OPERATING: [&str; 11] = [
+const OPERATING: [&str; 12] = [
     "README.md",
     "docs/start-up.md",
     "docs/cost.md",
@@ -20,6 +20,7 @@ const OPERATING: [&str; 11] = [
     "docs/emulator.md",
     "docs/performance.md",
     "docs/chaos.md",
+    "docs/test-vms.md",
 ];
 const SETTING_UP: [&str; 3] = ["docs/install.md", "docs/security.md", "docs/migrating.md"];
 

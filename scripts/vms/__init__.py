@@ -1,0 +1,1 @@
+"""The parts of `scripts/test-vms`, which runs ebbtide on QEMU guests."""
