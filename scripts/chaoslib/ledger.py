@@ -22,9 +22,11 @@ def life_range(evidence: Evidence, vm: Vm, now: float) -> tuple[float, float]:
     # A VM whose end is not seen is billed until it was last seen, or until it is missed.
     last_seen = min([end, *(gap.since for gap in hidden if gap.since <= end <= gap.until + POLL_S)])
     missed = evidence.recovered(end, POLL_S, "service", "api")
-    # History that meets a full disk is lost.
+    # A start or an end that meets a full disk may be lost from the history.
     full = [outage for outage in evidence.outages if outage.part == "disk"]
-    if last_seen - POLL_S < start or any(gap.since <= missed and start <= gap.until for gap in full):
+    noticed = [(start, evidence.recovered(start, POLL_S, "service", "api")), (end, missed)]
+    lost = any(gap.since <= until and since <= gap.until for gap in full for since, until in noticed)
+    if lost or last_seen - POLL_S < start:
         return 0, max(life, end - start) + missed - end
     if vm.cause == "deleted" and missed <= end + POLL_S and last_seen == end:
         return life, end - start
