@@ -48,9 +48,13 @@ def resume_nodes(session: Session, nodes: list[slurm.Node]) -> None:
 
 
 def tidy(session: Session, nodes: list[slurm.Node]) -> None:
-    """After the faults, undoes again whatever a crash of slurmctld brought back."""
+    """After the faults, undoes again whatever a crash of slurmctld brought back, and does as a reason says."""
     reboot_guests(session)
     resume_nodes(session, nodes)
+    if any("restart slurmctld" in node.reason and node.state & {"DOWN", "DRAIN"} for node in nodes):
+        restarts = [outage.until for outage in session.evidence.outages if outage.part == "slurm"]
+        if time.time() > max(restarts, default=0) + 20:
+            daemons.restart_slurmctld(session, signal.SIGTERM)
     for name in slurm.reservations():
         if name.startswith("admin"):
             slurm.call("scontrol", "delete", f"reservationname={name}")

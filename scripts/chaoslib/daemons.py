@@ -33,6 +33,12 @@ def stop(daemon: str, how: signal.Signals, patience_s: float) -> bool:
     return True
 
 
+def saved_at(name: str) -> float:
+    """The file is briefly absent while Slurm replaces it."""
+    paths = [Path("slurm-state", name + end) for end in ("", ".old")]
+    return next((path.stat().st_mtime for path in paths if path.exists()), 0)
+
+
 def restart_slurmctld(session: Session, how: signal.Signals, down_s: float = 0) -> None:
     with session.lock("slurmctld"), session.outage("slurm"):
         Path("slurmctld.hold").touch()
@@ -41,15 +47,13 @@ def restart_slurmctld(session: Session, how: signal.Signals, down_s: float = 0) 
         if hung := not stop("slurmctld", how, 15):
             session.note("kill a hung slurmctld")
             stop("slurmctld", signal.SIGKILL, 60)
-        # The file is briefly absent while Slurm replaces it.
-        states = [Path("slurm-state", name) for name in ("job_state", "job_state.old")]
-        saved, killed = next((path.stat().st_mtime for path in states if path.exists()), 0), time.time()
+        saved, nodes_saved, killed = saved_at("job_state"), saved_at("node_state"), time.time()
         session.wait(down_s)
         Path("slurmctld.hold").unlink()
         slurm.ask("squeue", "-h")
         session.note("slurmctld is back")
         if hung or how == signal.SIGKILL:
-            session.evidence.crashes.append(Crash(saved, killed, time.time()))
+            session.evidence.crashes.append(Crash(saved, killed, time.time(), nodes_saved))
 
 
 def service_listens() -> bool:

@@ -90,7 +90,7 @@ def settle(session: Session) -> None:
     evidence = session.evidence
     with session.lock("policy"):
         editing.change(session, keys.at_rest(session.policy), ["slurm.prompt_starts"])
-    began = changed = applied = time.monotonic()
+    began = changed = time.monotonic()
     seen: set[str] = set()
     while time.monotonic() < min(changed + STALLED_S, began + SETTLING_S):
         queue, nodes = slurm.queue(), slurm.nodes()
@@ -105,9 +105,7 @@ def settle(session: Session) -> None:
             changed = time.monotonic()
         users.tidy(session, queue)
         admins.tidy(session, nodes)
-        if time.monotonic() > applied + 8:
-            editing.apply_again(session)
-            applied = time.monotonic()
+        editing.apply_again(session)
         time.sleep(2)
 
 
@@ -115,7 +113,11 @@ def collect(session: Session) -> None:
     evidence = session.evidence
     evidence.attempts, evidence.runs, evidence.log = list(slurm.attempts()), list(users.runs()), slurm.log()
     evidence.vms = session.provider.vms()
-    evidence.causes = list(session.provider.causes(session))
+    evidence.causes = [
+        *session.provider.causes(session),
+        *users.cut_off(session),
+        *editing.withdrawn_nodes(session),
+    ]
     evidence.save(Path("evidence.json"))
     Path("cost.json").write_text(slurm.call("ebbtide", "cost", "--since=1d", "--by=capacity", "--json").text)
     Path("status.txt").write_text(slurm.call("ebbtide", "status").text)

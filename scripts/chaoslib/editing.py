@@ -2,16 +2,21 @@
 
 import copy
 import json
+import operator
 import random
 import re
 import shutil
 import signal
 import time
+from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from . import admins, daemons, keys, slurm
-from .session import Act, Document, Session
+from .evidence import Cause
+from .judge import WITHDRAWAL_S
+from .session import Act, Document, Session, nodes_of
 
 # The table in docs/policy.md, by how a key's path begins or ends.
 NEEDS_APPLY = re.compile(
@@ -84,7 +89,12 @@ def must_apply_again() -> bool:
 
 def apply_again(session: Session) -> None:
     """For an admin who was told to, and is not in the middle of another edit."""
-    if must_apply_again() and session.lock("policy").acquire(blocking=False):
+    if not must_apply_again():
+        return
+    # Each reconfiguration restarts the 30 s timer on which Slurm starts the jobs whose nodes have come up.
+    pause_s = 45 if any(job.state == "CONFIGURING" for job in slurm.queue()) else 8
+    is_due = time.time() > Path("apply-again").stat().st_mtime + pause_s
+    if is_due and session.lock("policy").acquire(blocking=False):
         try:
             apply(session)
         finally:
@@ -122,6 +132,19 @@ def install(session: Session, policy: Document, changed: list[str]) -> bool:
     for earlier in session.evidence.policies[:-1]:
         earlier.until = min(earlier.until, time.time())
     return True
+
+
+def withdrawn_nodes(session: Session) -> Iterator[Cause]:
+    """No VM can be bought for a node that an edit removes, or whose line is too large for its new machine."""
+    evidence, size = session.evidence, session.provider.size
+    for (old, before), (new, after) in pairwise(zip(session.policies, evidence.policies, strict=True)):
+        nodes = set(before.offers) - set(after.offers)
+        for pool in old["pool"].keys() & new["pool"].keys():
+            if any(map(operator.lt, size(new["pool"][pool]), size(old["pool"][pool]))):
+                nodes.update(nodes_of(old, pool))
+        until = evidence.recovered(before.until, WITHDRAWAL_S, "service", "slurm")
+        rule = "node withdrawn by an edit"
+        yield Cause(rule, after.since, until, sorted(nodes), unstarted=True, without_vm=True, requeued=True)
 
 
 def valid_edit(session: Session, rng: random.Random) -> None:

@@ -1,6 +1,7 @@
 """What a run leaves for the judge. Nothing here comes from ebbtide, and times are seconds since the epoch."""
 
 import json
+import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import get_args, get_type_hints
@@ -34,6 +35,8 @@ class Cause:
     # The cause ends when another VM boots under the node's name.
     one_vm: bool = False
     min_nodes: int = 0
+    # A batch job must have been requeued, even if it forbids that.
+    requeued: bool = False
 
 
 @dataclass
@@ -86,6 +89,7 @@ class Crash:
     saved: float
     killed: float
     back: float
+    nodes_saved: float = math.inf
 
 
 @dataclass

@@ -160,6 +160,11 @@ class ComputeEngine:
                 known.offers[node], known.prices[node] = offers, prices
         return known
 
+    def size(self, pool: Document) -> tuple[float, ...]:
+        vcpus = int(pool["machine_type"].rpartition("-")[2])
+        cpus = pool.get("visible_cores", vcpus // 2) * pool.get("threads_per_core", 2)
+        return cpus, pool.get("machine", {}).get("memory_gib", 4 * vcpus)
+
     def vms(self) -> list[Vm]:
         def read(row: Document) -> Vm:
             what = offer(row["capacity"], row["zone"], row["machine_type"], row["reservation"])

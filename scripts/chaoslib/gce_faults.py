@@ -75,6 +75,11 @@ def preempt(session: Session, rng: random.Random) -> None:
     session.blame(Cause("VM lost", sent, sent + NOTICED_S, [name], one_vm=True))
 
 
+def expire(session: Session, rng: random.Random) -> None:
+    name, sent = strike(session, rng, "expire", "flex-start")
+    session.blame(Cause("VM lost", sent, sent + NOTICED_S, [name], one_vm=True))
+
+
 def kill(session: Session, rng: random.Random) -> None:
     how = rng.choice(["stop", "delete"] + ["hang"] * (session.left_s() > 45))
     name, sent = strike(session, rng, "kill", how=how)
@@ -297,4 +302,4 @@ def gone(vm: Vm, evidence: Evidence) -> float:
 OPERATIONS: list[Act] = [preempt, preempt, kill, kill, maintenance, maintenance, maintenance, short_lives]
 OPERATIONS += [stockout, stockout, quota, shrink_reservation, break_template, deny_bucket, never_boot]
 OPERATIONS += [unreliable_api, quirks, quirks, limits, timing, timing, outage, spoil_calls, spoil_calls]
-OPERATIONS += [spoil_download, harmless]
+OPERATIONS += [spoil_download, harmless, expire]

@@ -55,6 +55,7 @@ class Judge:
         for vm in sorted(evidence.vms, key=lambda vm: vm.created):
             self.vms[vm.name].append(vm)
         self.forgotten = [(crash, self.changed_before(crash)) for crash in evidence.crashes]
+        self.causes = evidence.causes + [self.forgotten_power_downs(crash) for crash in evidence.crashes]
         # How many attempts ended well, and how many each rule explained.
         self.tally: Counter[str] = Counter()
 
@@ -115,7 +116,7 @@ class Judge:
 
     def explain(self, job: Job, attempt: Attempt) -> str | None:
         for part in self.components(attempt):
-            for cause in self.evidence.causes:
+            for cause in self.causes:
                 if self.applies(cause, part):
                     return cause.rule
             if self.was_preempted(part):
@@ -136,6 +137,10 @@ class Judge:
             return False
         if cause.unstarted and self.started(attempt):
             return False
+        if cause.requeued and self.jobs[attempt.job].kind not in ("srun", "salloc"):
+            later = [other for other in self.attempts[attempt.job] if other is not attempt]
+            if not any(other.id == attempt.id and other.end >= attempt.end for other in later):
+                return False
         return cause.job == attempt.job or any(
             self.reaches(cause, self.vms[node], attempt.end) for node in attempt.nodes if node in cause.nodes
         )
@@ -151,13 +156,20 @@ class Judge:
         return attempt.state == "PREEMPTED" or any(
             attempt.id in ids_in(line.text.partition(" has been ")[0])
             for line in self.evidence.log
-            if line.text.startswith("preempted JobId=") and abs(line.at - attempt.end) <= 3
+            if "preempted JobId=" in line.text and abs(line.at - attempt.end) <= 3
         )
 
     def changed_before(self, crash: Crash) -> set[int]:
         """The jobs that changed after slurmctld last saved them. Saving takes up to a second."""
         lines = [line.text for line in self.evidence.log if crash.saved - 1 <= line.at <= crash.killed]
         return {id for text in lines if CHANGE.search(text) for id in ids_in(text)}
+
+    def forgotten_power_downs(self, crash: Crash) -> Cause:
+        """Slurm gives jobs to these nodes, whose VMs have gone, until the service tells it."""
+        lines = [line.text for line in self.evidence.log if crash.nodes_saved - 1 <= line.at <= crash.killed]
+        nodes = [text.split()[-1] for text in lines if text.startswith("powering down node ")]
+        until = self.evidence.recovered(crash.back, WITHDRAWAL_S, "service", "slurm")
+        return Cause("power-down lost in a crash", crash.killed, until, nodes, without_vm=True)
 
     def met_crash(self, job: Job) -> bool:
         own = {attempt.id for attempt in self.attempts[job.name]}

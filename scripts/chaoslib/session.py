@@ -31,6 +31,9 @@ class Provider(Protocol):
 
     def allowed(self, policy: Document, since: float) -> Policy: ...
 
+    def size(self, pool: Document) -> tuple[float, ...]:
+        """What each of a pool's nodes offers to Slurm, such as its CPUs and memory."""
+
     def vms(self) -> list[Vm]: ...
 
     def resources(self) -> dict[str, str]:

@@ -130,6 +130,23 @@ class Jobs(Case):
         self.evidence.crashes = [Crash(saved=129, killed=133, back=138)]
         self.finds()
 
+    def test_a_crash_explains_only_a_power_down_that_was_not_saved(self) -> None:
+        self.lose(started=False)
+        self.evidence.vms = [vm(100, 126)]
+        self.evidence.log = [Line(125, f"powering down node {NODE}")]
+        self.evidence.crashes = [Crash(saved=127, killed=128, back=129, nodes_saved=127)]
+        self.finds("lost job")
+        self.evidence.crashes[0].nodes_saved = 124
+        self.finds()
+
+    def test_a_withdrawn_node_must_requeue_its_batch_job(self) -> None:
+        self.lose(started=False)
+        cause = Cause("node withdrawn by an edit", 135, 150, [NODE], requeued=True)
+        self.given(cause, "lost job")
+        self.evidence.attempts.append(Attempt("j2", 0, 2, "COMPLETED", [OTHER], 150, 160))
+        self.evidence.runs.append(Run("j2", 0, 150.5, 160.5))
+        self.given(cause)
+
     def test_a_dependency_explains_a_cancellation_only_if_it_failed(self) -> None:
         self.evidence.jobs.append(Job("j3", "dependent", 100, 100.1, after_ok="j1"))
         self.evidence.attempts.append(Attempt("j3", 0, 3, "CANCELLED", [], 141, 141))

@@ -21,6 +21,10 @@ ${3:+srun} sleep "$2" && echo "$EPOCHREALTIME" >"$run"
 """
 POOLS = ["res", "flex", "spot", "od"]
 LIMIT = "--time=4"
+CUT_OFF = re.compile(
+    r"error: Unable to (create step|confirm allocation|allocate resources).*"
+    r"(Connection reset by peer|Zero Bytes were transmitted|Broken pipe|Unable to contact slurm controller)"
+)
 numbers = itertools.count(1)
 # The names of jobs whose srun or salloc has exited, and when.
 abandoned: dict[str, float] = {}
@@ -37,6 +41,15 @@ def runs() -> Iterator[Run]:
     for path in Path("runs").iterdir():
         job, task, start = path.name.split(".", 2)
         yield Run(job, int(task), float(start), float(path.read_text() or 0) or None)
+
+
+def cut_off(session: Session) -> Iterator[Cause]:
+    """srun and salloc do not repeat a call that slurmctld cuts off as it stops."""
+    for path in Path("output").iterdir():
+        if CUT_OFF.search(path.read_text(errors="replace")):
+            for outage in session.evidence.outages:
+                if outage.part == "slurm":
+                    yield Cause("call cut off by slurmctld", outage.since, outage.until + 30, job=path.name)
 
 
 def shape(rng: random.Random, partition: str = "") -> list[str]:
