@@ -86,10 +86,13 @@ def leftovers(session: Session, nodes: list[slurm.Node]) -> Iterator[tuple[str, 
         yield "slurm-conf", "still says to apply again"
 
 
-def settle(session: Session) -> None:
-    evidence = session.evidence
+def last_edit(session: Session) -> None:
     with session.lock("policy"):
         editing.change(session, keys.at_rest(session.policy), ["slurm.prompt_starts"])
+
+
+def settle(session: Session) -> None:
+    evidence = session.evidence
     began = changed = time.monotonic()
     seen: set[str] = set()
     while time.monotonic() < min(changed + STALLED_S, began + SETTLING_S):
@@ -141,6 +144,7 @@ def run(provider: Provider, seed: int, lasts_s: float) -> None:
     session.note("the faults end")
     if not daemons.within(300, lambda: not any(thread.is_alive() for thread in threads)):
         session.evidence.errors.append("an operation never ended")
-    spawn(session, partial(settle, session)).join()
+    for step in (last_edit, settle):
+        spawn(session, partial(step, session)).join()
     session.note("the run ends")
     collect(session)

@@ -210,12 +210,15 @@ def add_or_remove_pool(session: Session, _rng: random.Random) -> None:
 def spoil(session: Session, rng: random.Random) -> tuple[str, str]:
     """Returns a bad policy, and what is wrong with it. It also has a valid change, which must not take effect."""
     policy, table = copy.deepcopy(session.policy), keys.EDITS | dict(session.provider.edits)
-    how = rng.choice(["type", "type", "value", "spelling", "syntax", "pool"])
+    how = rng.choice(["type", "type", "value", "spelling", "syntax", "pool", "project"])
     if how == "pool":
         del policy["pool"]["res"], policy["partition"]["res"]
         policy["partition"]["any"]["pools"] = ["od"]
         return toml(policy), "a pool with static nodes is gone"
     table[f"pool.*.{rng.choice(WEIGHTY)}"](policy, rng)
+    if how == "project":
+        policy["cloud"]["project"] = "another"
+        return toml(policy), "the project changes while there are VMs"
     if how == "syntax":
         return toml(policy) + "[pool.", "the file is cut short"
     key = rng.choice(sorted(table))
@@ -237,15 +240,13 @@ def invalid_edit(session: Session, rng: random.Random) -> None:
         text, what = spoil(session, rng)
         write(text)
         session.note("invalid edit", what)
-        try:
-            if rng.random() < 0.5:
-                apply(session)
-            else:
-                admins.order(session, "reload")
-            session.wait(rng.uniform(1, 8))
-        finally:
-            write(toml(session.policy))
-            session.note("undo the invalid edit")
+        applied = apply(session).ok if rng.random() < 0.5 else admins.order(session, "reload")
+        session.wait(rng.uniform(1, 8))
+        write(toml(session.policy))
+        session.note("undo the invalid edit")
+        # Only the service knows some edits to be bad, so one may be applied while the service is down.
+        if applied:
+            daemons.within(20, lambda: apply(session).ok, 3)
 
 
 OPERATIONS: list[Act] = [valid_edit, valid_edit, valid_edit, valid_edit, invalid_edit, invalid_edit]

@@ -62,7 +62,7 @@ def ladder(pool: str, *ladders: list[Document]) -> Edit:
 SPOT, ON_DEMAND = {"kind": "spot"}, {"kind": "on-demand"}
 OTHER_TYPE = {"machine": None, "visible_cores": None}
 EDITS: dict[str, Edit] = {
-    **edits({"cloud.project": ["lab", "lab-2"], "cloud.endpoint": [EMULATOR, None]}),
+    **edits({"cloud.project": ["lab"], "cloud.endpoint": [EMULATOR, None]}),
     **edits({"pool.*.agent.storage_endpoint": [EMULATOR, None], "pool.*.rdma": [False, None]}),
     **edits({f"pool.*.price.{kind.replace('-', '_')}": [36, 40] for kind in KINDS}),
     **edits({"pool.*.price.commitment": [36, 37], "pool.*.price.commitment_3y": [36, 37]}),

@@ -95,7 +95,9 @@ class Judge:
     def ends_of_runs(self, attempt: Attempt) -> list[float | None]:
         own = [run for run in self.evidence.runs if (run.job, run.task) == (attempt.job, attempt.task)]
         whole = self.whole(attempt)
-        return [run.end for run in own if whole.start <= run.start < whole.end + 1]
+        # salloc may run its command before Slurm resets the start time of a job whose nodes have come up.
+        since = 0 if self.jobs[attempt.job].kind in ("srun", "salloc") else whole.start
+        return [run.end for run in own if since <= run.start < whole.end + 1]
 
     def started(self, attempt: Attempt) -> bool:
         return bool(self.ends_of_runs(attempt))
