@@ -96,7 +96,12 @@ def apply_again(session: Session) -> None:
     is_due = time.time() > Path("apply-again").stat().st_mtime + pause_s
     if is_due and session.lock("policy").acquire(blocking=False):
         try:
-            apply(session)
+            advice = apply(session).text
+            # A static VM of an old machine goes only in a rollout, which the admin puts off until the end.
+            if session.over.is_set() and "ebbtide rollout" in advice:
+                for pool in session.policy["pool"]:
+                    if f"{session.policy['cluster']}-{pool}-" in advice:
+                        admins.order(session, "rollout", pool, "--yes")
         finally:
             session.lock("policy").release()
 

@@ -147,7 +147,7 @@ EDITS: dict[str, Edit] = edits(VALUES) | {
 
 
 def at_rest(policy: Document) -> Document:
-    """The policy less whatever keeps an idle VM, so that any VM but a static one is a leak."""
+    """The policy less whatever keeps an idle or old VM, so that any VM but a static one is a leak."""
     policy = copy.deepcopy(policy)
     policy["slurm"]["prompt_starts"] = True
     # A static flex-start VM would rightly keep a group, a template and a Slurm reservation.
@@ -156,6 +156,7 @@ def at_rest(policy: Document) -> Document:
         for key in ("min_idle", *FIXED):
             pool.pop(key, None)
         pool["idle_timeout"] = "1s"
+        pool["maintenance"].pop("hours", None)
         for rung in pool.get("capacity", []):
             if "keep_idle" in rung:
                 rung["keep_idle"] = False
