@@ -69,7 +69,8 @@ pub enum Command {
     /// Down, which requeues or ends its jobs, but leave it up.
     Down(Arc<str>),
     /// Down and suspend at once. Its jobs are requeued, to start at once or at `not_before`.
-    Fail { reason: Arc<str>, not_before: Option<Time> },
+    /// With `rescue`, a batch job that has not started is requeued even if it forbids that.
+    Fail { reason: Arc<str>, not_before: Option<Time>, rescue: bool },
 }
 
 /// What must still be true of a node when a command lands. Slurm has no compare-and-set, so the driver keeps

@@ -125,6 +125,8 @@ pub enum Mark {
     Slurm,
     /// Slurm did, because the VM is smaller than the node's line says.
     Mismatch,
+    /// Slurm did, for a reboot that someone has asked for. It lifts the drain itself.
+    Reboot,
     /// The agent did, because a health check failed.
     Unhealthy,
     Admin(NoteId),
@@ -148,6 +150,8 @@ pub struct NodeView {
     pub rebooting: bool,
     /// Slurm's reason blames the VM for a job or a registration that failed. The reason outlives the drain.
     pub blamed: bool,
+    /// It has no reason at all. Resuming a node wipes the reason, and suspending it does not.
+    pub wiped: bool,
     pub line: LineFit,
     pub exemption: Exemption,
 }

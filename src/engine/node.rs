@@ -52,6 +52,8 @@ pub(super) struct Node {
     /// The listing after which it was first seen up without a VM.
     pub vmless_since: Option<u32>,
     pub unresponsive_since: Time,
+    /// Since when it has been free of jobs, with a power-down asked for.
+    pub stoppable_since: Time,
     /// It has been suspended again to clear that flag, which is tried once.
     pub mended: bool,
     /// When Slurm's resume timer last started.
@@ -175,6 +177,7 @@ impl Node {
             replacements: 0,
             vmless_since: None,
             unresponsive_since: Time::EPOCH,
+            stoppable_since: Time::EPOCH,
             mended: false,
             resumed_at: Time::LONG_AGO,
             unproven_renewal: None,

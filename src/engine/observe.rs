@@ -78,13 +78,17 @@ impl Engine {
         if view.unresponsive && (!old.unresponsive || view.power != old.power || old.rebooting) {
             node.unresponsive_since = at;
         }
+        if view.stopping && !view.busy && (!old.stopping || old.busy) {
+            node.stoppable_since = at;
+        }
         // A node that was up before we were has been idle for as long as Slurm says, once it is asked.
         if !first && (old.busy || old.power != Power::On) {
             node.idle_since = at;
         }
         let kept = match view.mark {
             Mark::Admin(note) => Some(note),
-            Mark::Ours | Mark::Slurm | Mark::Mismatch => node.kept_drain,
+            Mark::Ours | Mark::Slurm | Mark::Mismatch | Mark::Reboot => node.kept_drain,
+            Mark::None if view.wiped && matches!(old.mark, Mark::Admin(_)) => None,
             // A drain that ends with a suspension was not lifted by a person. The agent overwrites none.
             Mark::None | Mark::Unhealthy => {
                 let suspended = matches!(view.power, Power::PoweringDown | Power::Off);

@@ -13,6 +13,8 @@ use crate::time::{Span, Time};
 
 /// A late kill message for the lost VM could otherwise hit the same job on the next one.
 const REST_AFTER_LOSS: Span = Span::from_secs(20);
+const SUSPENSION_TIMEOUT: Span = Span::from_secs(90);
+pub(super) const STUCK_REASON: &str = "Slurm does not suspend it; restart slurmctld to get the node back";
 const MAX_RENEWAL_LEAD: Span = Span::from_hours(1);
 
 impl Engine {
@@ -31,6 +33,9 @@ impl Engine {
         }
         self.nodes[id].job = None;
         self.notice_faults(id);
+        if view.stopping && !view.busy {
+            self.await_suspension(id);
+        }
         if self.press_failure(id) {
             return;
         }
@@ -73,6 +78,20 @@ impl Engine {
         node.steady = steady && node.role != Role::Surplus;
         // While the verdict on an idle node is pending, a command that had no effect keeps its pace.
         node.asked = node.asked.filter(|_| node.awaits_reading);
+    }
+
+    /// Slurm 22.05 never suspends a node that had a suspended job during a reconfiguration, as it then counts that job
+    /// twice. The VM must not be paid for until slurmctld restarts.
+    fn await_suspension(&mut self, id: NodeId) {
+        let node = &self.nodes[id];
+        let (down, deadline) = (node.view.down, node.stoppable_since + SUSPENSION_TIMEOUT);
+        let has_vm = node.vm.as_ref().is_some_and(|vm| !matches!(vm.phase, Phase::Deleting(_)));
+        if !has_vm || self.is_frozen(id) || !self.due(id, deadline) {
+        } else if !down {
+            self.fail(id, STUCK_REASON.into(), None);
+        } else if self.confirmed(id) {
+            self.delete(id, StopReason::NotSuspended);
+        }
     }
 
     fn notice_registration(&mut self, id: NodeId) {

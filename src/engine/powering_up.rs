@@ -130,10 +130,10 @@ impl Engine {
         let creating = node.attempt.is_some_and(|serial| !self.attempts[&serial].is_queued());
         let cancelled = node.claimed && !node.view.busy && node.role != Role::Static;
         if node.role == Role::Surplus && !creating {
-            return self.fail(id, "the pool has shrunk, and no longer has this node".into(), None);
+            return self.fail_for_edit(id, "the pool has shrunk, and no longer has this node".into());
         }
         if node.view.line == LineFit::TooLarge && !creating {
-            return self.fail(id, OLD_LINE_REASON.into(), None);
+            return self.fail_for_edit(id, OLD_LINE_REASON.into());
         }
         // Slurm calls no hook for a job that is cancelled now. A VM that is on its way may as well come.
         if cancelled && !creating {

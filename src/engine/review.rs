@@ -191,7 +191,14 @@ impl Engine {
     /// Marks a node to be failed, with its VM if it has one.
     pub(super) fn fail(&mut self, id: NodeId, reason: Arc<str>, not_before: Option<Time>) {
         self.leave_demand(id);
-        self.nodes[id].failing.get_or_insert(Command::Fail { reason, not_before });
+        self.nodes[id].failing.get_or_insert(Command::Fail { reason, not_before, rescue: false });
+        self.touch(id);
+    }
+
+    /// An edit of the policy has left the node unable to get a VM, which should cost its job no more than time.
+    pub(super) fn fail_for_edit(&mut self, id: NodeId, reason: Arc<str>) {
+        self.leave_demand(id);
+        self.nodes[id].failing.get_or_insert(Command::Fail { reason, not_before: None, rescue: true });
         self.touch(id);
     }
 

@@ -321,6 +321,9 @@ impl Engine {
                 say("delete its VM", wake.filter(|_| vm.is_some_and(|vm| vm.orphan_since.is_some())))
             }
             (NodeState::Deleting, _) => say("wait for the deletion to finish", None),
+            (NodeState::Off, _) if node.view.power == Power::On && node.view.stopping => {
+                say("wait for Slurm to suspend it; if that does not happen, restart slurmctld", None)
+            }
             (NodeState::Off, _) if node.view.power == Power::Unknown => {
                 say("nothing until Slurm knows it; run `ebbtide slurm-conf --apply`", None)
             }

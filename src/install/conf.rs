@@ -333,12 +333,19 @@ async fn restart_note(plan: &Plan<'_>, target: &Target<'_>, new: &str) -> anyhow
     let version = plan.version;
     let is_needed = target.census.needs_restart(version, &target.text(INCLUDE_FILE)?, new)
         || (version < Version(23, 11) && target.slurm.awaits_restart(&plan.policy.cluster).await?);
-    Ok(caution.or(is_needed.then(|| {
+    let why = if is_needed {
         format!(
             "The nodes have changed, and `scontrol reconfigure` would kill Slurm {version}. No node that changes has a \
-             job, and none takes one until slurmctld restarts. Restart it now; jobs carry on: {how}"
+             job, and none takes one until slurmctld restarts."
         )
-    })))
+    } else if version < Version(23, 11) && target.census.has_suspended_job {
+        format!(
+            "A job is suspended, and after `scontrol reconfigure` Slurm {version} would never power its nodes down."
+        )
+    } else {
+        return Ok(caution);
+    };
+    Ok(caution.or(Some(format!("{why} Restart slurmctld now; jobs carry on: {how}"))))
 }
 
 /// A pool's nodes that have no VM share a switch, and so do the nodes of no pool.

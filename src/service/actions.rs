@@ -102,7 +102,9 @@ impl Service {
             Command::PowerDown => set("power_down", None),
             Command::Retire(reason) => set("power_down_asap", Some(&reason)),
             Command::Down(reason) => Order::Down(reason.to_string()),
-            Command::Fail { reason, not_before } => Order::Fail { reason: reason.to_string(), not_before },
+            Command::Fail { reason, not_before, rescue } => {
+                Order::Fail { reason: reason.to_string(), not_before, rescue }
+            }
         }
     }
 

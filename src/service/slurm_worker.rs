@@ -28,7 +28,7 @@ pub(super) enum Order {
     SetState { state: &'static str, reason: Option<String> },
     RestoreDrain(String),
     Down(String),
-    Fail { reason: String, not_before: Option<Time> },
+    Fail { reason: String, not_before: Option<Time>, rescue: bool },
 }
 
 pub(super) enum Work {
@@ -245,9 +245,13 @@ impl Worker {
                 self.follow_evicted(&jobs, None);
                 Ok(())
             }
-            Order::Fail { reason, not_before } => {
-                let jobs = self.client.fail(names, &reason).await?;
-                self.follow_evicted(&jobs, not_before);
+            Order::Fail { reason, not_before, rescue } => {
+                let rescued =
+                    if rescue { self.client.unstarted_no_requeue_jobs(names).await? } else { Vec::new() };
+                report(self.client.allow_requeue(&rescued, true).await);
+                let failed = self.client.fail(names, &reason).await;
+                report(self.client.allow_requeue(&rescued, false).await);
+                self.follow_evicted(&failed?, not_before);
                 Ok(())
             }
         }

@@ -27,6 +27,8 @@ const JOB_FAULTS: &[&str] = &[
     "SlurmdSpoolDir is full",
     "switch_g_job_postfini failed",
 ];
+/// Reasons that `scontrol reboot` leaves, when it is given none.
+const REBOOTS: &[&str] = &["Reboot ASAP", "reboot issued", "reboot requested"];
 /// How the reasons begin for a node that has less than its line in slurm.conf says.
 const MISMATCHES: &[&str] = &["Low RealMemory", "Low socket", "Low CPUs", "Low TmpDisk", "gres/"];
 
@@ -84,6 +86,11 @@ pub(super) fn view_of(row: &NodeRow, notes: &mut Notes) -> NodeView {
         () if !down && !drain => Mark::None,
         // A person must give a reason. Resuming a node wipes it, but leaves the drain.
         () if reason.is_empty() || among(&[REASON_PREFIX, "POWER_DOWN_ASAP"]) => Mark::Ours,
+        () if is_among(reason, REBOOTS) && (state.has("reboot_requested") || state.has("reboot_issued")) => {
+            Mark::Reboot
+        }
+        // A reconfiguration makes Slurm 22.05 forget to lift this drain after the reboot.
+        () if is_among(reason, REBOOTS) && !down => Mark::Ours,
         () if state.has("invalid_reg") || is_mismatch(reason) => Mark::Mismatch,
         () if among(&[HEALTH_PREFIX]) => Mark::Unhealthy,
         () if is_among(reason, LOSSES) || is_among(reason, JOB_FAULTS) => Mark::Slurm,
@@ -100,6 +107,7 @@ pub(super) fn view_of(row: &NodeRow, notes: &mut Notes) -> NodeView {
         renewing: power == Power::PoweringUp && state.has("powered_down"),
         rebooting: matches!(power, Power::On | Power::PoweringUp) && state.has("reboot_issued"),
         blamed: mark == Mark::Mismatch || blames_vm(reason),
+        wiped: reason.is_empty(),
         ..NodeView::default()
     }
 }
@@ -160,6 +168,12 @@ mod tests {
         assert_eq!(view("idle+cloud+drain", "bad disk").mark, Mark::Admin(NoteId(0)));
         assert_eq!(view("down+cloud+powered_down", "ResumeTimeout reached").mark, Mark::Slurm);
         assert_eq!(view("idle+drain+invalid_reg", "Low RealMemory").mark, Mark::Mismatch);
+    }
+
+    #[test]
+    fn a_reboots_drain_is_never_an_admins() {
+        assert_eq!(view("mixed+cloud+drain+reboot_requested", "Reboot ASAP").mark, Mark::Reboot);
+        assert_eq!(view("idle+cloud+drain", "Reboot ASAP : reboot issued").mark, Mark::Ours);
     }
 
     #[test]

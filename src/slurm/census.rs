@@ -59,6 +59,7 @@ pub struct Census<'a> {
     listed: Option<BTreeMap<String, (Use, u32)>>,
     /// Once it is known, the nodes that can take no job before Slurm has the new file. No other may change.
     guarded: Option<BTreeSet<String>>,
+    pub has_suspended_job: bool,
 }
 
 impl<'a> Census<'a> {
@@ -85,7 +86,9 @@ impl<'a> Census<'a> {
             }
             nodes
         });
-        Census { policy, listed, guarded: None }
+        let has_suspended_job =
+            survey.is_some_and(|survey| survey.jobs.iter().any(|job| job.state == "SUSPENDED"));
+        Census { policy, listed, guarded: None, has_suspended_job }
     }
 
     pub fn has_answered(&self) -> bool {

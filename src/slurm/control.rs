@@ -85,6 +85,22 @@ impl Client {
         Ok(jobs)
     }
 
+    /// Batch jobs that wait for these nodes to boot, and that Slurm would end rather than requeue.
+    pub(crate) async fn unstarted_no_requeue_jobs(&self, names: &[String]) -> Result<Vec<u32>, Error> {
+        let mut ids = Vec::new();
+        for (list, _) in hostlist::arguments(names) {
+            let jobs = self.jobs_on(&list).await?.into_iter();
+            ids.extend(
+                jobs.filter(|job| job.batch && !job.requeueable && job.is_configuring()).map(|job| job.id),
+            );
+        }
+        Ok(ids)
+    }
+
+    pub(crate) async fn allow_requeue(&self, jobs: &[u32], allowed: bool) -> Result<(), Error> {
+        self.update_jobs(jobs, &format!("requeue={}", u8::from(allowed))).await
+    }
+
     /// Replaces the two minutes that Slurm makes a requeued job wait.
     pub async fn start_jobs_at(&self, jobs: &[u32], at: Time) -> Result<(), Error> {
         self.update_jobs(jobs, &format!("starttime=uts{}", at.secs())).await

@@ -11,16 +11,14 @@ const FLEX: &str = "machine_type = \"g2-standard-4\"\nnode_count_dynamic_max = 1
 
 /// Has the service run `script` once, just before its first `scontrol` call that matches `pattern`.
 fn just_before(pattern: &str, script: &str) {
-    run("mkdir bin; for name in sinfo squeue scancel; do ln -s $(which $name) bin/; done");
-    let (here, real) = (run("pwd"), run("which scontrol"));
+    let here = run("cp $(which scontrol) scontrol; pwd");
     let wrapper = format!(
         "#!/bin/bash\nif [[ $* == {pattern} ]] && mkdir {here}/raced 2>/dev/null; then\n\
-         (cd {here}; {script}; touch raced/over) >/dev/null\nfi\nexec {real} \"$@\"\n"
+         (cd {here}; {script}; touch raced/over) >/dev/null\nfi\nexec {here}/scontrol \"$@\"\n"
     );
-    fs::write("bin/scontrol", wrapper).unwrap();
-    run("chmod +x bin/scontrol");
-    edit_policy("[pool.a]", &format!("[slurm]\nbin_dir = \"{here}/bin\"\n[pool.a]"));
-    run("ebbtide reload");
+    fs::write("wrapper", wrapper).unwrap();
+    // The mount is the sandbox's own.
+    run("chmod +x wrapper; mount --bind wrapper $(which scontrol)");
 }
 
 /// Submits a job that no failure of its node would spare.
@@ -114,6 +112,23 @@ fn a_node_with_a_suspended_job_is_not_idle() {
         run(&format!("scontrol resume {id}"));
         finish(id);
         until("the idle node goes early", || calls("POST", "performMaintenance").len() == 1);
+    });
+}
+
+#[test]
+fn a_reconfiguration_under_a_suspended_job_leaks_no_vm() {
+    sandbox(policy("", ""), "", || {
+        let id = hold_job("");
+        until_job(id, "RUNNING");
+        run(&format!("scontrol suspend {id}; scontrol reconfigure"));
+        until("the job is resumed", || try_run(&format!("scontrol resume {id}")).status.success());
+        finish(id);
+        // Slurm 22.05 now never suspends the node, and the service gives it 90 s.
+        let asked = now();
+        until("that time is half over", || vms().is_empty() || now() > asked + 45.0);
+        until_only(&[]);
+        restart_slurmctld();
+        assert_eq!(run("srun -w t-a-0 hostname"), "t-a-0");
     });
 }
 

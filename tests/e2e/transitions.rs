@@ -78,6 +78,27 @@ fn a_queued_request_that_the_new_policy_would_not_make_is_withdrawn() {
 }
 
 #[test]
+fn a_no_requeue_job_that_waits_for_a_node_that_the_pool_loses_gets_another() {
+    let pool = "machine_type = \"g2-standard-4\"\nnode_count_dynamic_max = 2\n\
+                capacity = [{ kind = \"flex-start\", wait = \"2h\" }]";
+    sandbox(policy("", pool), "timing.flex_wait = \"1h\"", || {
+        run("scontrol update nodename=t-a-0 state=drain reason=away");
+        let id = sbatch("-t 5 --no-requeue", "true");
+        until("its request is queued", || story(id) == ["flex-start a pending"]);
+        run("scontrol update nodename=t-a-0 state=idle");
+        edit_policy("dynamic_max = 2", "dynamic_max = 1");
+        run("ebbtide reload");
+        until("it waits for the other node", || job(id, "NodeList") == "t-a-0" && story(id).len() == 2);
+        post(json!({ "kind": "grant" }));
+        until_job(id, "COMPLETED");
+        assert_eq!(
+            (job(id, "Requeue"), lifetimes().iter().filter(|vm| !vm["running"].is_null()).count()),
+            ("0".into(), 1)
+        );
+    });
+}
+
+#[test]
 fn a_partition_is_not_dropped_under_its_jobs() {
     sandbox(policy("", "[partition.old]\npools = [\"a\"]"), "", || {
         let id = sbatch("-p old --hold", "true");
