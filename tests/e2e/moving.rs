@@ -38,14 +38,15 @@ fn start_shadow() -> Child {
     child
 }
 
+/// Nodes that one reading of Slurm shows alike share a row, and which do is a matter of timing.
 #[track_caller]
 fn until_compared(node: &str, action: &str, verdict: &str) {
     until(&format!("{action} of {node} is {verdict}"), || {
-        ebbtide("shadow")["comparisons"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .any(|row| row["action"] == action && row["verdict"] == verdict && row["nodes"] == json!([node]))
+        ebbtide("shadow")["comparisons"].as_array().unwrap().iter().any(|row| {
+            row["action"] == action
+                && row["verdict"] == verdict
+                && row["nodes"].as_array().unwrap().contains(&json!(node))
+        })
     });
 }
 
