@@ -44,8 +44,11 @@ pub fn point_to(file: &Path, state_dir: &Path) -> io::Result<()> {
 /// Stores the text of the policy in force, unless the copy has it already.
 pub fn store(file: &Path, dir: &Path, text: &str) -> io::Result<()> {
     // The copy shows nobody what the file hides.
-    let is_public = |path: &Path| fs::metadata(path).map(|found| found.permissions().mode() & 0o004 != 0);
-    let public = is_public(file).or_else(|_| is_public(&path(dir))).unwrap_or(false);
+    let lets_others =
+        |path: &Path, bit: u32| fs::metadata(path).map(|found| found.permissions().mode() & bit != 0);
+    let is_reachable = file.ancestors().skip(1).all(|parent| lets_others(parent, 0o001).unwrap_or(true));
+    let public =
+        is_reachable && lets_others(file, 0o004).or_else(|_| lets_others(&path(dir), 0o004)).unwrap_or(false);
     ensure_text(&path(dir), text, if public { 0o644 } else { 0o600 })
 }
 

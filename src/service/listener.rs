@@ -38,6 +38,7 @@ struct User {
     uid: u32,
     connections: Arc<Semaphore>,
     questions: Arc<Semaphore>,
+    reports: Arc<Semaphore>,
     history: Arc<Semaphore>,
     everyones_history: Arc<Semaphore>,
 }
@@ -55,6 +56,7 @@ pub(super) async fn listen(listener: UnixListener, service: Sender) {
             uid,
             connections: places(CONNECTIONS_PER_USER),
             questions: places(QUESTIONS_PER_USER),
+            reports: places(1),
             history: places(1),
             everyones_history: everyones_history.clone(),
         });
@@ -104,6 +106,8 @@ impl User {
     fn queues(&self, request: &Request) -> [Option<&Arc<Semaphore>>; 2] {
         match request {
             Request::Events(_) => [Some(&self.history), Some(&self.everyones_history)],
+            // It waits for the cloud, so it must not take the turn of a quick question.
+            Request::Staging => [Some(&self.reports), None],
             Request::Status
             | Request::Why { .. }
             | Request::Windows
@@ -111,7 +115,7 @@ impl User {
             | Request::JobsRead(_)
             | Request::CheckReload
             | Request::Change { dry_run: true, .. } => [Some(&self.questions), None],
-            // A change never waits behind a question, and the rest wait for the cloud, not for us.
+            // Only root and Slurm's user are served, and a change never waits behind a question.
             _ => [None, None],
         }
     }

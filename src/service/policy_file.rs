@@ -4,7 +4,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use anyhow::Context;
 
@@ -14,7 +14,7 @@ use super::terms::Host;
 use super::{Service, storage, transition};
 use crate::control::PolicyStatus;
 use crate::engine::Event;
-use crate::policy::locate::HookSettings;
+use crate::policy::locate::{DEFAULT_STATE_DIR, HookSettings};
 use crate::policy::{Loaded, Policy, PolicyError, last_good};
 
 #[derive(Clone)]
@@ -99,10 +99,18 @@ fn store(path: &Path, text: &str, state_dir: &Path, shared_dir: &Path) -> anyhow
 impl PolicyFile {
     pub fn store(&self, state_dir: &Path, shared_dir: &Path) -> anyhow::Result<()> {
         store(&self.path, &self.text, state_dir, shared_dir)?;
-        last_good::point_to(&self.path, state_dir).with_context(|| {
-            let default = crate::policy::locate::DEFAULT_STATE_DIR;
-            format!("cannot write to {default}, nor beside {}", self.path.display())
-        })
+        // Without the pointer, a start still finds the copy as long as the file names the right directory.
+        if let Err(error) = last_good::point_to(&self.path, state_dir) {
+            static WARNED: Once = Once::new();
+            WARNED.call_once(|| {
+                tracing::warn!(
+                    %error,
+                    "cannot write to {DEFAULT_STATE_DIR}, nor beside {}, so a mistake in `state_dir` would go unnoticed",
+                    self.path.display()
+                )
+            });
+        }
+        Ok(())
     }
 
     /// Reads the file, so it is not for the main loop.

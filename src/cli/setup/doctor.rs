@@ -8,7 +8,7 @@ use std::sync::Arc;
 use clap::Args;
 use serde_json::json;
 
-use crate::cli::{BadInput, block_on, output};
+use crate::cli::{BadInput, block_on, output, policy_in_force};
 use crate::install::doctor::{self, CHECKS, Report, trial};
 use crate::policy::{Loaded, Policy, locate};
 
@@ -39,11 +39,20 @@ pub struct Doctor {
 impl Doctor {
     pub fn run(self, flag: Option<&Path>) -> anyhow::Result<ExitCode> {
         let file = locate::find(flag);
-        let Loaded { policy, warnings } = match Policy::load(&file) {
+        let loaded = Policy::load(&file);
+        let fallback = loaded.as_ref().err().and_then(|_| policy_in_force(flag)).map(|last| {
+            format!(
+                "the service keeps version {}, its last good policy, until the file is corrected",
+                last.policy.digest
+            )
+        });
+        let Loaded { policy, warnings } = match loaded {
             Err(errors) if self.json => {
-                return json(&Report::of_bad_policy(errors), None).map(|_| ExitCode::from(2));
+                return json(&Report::of_bad_policy(errors, fallback), None).map(|_| ExitCode::from(2));
             }
-            loaded => loaded?,
+            loaded => {
+                loaded.inspect_err(|_| fallback.iter().for_each(|text| eprintln!("ebbtide: {text}")))?
+            }
         };
         let policy = Arc::new(policy);
         let choose = || {

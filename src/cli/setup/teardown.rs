@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use clap::Args;
 
-use crate::cli::{BadInput, block_on, load_policy, output};
+use crate::cli::{BadInput, block_on, load_policy, output, policy_in_force};
 use crate::service::teardown::{self, Holdings};
 use crate::slurm::hostlist::compress;
 
@@ -40,6 +40,17 @@ impl Teardown {
         }
         let policy = load_policy(flag)?.policy;
         let (cluster, project) = (policy.cluster.clone(), policy.cloud.project.clone());
+        // The file's cluster may have nothing, and a teardown of that would leave the real one's VMs running.
+        if let Some(own) = policy_in_force(flag).map(|loaded| loaded.policy)
+            && (&own.cluster, &own.cloud.project, &own.cloud.endpoint)
+                != (&cluster, &project, &policy.cloud.endpoint)
+        {
+            return Err(BadInput(format!(
+                "the service has cluster {} in project {} at {}, and the file names another; change it back first",
+                own.cluster, own.cloud.project, own.cloud.endpoint
+            ))
+            .into());
+        }
         block_on(async {
             let (teardown, holdings) = teardown::Teardown::survey(policy, self.force).await?;
             if self.json {

@@ -46,9 +46,13 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn of_bad_policy(PolicyError(errors): PolicyError) -> Report {
+    /// `fallback` says what the service runs on meanwhile.
+    pub fn of_bad_policy(PolicyError(errors): PolicyError, fallback: Option<String>) -> Report {
         let mut report = Report { skipped: CHECKS[1..].into(), ..Report::default() };
         errors.into_iter().for_each(|error| report.about_policy(Report::error, error));
+        fallback
+            .into_iter()
+            .for_each(|cause| report.warn("policy", cause, "correct it, and run `sudo ebbtide reload`"));
         report
     }
 
