@@ -124,7 +124,10 @@ class Judge:
             if self.was_preempted(part):
                 return "partition preemption"
             for crash, ids in self.forgotten:
-                if part.id in ids and crash.saved - 2 <= part.end <= crash.back + DISCOVERY_S:
+                # Slurm may go on for minutes with a job whose end it has forgotten.
+                had_ended = any(end and end <= crash.killed for end in self.ends_of_runs(part))
+                until = math.inf if had_ended else crash.back + DISCOVERY_S
+                if part.id in ids and crash.saved - 2 <= part.end <= until:
                     return "state lost in a crash"
         if job.after_ok and attempt.state == "CANCELLED" and not attempt.nodes:
             parent = self.attempts[job.after_ok]
