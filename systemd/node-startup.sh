@@ -80,10 +80,10 @@ install_packages() {
     if command -v apt-get >/dev/null; then
         apt-get -o DPkg::Lock::Timeout=300 update
         DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=300 install -y --no-install-recommends \
-            slurmd slurm-client munge mdadm e2fsprogs
+            slurmd slurm-client munge mdadm e2fsprogs quota
     else
         dnf install -y epel-release
-        dnf install -y slurm slurm-slurmd munge mdadm e2fsprogs
+        dnf install -y slurm slurm-slurmd munge mdadm e2fsprogs quota
     fi
 }
 

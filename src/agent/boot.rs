@@ -2,26 +2,55 @@
 
 use std::sync::{Arc, mpsc};
 
-use super::fault::{Cause, Result};
+use super::fault::{Cause, Fault, Result, warn_of};
 use super::journal::Haste;
 use super::metadata::Metadata;
 use super::node::Node;
 use super::report::{DISKS, DatasetReport, READY, STAGING};
 use super::{files, stage};
 use crate::policy::metadata::{Config, METADATA_KEY};
+use crate::slurm::HEALTH_PREFIX;
+
+const DRAIN_TRIES: u32 = 3;
+
+fn staging_prefix() -> String {
+    format!("{HEALTH_PREFIX}staging: ")
+}
 
 impl Node {
     /// After a timeout a thread may still be stuck on the source, so the process should then exit.
     pub fn boot(self) -> Result<()> {
         self.add_mark(DISKS)?;
         let (metadata, node) = (self.metadata()?, Arc::new(self));
+        let failed_before = node.journal.read().report.failure.is_some();
         let result = node.prepare_in_time(&metadata);
         if result.is_ok() {
             node.add_mark(READY)?;
         }
         node.journal.update(|state| state.report.failure = result.clone().err())?;
         node.publish(&metadata, Haste::Urgent);
+        match &result {
+            Err(fault) => node.give_up(fault, &metadata),
+            Ok(()) if failed_before => {
+                _ = warn_of(node.name(&metadata).and_then(|name| node.undrain(&name, &staging_prefix())))
+            }
+            Ok(()) => {}
+        }
         result
+    }
+
+    /// Drains the node as a failed health check does, so that the service fails it now and not at its timeout.
+    /// Any user could forge the report, but only root can drain.
+    fn give_up(&self, fault: &Fault, metadata: &Metadata) {
+        self.tell_console(&format!("the boot failed: {fault}"));
+        let state = self.journal.read();
+        // A node that was ready has only had its unit restarted. One without metadata cannot learn its name.
+        if state.report.is_ready() || (state.config.is_none() && fault.cause == Cause::Unreachable) {
+            return;
+        }
+        let Some(name) = warn_of(self.name(metadata)) else { return };
+        let reason = format!("{}{fault}", staging_prefix());
+        (0..DRAIN_TRIES).find_map(|_| warn_of(self.drain(&name, &reason)));
     }
 
     /// What a boot would do, a line for each step.
@@ -87,7 +116,11 @@ impl Node {
         for dataset in &config.datasets {
             self.stage((config, metadata), dataset, &mut options)?;
         }
-        if jobs_may_run { Ok(()) } else { self.check_tmpdisk(config) }
+        if jobs_may_run {
+            Ok(())
+        } else {
+            self.check_tmpdisk(config).and_then(|()| self.prepare_quotas(config))
+        }
     }
 
     /// Slurm will hand out what the node's line promises. The sandbox's directory is not held to it.

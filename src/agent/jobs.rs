@@ -1,6 +1,7 @@
 //! A job's own view of the node: datasets as they were when it started, and a private directory.
 //!
-//! These run in Slurm's prolog and epilog, so a sound node uses no network. Without an agent they do nothing.
+//! These run in Slurm's prolog and epilog, so a sound node calls neither the cloud nor its metadata server.
+//! Without an agent they do nothing.
 
 use std::fs;
 use std::os::unix::fs::{lchown, symlink};
@@ -34,6 +35,7 @@ impl Node {
         }
         if config.settings.tmpdisk_gib.is_some() {
             files::make_dir(&directory.join("tmp"), 0o700)?;
+            self.limit_job(&config, job, &directory.join("tmp"));
             lchown(directory.join("tmp"), Some(user), None).at(&directory)?;
         }
         Ok(())
@@ -65,7 +67,9 @@ impl Node {
             store.unpin(&job.to_string())?;
             store.collect()?;
         }
-        remove_job_dir(&self.job_dir(config, job))
+        remove_job_dir(&self.job_dir(config, job))?;
+        self.unlimit_job(job);
+        Ok(())
     }
 
     /// No job outlives a restart, and those that it killed had no epilog.

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::fault::{Cause, Result};
 use super::files;
 use super::metadata::Metadata;
+use super::quota::Quotas;
 use super::report::{ATTRIBUTE, Report};
 use crate::policy::metadata::Config;
 
@@ -33,6 +34,8 @@ pub struct State {
     pub report: Report,
     /// The agent may have drained the node.
     pub drained: bool,
+    /// Set at boot if the node offers `tmpdisk`. The error says why that is not enforced.
+    pub quotas: Option<std::result::Result<Quotas, String>>,
     /// The last report that arrived.
     published: Option<Report>,
     tries_s: Vec<f64>,

@@ -3,6 +3,7 @@
 //! It opens no port and knows nothing of the engine. The controller needs only [`report`].
 
 mod boot;
+mod console;
 mod drain;
 mod fault;
 mod files;
@@ -14,6 +15,7 @@ mod logind;
 mod metadata;
 mod node;
 mod process;
+mod quota;
 pub mod report;
 mod shutdown;
 mod ssd;

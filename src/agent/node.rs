@@ -36,6 +36,8 @@ pub struct Surroundings {
     pub powered_on_s: f64,
     /// There is no GPU or RDMA device to check.
     pub emulated: bool,
+    /// The serial console, or a file that stands in for it.
+    pub console: Option<PathBuf>,
 }
 
 pub struct Node {
@@ -121,7 +123,8 @@ impl Node {
         let root = data_root.as_ref().unwrap_or(&settings.data_dir);
         if data_root.is_none() && settings.local_ssd {
             let _lock = self.journal.lock("disks.lock")?;
-            tracing::info!("{}", super::ssd::prepare(disks_by_id, config.expected_ssds, root)?);
+            let quotas = settings.tmpdisk_gib.is_some();
+            tracing::info!("{}", super::ssd::prepare(disks_by_id, config.expected_ssds, root, quotas)?);
         }
         std::fs::create_dir_all(root).at(root)?;
         let home = self.home(config);

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::{Mode, OFlags};
 
-use super::fault::{At, Cause, Fault, Result};
+use super::fault::{At, Cause, Fault, Result, warn_of};
 use super::files;
 
 const NAMES: [&str; 2] = ["google-local-nvme-ssd-", "google-local-ssd-"];
@@ -44,7 +44,9 @@ enum Plan {
 }
 
 /// Leaves `mount_point` on Local SSD, if the VM has any. Returns what it did.
-pub fn prepare(by_id: &Path, expected: u32, mount_point: &Path) -> Result<String> {
+///
+/// With `quotas` it turns project quotas on where it can. A file system that is kept is never converted for them.
+pub fn prepare(by_id: &Path, expected: u32, mount_point: &Path, quotas: bool) -> Result<String> {
     fs::create_dir_all(mount_point).at(mount_point)?;
     if is_mount_point(mount_point)? {
         return Ok(format!("{} is mounted already", mount_point.display()));
@@ -66,13 +68,21 @@ pub fn prepare(by_id: &Path, expected: u32, mount_point: &Path) -> Result<String
     // An array of ours may have been cut off while it was formatted, which leaves no signature.
     let fresh = matches!(plan, Plan::Stripe | Plan::Rebuild);
     let ours = matches!(contents[0], Content::Member { ours: true, .. });
-    let (kind, verb) = match if fresh { Content::Blank } else { probe(&device)? } {
-        Content::FileSystem(kind) => (kind, "kept"),
-        Content::Blank if fresh || ours || plan == Plan::Single => (format(&device)?, "formatted"),
+    let verb = match if fresh { Content::Blank } else { probe(&device)? } {
+        Content::FileSystem(kind) => {
+            with_quotas_or_without(quotas, |quotas| mount(&device, &kind, mount_point, quotas))?;
+            "kept"
+        }
+        Content::Blank if fresh || ours || plan == Plan::Single => {
+            // A kernel without the quota format cannot mount a file system that has quotas, with any options.
+            with_quotas_or_without(quotas, |quotas| {
+                format(&device, quotas).and_then(|()| mount(&device, "ext4", mount_point, quotas))
+            })?;
+            "formatted"
+        }
         Content::Unknown(what) => return Err(refuse(&device, &format!("holds {what}"))),
         Content::Blank | Content::Member { .. } => return Err(refuse(&device, "is someone else's array")),
     };
-    run("mount", &["-t", &kind, "-o", "noatime,nosuid,nodev"], &[device.clone(), mount_point.into()])?;
     Ok(format!(
         "{verb} {} of {} disks, and mounted it on {}",
         device.display(),
@@ -206,11 +216,24 @@ fn check_unused(disk: &Path) -> Result<()> {
     opened.map(drop).map_err(|error| refuse(disk, &format!("is in use ({error})")))
 }
 
-fn format(device: &Path) -> Result<String> {
+fn with_quotas_or_without(wanted: bool, step: impl Fn(bool) -> Result<()>) -> Result<()> {
+    if wanted && warn_of(step(true)).is_some() { Ok(()) } else { step(false) }
+}
+
+fn mount(device: &Path, kind: &str, mount_point: &Path, quotas: bool) -> Result<()> {
+    let options = format!("noatime,nosuid,nodev{}", if quotas { ",prjquota" } else { "" });
+    run("mount", &["-t", kind, "-o", &options], &[device.into(), mount_point.into()])
+}
+
+fn format(device: &Path, quotas: bool) -> Result<()> {
     check_unused(device)?;
     // `-F` because a rebuilt array shows scraps of the old one. The guards are above.
-    let options = ["-q", "-F", "-m", "0", "-L", LABEL, "-E", "nodiscard,lazy_journal_init=1"];
-    run("mkfs.ext4", &options, &[device.into()]).map(|()| "ext4".into())
+    let options = ["-q", "-F", "-m", "0", "-L", LABEL, "-E"];
+    let rest: &[&str] = match quotas {
+        true => &["nodiscard,lazy_journal_init=1,quotatype=prjquota", "-I", "256", "-O", "quota,project"],
+        false => &["nodiscard,lazy_journal_init=1"],
+    };
+    run("mkfs.ext4", &[&options, rest].concat(), &[device.into()])
 }
 
 fn stripe(disks: &[PathBuf]) -> Result<PathBuf> {

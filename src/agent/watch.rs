@@ -48,6 +48,7 @@ impl Node {
         }));
         spawn(Box::new(move |node, metadata, name| node.keep_fresh(metadata, name, &orders)));
         spawn(Box::new(|node, _, name| node.keep_healthy(&node.await_boot(), name)));
+        spawn(Box::new(|node, _, _| node.copy_slurmd_errors()));
         let on_hangup = order.clone();
         spawn(Box::new(move |_, metadata, _| {
             while metadata.http.wait(hangups.recv()).is_some() {

@@ -99,6 +99,7 @@ async fn boot(dir: &Path, vm: &Vm<'_>, agent: bool, own_clock: bool) -> std::io:
             ("STORAGE_EMULATOR_HOST", format!("http://{EMULATOR_ADDRESS}")),
             ("EBBTIDE_AGENT_RUN_DIR", format!("{disk}/run")),
             ("EBBTIDE_DATA_ROOT", format!("{disk}/ssd")),
+            ("EBBTIDE_CONSOLE", format!("{disk}/console")),
             ("EBBTIDE_EMULATED", "true".into()),
             ("EBBTIDE_POWERED_ON", format!("{:.3}", if own_clock { powered_on - born } else { powered_on })),
         ];

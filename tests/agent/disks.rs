@@ -17,6 +17,11 @@ struct Machine {
 
 impl Machine {
     fn start() -> Option<Machine> {
+        Machine::with("")
+    }
+
+    /// `pool` is more of the pool's lines.
+    fn with(pool: &str) -> Option<Machine> {
         if !rustix::process::geteuid().is_root() || !fs::exists("/dev/loop-control").unwrap() {
             eprintln!("skipped: loop devices need root");
             return None;
@@ -26,14 +31,18 @@ impl Machine {
         lab.put(&tree(&[("file", 5000)]));
         let mount = lab.path("mount");
         lab.create_vm(&format!(
-            "stage = [{{name = 'set', source = 'gs://lab/set'}}]\nagent.data_dir = {mount:?}"
+            "stage = [{{name = 'set', source = 'gs://lab/set'}}]\nagent.data_dir = {mount:?}\n{pool}"
         ));
         Some(Machine { devices: Vec::new(), lab })
     }
 
     fn attach(&mut self, name: &str) -> String {
+        self.attach_sized(name, 32 << 20)
+    }
+
+    fn attach_sized(&mut self, name: &str, bytes: u64) -> String {
         let image = self.lab.path(name);
-        File::create(&image).unwrap().set_len(32 << 20).unwrap();
+        File::create(&image).unwrap().set_len(bytes).unwrap();
         let device = succeed(Command::new("losetup").args(["--find", "--show"]).arg(image)).trim().to_owned();
         symlink(&device, self.lab.path("by-id").join(name)).unwrap();
         self.devices.push(device.clone());
@@ -93,6 +102,33 @@ fn a_disk_is_formatted_once_remounted_with_its_data_and_staged_again_when_blank(
     write_at(&ssd, 0, &vec![0; 32 << 20]);
     assert_eq!(boot(), 2);
     assert!(others.iter().all(|other| fs::read(other).unwrap() == vec![0; 32 << 20]));
+}
+
+/// Whether the quota itself holds depends on the kernel, so `scripts/test-striping` tries that in a guest.
+#[test]
+fn tmpdisk_is_enforced_or_said_not_to_be_and_an_older_disk_keeps_its_data() {
+    for is_old in [false, true] {
+        let Some(mut machine) = Machine::with("agent.tmpdisk = '1G'") else { return };
+        let ssd = machine.attach_sized("google-local-nvme-ssd-0", 2 << 30);
+        let (lab, mount) = (&machine.lab, machine.lab.path("mount"));
+        if is_old {
+            write_tree(&lab.path("old"), &tree(&[("kept", 9)]));
+            succeed(
+                Command::new("mkfs.ext4").args(["-q", "-L", "ebbtide", "-d"]).arg(lab.path("old")).arg(&ssd),
+            );
+        }
+        for _ in 0..2 {
+            succeed(&mut machine.agent("boot"));
+            succeed(machine.agent("prolog").args(["--job", "5", "--uid", "65534"]));
+            assert!(mount.join("ebbtide/jobs/5/tmp").is_dir() && mount.join("kept").exists() == is_old);
+            let options = succeed(Command::new("findmnt").args(["-no", "OPTIONS"]).arg(&mount));
+            let warned = succeed(&mut machine.agent("status")).contains("tmpdisk is not enforced");
+            assert!(warned || (options.contains("prjquota") && !is_old), "{options}");
+            succeed(machine.agent("epilog").args(["--job", "5"]));
+            machine.restart();
+        }
+        assert_eq!(lab.count("downloads"), 1);
+    }
 }
 
 #[test]

@@ -124,7 +124,8 @@ impl Lab {
         command.env("EBBTIDE_AGENT_RUN_DIR", self.path("run")).env("EBBTIDE_DATA_ROOT", self.path("ssd"));
         command
             .env("EBBTIDE_DISKS_BY_ID", self.path("by-id"))
-            .env("EBBTIDE_SLURM_BIN_DIR", self.path("slurm"));
+            .env("EBBTIDE_SLURM_BIN_DIR", self.path("slurm"))
+            .env("EBBTIDE_CONSOLE", self.path("console"));
         command
     }
 

@@ -21,7 +21,7 @@ fn lab_with(files: &Tree) -> Lab {
 #[track_caller]
 fn assert_fails(lab: &Lab, outcome: &Value, cause: &str) {
     assert_eq!(outcome["failure"]["cause"], cause, "{outcome}");
-    assert!(!lab.path("out").exists());
+    assert_eq!(fs::read_dir(lab.path("")).unwrap().count(), 0, "it left a work directory");
 }
 
 #[test]
@@ -135,6 +135,37 @@ fn kill_9_loses_only_the_chunks_in_flight() {
 }
 
 #[test]
+fn an_outage_keeps_what_was_fetched_and_any_other_failure_does_not() {
+    let (lab, files) = kill_in_mid_transfer();
+    lab.event(json!({"kind": "fail", "path": "/storage/", "count": 1}));
+    let failure = &lab.stage(SET, &["--patience", "0s"])["failure"];
+    assert!(failure["cause"] == "unreachable" && failure.to_string().contains("resumes"), "{failure}");
+    assert_eq!(lab.stage(SET, &[])["fetched_bytes"], 2 * CHUNK + 9);
+
+    lab.put(&tree(&[("new", 100)]));
+    lab.event(json!({"kind": "download", "how": "corrupt", "count": 99}));
+    assert_eq!(lab.stage(SET, &[])["failure"]["cause"], "checksum");
+    assert!(!lab.path(".out.ebbtide/2").exists() && !lab.path(".out.ebbtide/manifests/2.db").exists());
+    assert_holds(&lab.path("out"), &files);
+}
+
+#[test]
+fn a_staging_that_waited_for_one_that_fails_still_succeeds() {
+    let (lab, files) = (lab_with(&tree(&[("big", CHUNK + 1)])), tree(&[("other", 7)]));
+    write_tree(&lab.path("in"), &files);
+    lab.event(json!({"kind": "download", "how": "hold"}));
+    let mut first = Running::start(&mut lab.ebbtide(&["stage", SET, "out", "--parallelism", "1"]));
+    until("the first is held", || lab.count("held") == 1);
+    let mut second = Running::start(&mut lab.ebbtide(&["stage", "in", "out"]));
+    let waiter = format!(" {} ", second.0.id());
+    until("the second waits for the lock", || fs::read_to_string("/proc/locks").unwrap().contains(&waiter));
+    lab.event(json!({"kind": "bucket", "name": "lab", "access": "denied"}));
+    lab.event(json!({"kind": "release"}));
+    assert!(!first.0.wait().unwrap().success() && second.0.wait().unwrap().success());
+    assert_holds(&lab.path("out"), &files);
+}
+
+#[test]
 fn a_chunk_that_a_power_cut_lost_is_fetched_again() {
     let (lab, files) = kill_in_mid_transfer();
     damage(&lab.path(".out.ebbtide/1/big"));
@@ -153,7 +184,7 @@ fn names_that_would_leave_the_directory_refuse_the_dataset() {
     {
         let lab = lab_with(&tree(&[("good", 1), (name, 1)]));
         assert_fails(&lab, &lab.stage(SET, &[]), "bad_name");
-        assert_eq!((lab.count("downloads"), fs::read_dir(lab.path("")).unwrap().count()), (0, 1), "{name}");
+        assert_eq!(lab.count("downloads"), 0, "{name}");
     }
 }
 

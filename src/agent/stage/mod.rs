@@ -24,7 +24,7 @@ use self::bucket::Bucket;
 use self::directory::Directory;
 use self::entry::Entry;
 use self::manifest::Manifest;
-use super::fault::{At, Cause, Result};
+use super::fault::{Cause, Result, warn_of};
 use super::files;
 use crate::policy::stage::Source;
 
@@ -140,14 +140,34 @@ impl Version {
     }
 }
 
-/// Makes `directory` show the present content of `source`.
+/// Makes `directory` show the present content of `source`. A failure leaves no unfinished version, unless it can be resumed.
 pub fn stage(source: &Source, directory: &Path, options: &Options, progress: &Progress) -> Result<Outcome> {
     let store = Store::new(directory)?;
     let reader = Reader::new(source, &store, options)?;
     let _lock = store.lock()?;
+    let resumed = store.tree(store.next()).exists();
+    update(source, &reader, &store, options, progress).map_err(|fault| {
+        // An outage or a time limit only interrupts a transfer, as a kill does, and the next run resumes it.
+        let begun = resumed || progress.fetched.load(Relaxed) > 0;
+        if begun && matches!(fault.cause, Cause::Unreachable | Cause::Timeout) {
+            return fault.cause.because(format!("{fault}; the next run resumes from {:?}", store.home()));
+        }
+        warn_of(store.abandon());
+        fault
+    })
+}
+
+/// The caller holds the store's lock.
+fn update(
+    source: &Source,
+    reader: &Reader,
+    store: &Store,
+    options: &Options,
+    progress: &Progress,
+) -> Result<Outcome> {
     store.collect()?;
     let current = store.current();
-    let mut base = current.map(|number| Version::open(&store, number, source)).transpose()?.flatten();
+    let mut base = current.map(|number| Version::open(store, number, source)).transpose()?.flatten();
     let mut damaged_files = 0;
     match &base {
         Some(base) if options.verify || base.manifest.note("boot")? != Some(files::boot_id()?) => {
@@ -159,16 +179,16 @@ pub fn stage(source: &Source, directory: &Path, options: &Options, progress: &Pr
         None if options.verify => store.withdraw()?,
         _ => {}
     }
-    let number = current.unwrap_or(0) + 1;
-    let mut work = match Version::open(&store, number, source)? {
+    let number = store.next();
+    let mut work = match Version::open(store, number, source)? {
         Some(work) => {
             files::set_mode(&work.tree, 0o700)?;
             verify::unfinished(&work, options)?;
             work
         }
-        None => Version::create(&store, number, source)?,
+        None => Version::create(store, number, source)?,
     };
-    let mut outcome = build(source, &reader, (&mut work, base.as_mut()), options, progress)?;
+    let mut outcome = build(source, reader, (&mut work, base.as_mut()), options, progress)?;
     drop((work, base));
     match current.filter(|_| !outcome.changed) {
         Some(current) => {
@@ -230,7 +250,7 @@ fn check_room(tree: &Path, needed: u64) -> Result<()> {
 pub fn preview(source: &Source, directory: &Path, options: &Options) -> Result<Outcome> {
     let store = Store::new(directory)?;
     let reader = Reader::new(source, &store, options)?;
-    let _lock = store.home().try_exists().at(store.home())?.then(|| store.lock()).transpose()?;
+    let _lock = store.current().map(|_| store.lock()).transpose()?;
     let base = store.current().map(|number| Version::open(&store, number, source)).transpose()?.flatten();
     let manifest = Manifest::create(Path::new(""))?;
     plan::list(source, &reader, &manifest, None, options)?;

@@ -49,14 +49,43 @@ impl Store {
 
     /// Creates the store if need be, and waits for any other staging of it to end.
     pub fn lock(&self) -> Result<File> {
+        let path = self.home.join("stage.lock");
+        loop {
+            // The staging that was waited for may have failed, and taken the store and its lock away.
+            let lock = self.create().and_then(|()| files::lock(&path))?;
+            let held = lock.metadata().at(&path)?.ino();
+            if fs::metadata(&path).is_ok_and(|found| found.ino() == held) {
+                return Ok(lock);
+            }
+        }
+    }
+
+    fn create(&self) -> Result<()> {
         let parent = self.home.parent().unwrap_or(&self.home);
         fs::create_dir_all(parent).at(parent)?;
         files::make_dir(&self.home, 0o755)?;
         self.check_place()?;
         files::make_dir(&self.home.join("pins"), 0o700)?;
         // A manifest names files that not everyone may be allowed to see.
-        files::make_dir(&self.home.join("manifests"), 0o700)?;
-        files::lock(&self.home.join("stage.lock"))
+        files::make_dir(&self.home.join("manifests"), 0o700)
+    }
+
+    /// Removes the unfinished version, and the whole store if it has no other. The caller holds the lock.
+    pub fn abandon(&self) -> Result<()> {
+        self.discard(self.next())?;
+        if self.current().is_some() {
+            return Ok(());
+        }
+        // It goes in one step, so that a staging which starts now never finds half a store.
+        let parent = self.home.parent().unwrap_or(&self.home);
+        let removed = tempfile::tempdir_in(parent).at(parent)?;
+        fs::rename(&self.home, removed.path()).at(&self.home)?;
+        removed.close().at(parent)
+    }
+
+    /// The number of the version that is being built, or would be.
+    pub fn next(&self) -> u64 {
+        self.current().unwrap_or(0) + 1
     }
 
     pub fn current(&self) -> Option<u64> {

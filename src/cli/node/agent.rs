@@ -64,6 +64,9 @@ pub(super) struct Place {
     /// Leave GPUs and RDMA out of the health checks, as an emulated VM has neither
     #[arg(long, global = true, env = "EBBTIDE_EMULATED")]
     emulated: bool,
+    /// Where a failed boot and slurmd's errors are told [default: /dev/console, unless --data-root is given]
+    #[arg(long, global = true, env = "EBBTIDE_CONSOLE", value_name = "FILE")]
+    console: Option<PathBuf>,
 }
 
 #[derive(Subcommand)]
@@ -152,6 +155,7 @@ impl Action {
             slurm_bin_dir,
             powered_on,
             emulated,
+            console,
         } = place;
         tracing_subscriber::fmt()
             .with_writer(std::io::stderr)
@@ -159,6 +163,7 @@ impl Action {
             .log_internal_errors(false)
             .init();
         let node = Node::new(Surroundings {
+            console: console.or_else(|| data_root.is_none().then(|| "/dev/console".into())),
             metadata_host,
             run_dir,
             data_root: data_root.map(std::path::absolute).transpose()?,
@@ -176,7 +181,10 @@ impl Action {
             Action::Mark { name } => node.mark(&name).map_err(blame)?,
             Action::Refresh { names, dry_run, json } => return refresh(&node, &names, dry_run, json),
             Action::Status { json: true } => return output::json(&node.report()),
-            Action::Status { json: false } => return output::text(&status(&node.report())),
+            Action::Status { json: false } => {
+                let warning = node.tmpdisk_warning().map(|why| format!("\n\ntmpdisk is not enforced: {why}"));
+                return output::text(&(status(&node.report()) + &warning.unwrap_or_default()));
+            }
             Action::Health { json } => return health(&node, json),
             Action::Prolog { job, uid } => node.prolog(job.id, uid)?,
             Action::TaskProlog(job) => {
