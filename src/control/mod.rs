@@ -2,6 +2,7 @@
 //!
 //! The types of the answers are also what `--json` prints, so their fields are part of the interface.
 
+pub mod console;
 pub mod impact;
 mod status;
 pub mod upkeep;
@@ -49,6 +50,11 @@ pub enum Request {
     Change {
         change: upkeep::Change,
         dry_run: bool,
+    },
+    /// Answered with each [`NodeConsole`](console::NodeConsole).
+    Console {
+        nodes: Vec<String>,
+        saved: bool,
     },
     Reload,
     /// Answered as `Reload` would be, with nothing changed.

@@ -59,7 +59,10 @@ impl Service {
         let Some(action) = self.withhold(action) else { return };
         match action {
             Action::Record(_) => {}
-            Action::Slurm(command, nodes) => {
+            Action::Slurm(mut command, nodes) => {
+                if let Command::Fail { reason, .. } = &mut command {
+                    *reason = self.with_cause(reason, nodes.iter().map(|(node, _)| *node)).into();
+                }
                 let nodes = nodes.into_iter().map(|(node, premise)| (self.name(node), premise)).collect();
                 self.slurm.send(Work::Order(self.order(command), nodes, Instant::now()));
             }

@@ -23,15 +23,20 @@ pub(super) fn json(value: &impl Serialize) -> Reply {
 }
 
 impl Service {
+    pub(super) fn trusts(&self, uid: u32) -> bool {
+        [Some(0), Some(rustix::process::geteuid().as_raw()), self.health.slurm_uid].contains(&Some(uid))
+    }
+
     pub(super) fn answer(&mut self, call: Call) -> Reply {
         // The journal must hold what the engine has just decided.
         self.act();
-        let trusted = [Some(0), Some(rustix::process::geteuid().as_raw()), self.health.slurm_uid]
-            .contains(&Some(call.uid));
+        let trusted = self.trusts(call.uid);
         match call.request {
-            Request::Staging | Request::Status | Request::Events(_) | Request::Why { .. } => {
-                Err("this is answered once more has been read".into())
-            }
+            Request::Staging
+            | Request::Console { .. }
+            | Request::Status
+            | Request::Events(_)
+            | Request::Why { .. } => Err("this is answered once more has been read".into()),
             ref request if self.policy.serving.shadow && !request.suits_a_shadow() => {
                 Err("only a shadow is running, and it changes nothing; start the service itself".into())
             }

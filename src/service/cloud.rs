@@ -9,10 +9,7 @@ use super::{Message, Sender, Service};
 use crate::engine::{Create, OpenAttempt, ReservationId, Serial, VmTarget};
 use crate::gce::{self, Found};
 use crate::policy::{Policy, ReservationRef};
-use crate::store::memory::Console;
 use crate::time::Time;
-
-const CONSOLE_LINES: usize = 15;
 
 /// What the polling task works from.
 #[derive(Clone)]
@@ -141,8 +138,10 @@ impl Service {
         });
     }
 
-    pub(super) fn delete(&self, target: VmTarget) {
+    pub(super) fn delete(&mut self, target: VmTarget) {
+        let console_saved = self.console_reads.ended(target.id);
         self.spawn_for(target, async move |client, zone, name| {
+            console_saved.await;
             Some(Message::Deleted(target, client.delete(&zone, &name, target.capacity).await.err()))
         });
     }
@@ -184,15 +183,6 @@ impl Service {
     pub(super) fn start_vm(&self, target: VmTarget) {
         self.spawn_for(target, async move |client, zone, name| {
             complain(&name, "the VM could not be started", client.start(&zone, &name).await)
-        });
-    }
-
-    pub(super) fn read_console(&self, target: VmTarget) {
-        let pool = self.engine.fleet().place_of(target.node).0;
-        self.spawn_for(target, async move |client, zone, node| {
-            let text = client.console(&zone, &node, CONSOLE_LINES).await;
-            let text = text.unwrap_or_else(|failure| format!("(not available: {})", failure.message));
-            Some(Message::Console(pool, Console { node, text }))
         });
     }
 

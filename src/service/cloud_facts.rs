@@ -23,6 +23,7 @@ impl Service {
             listing.unreachable.iter().map(|zone| self.engine.zone_named(zone)).collect();
         self.step(Event::Listing { as_of, vms: &vms, unreachable: &unreachable });
         self.look_in_on_boots();
+        self.prune_consoles();
     }
 
     pub(super) fn take_outcome(&mut self, serial: Serial, outcome: gce::Outcome) {

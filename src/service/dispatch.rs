@@ -20,6 +20,9 @@ impl Service {
             Message::Control(Call { request: control::Request::Staging, .. }, reply) => {
                 self.ask_for_reports(reply)
             }
+            Message::Control(Call { request: control::Request::Console { nodes, saved }, uid }, reply) => {
+                self.show_consoles(nodes, saved, uid, reply)
+            }
             Message::Report(node, report) => self.take_report(node, report),
             Message::Control(call, reply) => drop(reply.send(self.answer(call))),
             Message::Query(_, reply) if reply.is_closed() => {}
@@ -51,10 +54,7 @@ impl Service {
             Message::Reservation(as_of, id, state) => self.step(Event::Reservation { as_of, id, state }),
             Message::Money(message) => self.take_money(message),
             Message::Swept(clean) => self.step(Event::Swept { clean }),
-            Message::Console(pool, console) => {
-                self.log("console", format!("the last lines of {}:\n{}", console.node, console.text));
-                self.consoles.insert(pool, console);
-            }
+            Message::Console(target, result) => self.take_console(target, result),
         }
     }
 

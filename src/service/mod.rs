@@ -7,6 +7,7 @@ mod answers;
 mod boots;
 mod cloud;
 mod cloud_facts;
+mod consoles;
 mod dispatch;
 mod election;
 mod job_orders;
@@ -17,6 +18,7 @@ mod notify;
 mod policy_file;
 mod prologs;
 mod queries;
+mod self_drains;
 mod shadow;
 mod slurm_facts;
 mod slurm_reader;
@@ -73,7 +75,7 @@ enum Message {
     Reservation(Time, ReservationId, ReservationState),
     Swept(bool),
     Money(money::Message),
-    Console(PoolId, Console),
+    Console(VmTarget, Result<(), String>),
     Report(NodeId, Result<crate::agent::report::Report, String>),
 }
 
@@ -118,6 +120,8 @@ struct Service {
     /// Jobs whose comment tells of a setback, and is brought up to date when their VMs come.
     annotated: HashSet<u32>,
     consoles: BTreeMap<PoolId, Console>,
+    console_reads: consoles::ConsoleReads,
+    self_drains: self_drains::SelfDrains,
     health: Health,
     /// What has been logged once and need not be again.
     warned: HashSet<String>,

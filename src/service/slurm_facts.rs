@@ -80,6 +80,7 @@ impl Service {
             Err(error) => return self.set_health("Slurm", Some(error.to_string())),
         };
         self.set_health("Slurm", None);
+        self.note_self_drains(&survey.rows);
         if !self.covers_our_nodes(survey, &views) {
             return self.slurm.send(Work::Read { details: snapshot.named.iter().cloned().collect() });
         }
@@ -196,6 +197,9 @@ impl Service {
             What::PowerDown(StopReason::Faulty)
             | What::Delete(StopReason::Faulty)
             | What::Note(Note::Faulty, _) => record.nodes.iter().find_map(of_node),
+            What::Note(Note::Failed | Note::Unhealthy, _) => {
+                return self.with_cause(&reason, record.nodes.iter().copied());
+            }
             _ => None,
         };
         said.map_or(reason.clone(), |note| format!("{reason}: {}", self.notes.text(note)))

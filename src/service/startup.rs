@@ -92,6 +92,8 @@ impl Service {
             withdrawals: Default::default(),
             annotated: Default::default(),
             consoles: Default::default(),
+            console_reads: Default::default(),
+            self_drains: Default::default(),
             health: Default::default(),
             warned: Default::default(),
         };

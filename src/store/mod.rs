@@ -1,5 +1,6 @@
 //! What is kept in the state directory. Each format carries a version. Nothing here decides anything.
 
+pub mod consoles;
 mod database;
 pub mod journal;
 pub mod lease;

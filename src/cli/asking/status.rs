@@ -46,6 +46,7 @@ impl Status {
             status.pools.retain(|pool| pool.name == *wanted);
             status.nodes.retain(|node| node.pool == *wanted);
         }
+        control::console::reveal(&state_dir(flag), &mut status);
         if self.json {
             return output::json(&status);
         }

@@ -2,6 +2,7 @@
 
 mod backup;
 mod breaker;
+mod console;
 mod impact;
 mod maintenance;
 mod notify;
@@ -22,6 +23,7 @@ use crate::slurm::hostlist;
 pub(super) enum Command {
     Maintenance(maintenance::Maintenance),
     Rollout(rollout::Rollout),
+    Console(console::Console),
     Hold(restraints::Hold),
     Release(restraints::Release),
     Pause(restraints::Pause),
@@ -37,6 +39,7 @@ impl Command {
         match self {
             Command::Maintenance(command) => command.run(policy),
             Command::Rollout(command) => command.run(policy),
+            Command::Console(command) => command.run(policy),
             Command::Hold(command) => command.run(policy),
             Command::Release(command) => command.run(policy),
             Command::Pause(command) => command.run(policy),
