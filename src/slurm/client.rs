@@ -64,16 +64,22 @@ impl Client {
         self.bin_dir.as_ref().map(|dir| dir.join(program)).or_else(on_path).unwrap_or_else(|| program.into())
     }
 
+    pub(super) fn command(&self, program: &str) -> Command {
+        let mut command = Command::new(self.locate(program));
+        // Variables such as SINFO_PARTITION would hide nodes, and a hidden node looks like a removed one.
+        command.env_clear().envs(KEPT_VARIABLES.iter().filter_map(|name| Some((name, env::var_os(name)?))));
+        command.envs(self.conf.iter().map(|conf| ("SLURM_CONF", conf))).env("SLURM_TIME_FORMAT", "%s");
+        command.kill_on_drop(true);
+        command
+    }
+
     /// Standard output, if the command succeeds.
     pub(super) async fn run<S: AsRef<OsStr>>(&self, program: &str, args: &[S]) -> Result<String, Error> {
         if self.read_only && !only_reads(program, args) {
             return Err(Error::Shadow);
         }
-        let mut command = Command::new(self.locate(program));
-        // Variables such as SINFO_PARTITION would hide nodes, and a hidden node looks like a removed one.
-        command.env_clear().envs(KEPT_VARIABLES.iter().filter_map(|name| Some((name, env::var_os(name)?))));
-        command.envs(self.conf.iter().map(|conf| ("SLURM_CONF", conf))).env("SLURM_TIME_FORMAT", "%s");
-        command.args(args).stdin(Stdio::null()).kill_on_drop(true);
+        let mut command = self.command(program);
+        command.args(args).stdin(Stdio::null());
         let program = program.to_owned();
         let output = match tokio::time::timeout(DEADLINE, command.output()).await {
             Ok(Ok(output)) => output,

@@ -22,6 +22,7 @@ mod signals;
 mod site;
 mod survey;
 pub(crate) mod topology;
+mod trial;
 
 pub(crate) use census::{Census, Transition, Vms};
 pub use client::{Client, Error};

@@ -83,17 +83,18 @@ fn an_image_without_the_agent_has_coarser_phases_and_failed_boots_count() {
 }
 
 #[test]
-fn a_missing_bucket_is_in_why_and_the_node_takes_no_job() {
+fn a_missing_bucket_fails_the_node_at_once_with_the_cause_in_its_reason_and_in_why() {
     sandbox(policy("", STAGE), "", || {
-        let id = sbatch("", "true");
-        until("why has the cause", || {
-            run(&format!("ebbtide why {id}")).contains("its agent says that the boot failed")
-        });
-        assert!(
-            run("ebbtide why t-a-0").contains("the bucket lab does not exist")
-                && run("ebbtide stage status").contains("failed")
-        );
-        assert_eq!(job(id, "State"), "CONFIGURING");
+        let cause = "staging: dataset meshes: the bucket lab does not exist";
+        // The boot is allowed over an hour.
+        let said = refused("timeout 120 srun -w t-a-0 touch ran");
+        assert!(said.1 != 124 && !std::fs::exists("ran").unwrap(), "{said:?}");
+        until_only(&[]);
+        for subject in ["1", "t-a-0"] {
+            assert!(run(&format!("ebbtide why {subject}")).contains(cause));
+        }
+        assert!(run("grep 'reason set to: ebbtide: ' $EBBTIDE_SANDBOX/slurmctld.log").contains(cause));
+        assert!(run("cat $EBBTIDE_SANDBOX/vms/t-a-0/console").contains("the boot failed: dataset meshes"));
     });
 }
 

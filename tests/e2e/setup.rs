@@ -160,22 +160,30 @@ fn doctor_finds_each_planted_misconfiguration_and_nothing_in_a_clean_installatio
 }
 
 #[test]
-fn doctor_live_asks_first_and_leaves_no_vm_however_it_ends() {
+fn doctor_live_without_the_service_boots_a_vm_says_so_and_leaves_none_however_it_ends() {
     let dry = "[[stock]]\nzone = \"us-central1-a\"\ncount = 0";
     sandbox(policy("", "zones = [\"us-central1-a\", \"us-central1-b\"]"), dry, || {
         hide_systemd();
-        assert!(run("echo n | ebbtide doctor --live 2>&1").contains("$0.10 an hour"));
+        run("ebbtide pause");
+        let offer = run("echo n | ebbtide doctor --live 2>&1");
+        assert!(offer.contains("$0.10 an hour") && offer.contains("No job can be tried"), "{offer}");
         run("ebbtide doctor --live --yes --dry-run");
         assert_eq!(refused("ebbtide doctor --live </dev/null").1, 2);
         assert!(calls("POST", "instances").is_empty());
 
         let report: Value = serde_json::from_str(&run("echo y | ebbtide doctor --live --json")).unwrap();
         assert!(report["live"]["boot_s"].is_f64() && report["live"]["zone"] == "us-central1-b", "{report}");
+        assert!(
+            report["live"]["job_ran"] == false && report.to_string().contains("is not proved"),
+            "{report}"
+        );
         assert!(lifetimes().len() == 1 && lifetimes()[0]["booted"] != Value::Null && vms().is_empty());
         assert!(emulator("exchanges").to_string().contains("\"maxRunDuration\":{\"seconds\":\"1500\"}"));
 
         post(json!({ "kind": "template", "name": "tmpl", "never_boots": true }));
+        kill_service();
         assert_finds("ebbtide doctor --live --yes", &["error live", "script failed", "mount.nfs"]);
+        revive_service();
         assert!(vms().is_empty());
 
         post(json!({ "kind": "template", "name": "tmpl", "never_boots": false }));

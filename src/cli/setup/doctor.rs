@@ -19,10 +19,12 @@ use crate::policy::{Loaded, Policy, locate};
 #[derive(Args)]
 #[command(after_help = "Examples:\n  sudo ebbtide doctor\n  sudo ebbtide doctor --live --pool h4d")]
 pub struct Doctor {
-    /// Also create, boot and delete one VM, after stating its price and asking
+    /// Also run one job on a new VM, check its output and delete the VM, after stating the price and asking
+    ///
+    /// Until the service and Slurm are running, it only boots a VM, and says that no job has run.
     #[arg(long)]
     live: bool,
-    /// With --live: a VM of this pool [default: the cheapest]
+    /// With --live: a node of this pool [default: the cheapest]
     #[arg(long, requires = "live")]
     pool: Option<String>,
     /// With --live: do not ask
@@ -56,16 +58,17 @@ impl Doctor {
         };
         let policy = Arc::new(policy);
         let choose = || {
-            trial::Trial::choose(&policy, self.pool.as_deref())
+            trial::choose_pool(&policy, self.pool.as_deref())
                 .ok_or_else(|| BadInput::no_pool(self.pool.as_deref().unwrap_or_default()))
         };
-        let trial = self.live.then(choose).transpose()?;
+        let pool = self.live.then(choose).transpose()?;
         let mut report = block_on(doctor::examine(&policy, &file, warnings))?;
         if !self.json {
             output::text(&report.text(&CHECKS))?;
         }
         let mut tried = None;
-        if let Some(trial) = trial {
+        if let Some(pool) = pool {
+            let trial = block_on(async { Ok(trial::Trial::plan(&policy, pool).await) })?;
             eprintln!("\n{}", trial.offer());
             if !self.dry_run && (self.yes || is_agreed()?) {
                 tried = Some(block_on(trial.run(&mut report))?);
@@ -91,7 +94,7 @@ fn json(report: &Report, tried: Option<trial::Tried>) -> anyhow::Result<ExitCode
 }
 
 fn is_agreed() -> anyhow::Result<bool> {
-    eprint!("Create it? [y/N] ");
+    eprint!("Go ahead? [y/N] ");
     let mut answer = String::new();
     io::stdin().lock().take(100).read_line(&mut answer)?;
     if answer.is_empty() {

@@ -1,0 +1,193 @@
+//! `doctor --live`: proves a pool by running a Slurm job on one of its nodes.
+//!
+//! Where no job can run, as before a cut-over, it boots a VM outside Slurm, and reports that no job has run.
+
+mod job;
+mod release;
+mod target;
+mod vm;
+
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use serde::Serialize;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+
+use self::job::JobTrial;
+use self::target::{Obstacle, Target};
+use self::vm::VmTrial;
+use super::Report;
+use crate::machines::Capacity;
+use crate::policy::{FLEX_RUN_RANGE, Policy, Pool, Rung};
+use crate::time::{Span, Time};
+
+pub const CHECK: &str = "live";
+/// The longest wait for capacity, and the VM's life beyond its boot.
+const MARGIN: Span = Span::from_mins(10);
+/// Of a console, searched for the end of the boot.
+const CONSOLE_LINES: usize = 1000;
+const SHOWN_LINES: usize = 15;
+/// Begins a further line of a finding.
+const INDENT: &str = "\n             ";
+
+pub struct Trial<'a> {
+    policy: &'a Arc<Policy>,
+    pool: &'a Pool,
+    target: Result<Target, Obstacle>,
+}
+
+#[derive(Default, Serialize)]
+pub struct Tried {
+    vm: String,
+    zone: String,
+    create_s: Option<f64>,
+    boot_s: Option<f64>,
+    delete_s: Option<f64>,
+    job: Option<u32>,
+    /// The job ran, and printed what it should.
+    job_ran: bool,
+    /// The VM was made for the trial.
+    fresh_vm: bool,
+}
+
+/// Times the steps of a trial, and tells of each.
+struct Stopwatch(Time);
+
+impl Stopwatch {
+    fn lap(&mut self, done: &str) -> Option<f64> {
+        let took = Time::now() - std::mem::replace(&mut self.0, Time::now());
+        say(&format!("{done} in {}.", took.rough()));
+        Some(took.secs_f64())
+    }
+}
+
+/// A terminal that has gone must not keep the VM from being deleted, as `eprintln!` would.
+fn say(progress: &str) {
+    let _ = writeln!(io::stderr(), "{progress}");
+}
+
+/// Turns true at the first signal to stop. Later ones are ignored.
+fn interruption() -> io::Result<watch::Receiver<bool>> {
+    let (sender, receiver) = watch::channel(false);
+    for kind in [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup(), SignalKind::quit()] {
+        let (mut signals, sender) = (signal(kind)?, sender.clone());
+        tokio::spawn(async move {
+            while signals.recv().await.is_some() {
+                say("Stopping, as soon as the VM is deleted.");
+                sender.send_replace(true);
+            }
+        });
+    }
+    Ok(receiver)
+}
+
+/// The first rung that has no queue to keep the user waiting.
+fn quickest_rung(pool: &Pool) -> usize {
+    pool.rungs.iter().position(|rung| rung.kind != Capacity::FlexStart).unwrap_or(0)
+}
+
+fn life(pool: &Pool) -> Span {
+    (pool.boot_allowance() + MARGIN).min(FLEX_RUN_RANGE.1)
+}
+
+/// Google's guest environment prints such a line when the start-up script fails.
+fn is_script_failure(line: &str) -> bool {
+    line.contains("startup-script") && line.contains("exit status") && !line.ends_with(" 0")
+}
+
+fn last_lines(text: &str) -> String {
+    let lines: Vec<&str> = text.lines().collect();
+    lines[lines.len().saturating_sub(SHOWN_LINES)..].iter().map(|line| format!("{INDENT}  {line}")).collect()
+}
+
+fn delete_by_hand(policy: &Policy, zone: &str, name: &str) -> String {
+    format!("gcloud compute instances delete {name} --zone {zone} --project {}", policy.cloud.project)
+}
+
+/// The pool that is named, or else the cheapest.
+pub fn choose_pool<'a>(policy: &'a Policy, named: Option<&str>) -> Option<&'a Pool> {
+    let price = |pool: &Pool| pool.rungs[quickest_rung(pool)].price.unwrap_or(f64::INFINITY);
+    let pools = policy.pools.iter().filter(|pool| named.is_none_or(|name| pool.name == name));
+    pools.min_by(|a, b| price(a).total_cmp(&price(b)).then(a.machine.vcpus.cmp(&b.machine.vcpus)))
+}
+
+impl<'a> Trial<'a> {
+    /// Only reads.
+    pub async fn plan(policy: &'a Arc<Policy>, pool: &'a Pool) -> Trial<'a> {
+        Trial { policy, pool, target: Target::find(policy, pool).await }
+    }
+
+    pub fn offer(&self) -> String {
+        let (pool, project) = (&self.pool.name, &self.policy.cloud.project);
+        match &self.target {
+            Ok(Target { node, fresh: false, .. }) => format!(
+                "The trial is one short job on {node}, as pool {pool} has no free node that is off.\n\
+                 That node has its VM anyway and keeps it, so the trial costs nothing more."
+            ),
+            Ok(Target { node, .. }) => format!(
+                "The trial is one short job on {node} of pool {pool}, on a new VM in project {project}.\n{}",
+                self.prices(&self.pool.rungs)
+            ),
+            Err(obstacle) => format!(
+                "No job can be tried, because {}.\n\
+                 The trial is only the boot of one VM of pool {pool}, outside Slurm, in project {project}.\n{}",
+                obstacle.cause,
+                self.prices(std::slice::from_ref(&self.pool.rungs[quickest_rung(self.pool)]))
+            ),
+        }
+    }
+
+    /// The service may take any of the rungs, so the dearest sets the bound.
+    fn prices(&self, rungs: &[Rung]) -> String {
+        let line = |rung: &Rung| {
+            let price =
+                rung.price.map_or("has no known price; the rung's `price` gives one".into(), |hourly| {
+                    format!("costs ${hourly:.2} an hour without its disks")
+                });
+            format!("One {} VM ({}) in {} {price}.\n", rung.machine_type, rung.kind, rung.zones.join(" or "))
+        };
+        let (life, dearest) =
+            (life(self.pool), rungs.iter().try_fold(0.0, |most, rung| Some(rung.price?.max(most))));
+        let bound = match dearest {
+            Some(hourly) => {
+                format!(
+                    "That is at most about ${:.2} in the {life} that it may live.",
+                    hourly * life.secs_f64() / 3600.0
+                )
+            }
+            None => format!("It may live {life}."),
+        };
+        rungs.iter().map(line).chain([bound]).collect()
+    }
+
+    pub async fn run(&self, report: &mut Report) -> anyhow::Result<Tried> {
+        let stop = interruption()?;
+        let offered = match &self.target {
+            Ok(target) => target,
+            Err(Obstacle { cause, cure, is_fault }) => {
+                let add = if *is_fault { Report::error } else { Report::warn };
+                add(
+                    report,
+                    CHECK,
+                    format!("no job was run, so pool `{}` is not proved: {cause}", self.pool.name),
+                    *cure,
+                );
+                return VmTrial::new(self.policy, self.pool).run(report, stop).await;
+            }
+        };
+        // A job may have taken the node while the user read the offer.
+        match Target::find(self.policy, self.pool).await.ok().filter(|target| offered.fresh || !target.fresh)
+        {
+            Some(target) => JobTrial::new(self.policy, self.pool, target)?.run(report, stop).await,
+            None => {
+                report.error(
+                    CHECK,
+                    format!("{} is no longer free, so nothing was tried", offered.node),
+                    "run it again",
+                );
+                Ok(Tried::default())
+            }
+        }
+    }
+}
