@@ -204,12 +204,27 @@ def longer_limit(session: Session, rng: random.Random) -> None:
         session.note("longer limit", job.id, job.name)
 
 
+def outlives_its_script(session: Session, job: slurm.Queued) -> bool:
+    """Slurm runs a job to its time limit if a crash has made it forget that the job ended."""
+    crashes = [crash for crash in session.evidence.crashes if time.time() > crash.back + 45]
+    if job.state != "RUNNING" or not crashes:
+        return False
+    task = int(job.id.partition("_")[2] or 0)
+    own = sorted((run.start, run.end or 0) for run in runs() if (run.job, run.task) == (job.name, task))
+    return bool(own) and any(
+        crash.saved - 1 <= own[-1][1] <= crash.killed and own[-1][1] for crash in crashes
+    )
+
+
 def tidy(session: Session, queue: list[slurm.Queued]) -> None:
     """Spares the run long waits that are Slurm's own. It explains nothing to the judge."""
     suspended = {op.subjects[0] for op in session.evidence.operations if op.name == "suspend"}
     for job in queue:
         if time.time() - abandoned.get(job.name, time.time()) > 10 and job.state != "COMPLETING":
             session.note("cancel an abandoned allocation", job.id, job.name)
+            slurm.call("scancel", job.id)
+        elif outlives_its_script(session, job):
+            session.note("cancel a job that has ended", job.id, job.name)
             slurm.call("scancel", job.id)
         elif job.reason == "BeginTime" and time.time() - slurm.moment(job.submitted) > 20:
             slurm.call("scontrol", "update", f"jobid={job.id}", "starttime=now")
