@@ -55,6 +55,7 @@ impl Engine {
             }
         }
         if self.keep_out_of_service(id)
+            || self.close_without_vm(id)
             || self.run_errand(id)
             || self.retire_after_job(id)
             || (!view.busy && self.review_idle(id))
@@ -87,9 +88,9 @@ impl Engine {
         let (down, deadline) = (node.view.down, node.stoppable_since + SUSPENSION_TIMEOUT);
         let has_vm = node.vm.as_ref().is_some_and(|vm| !matches!(vm.phase, Phase::Deleting(_)));
         if !has_vm || self.is_frozen(id) || !self.due(id, deadline) {
-        } else if !down {
+        } else if !down && self.nodes[id].failing.is_none() {
             self.fail(id, STUCK_REASON.into(), None);
-        } else if self.confirmed(id) {
+        } else if down && self.confirmed(id) {
             self.delete(id, StopReason::NotSuspended);
         }
     }
@@ -182,6 +183,17 @@ impl Engine {
             }
             self.touch(other);
         }
+    }
+
+    /// A controller that has lost its latest state may call a node up whose VM has gone. Until the listings settle
+    /// that, no job may land there. Returns whether the node is such a one.
+    fn close_without_vm(&mut self, id: NodeId) -> bool {
+        let node = &self.nodes[id];
+        let doubtful = node.vm.is_none() && node.attempt.is_none() && node.last_vm != 0 && !node.view.busy;
+        if doubtful {
+            self.keep_drained(id, "no VM is known for it");
+        }
+        doubtful
     }
 
     /// We never saw this node's VM. While a job runs and slurmd answers, the VM exists, wherever it is.

@@ -14,7 +14,8 @@ fn until_unguarded() {
 
 #[test]
 fn a_larger_machine_type_reaches_a_busy_node_after_its_job_and_a_rollout() {
-    sandbox(policy("", "node_count_static = 1\nnode_count_dynamic_max = 1"), "", || {
+    let pool = "node_count_static = 1\nnode_count_dynamic_max = 1\nprice = { on_demand = 3600 }";
+    sandbox(policy("", pool), "", || {
         let id = hold_job("--no-requeue -w t-a-0");
         until_job(id, "RUNNING");
         edit_policy("n2-standard-2", "n2-standard-8");
@@ -26,6 +27,12 @@ fn a_larger_machine_type_reaches_a_busy_node_after_its_job_and_a_rollout() {
         );
         assert_eq!(run("srun -c8 hostname"), "t-a-1");
         finish(id);
+
+        // Both VMs cost a dollar a second, also the one whose type the pool no longer has.
+        let cost = ebbtide("cost");
+        let running =
+            |unit: &str| cost[unit]["total"].as_f64().unwrap() - cost[unit]["minimum"].as_f64().unwrap();
+        assert!((running("cost_usd") - running("node_s")).abs() < 0.01, "{cost}");
 
         // It is idle now, but the new line would not be true of its VM.
         until_node("t-a-0", "idle");

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 use crate::cloud::VmStatus;
 use crate::engine::{NodeId, NodeState, Record, StopReason, VmFact, What};
 use crate::gce::Vm;
+use crate::policy::{Pool, Rung};
 use crate::report::cost::{Stint, is_coverable, price_of};
 use crate::service::{Message, Service};
 use crate::store::records::{Changes, LAST_SEEN, Lasting};
@@ -192,7 +193,10 @@ impl Service {
         let (meter, changes) = (&mut self.money.meter, &mut self.batch.records);
         for vm in meter.open.keys().copied().collect::<Vec<_>>() {
             let Open { ref stint, node, rung, seen_at } = meter.open[&vm];
-            let Some(pool) = self.policy.pool(&stint.pool) else { continue };
+            // The pool's prices say nothing of a VM that it would no longer make.
+            let makes = |rung: &Rung| rung.kind == stint.capacity && rung.machine_type == stint.machine_type;
+            let priced = |pool: &&Pool| pool.rungs.iter().any(makes) || stint.price.is_none();
+            let Some(pool) = self.policy.pool(&stint.pool).filter(priced) else { continue };
             let price = price_of(pool, rung, stint.capacity, &stint.machine_type).or(stint.price);
             if price == stint.price || stint.stopping_at.is_some() {
                 continue;
