@@ -55,7 +55,7 @@ pub fn store(file: &Path, dir: &Path, text: &str) -> io::Result<()> {
 /// The copy in `dir`, and its text. `state_dir` replaces the copy's own, as a state directory may be moved whole.
 pub fn load(file: &Path, dir: &Path, state_dir: &Path) -> Option<(Loaded, String)> {
     let text = read_text(&path(dir)).ok()?;
-    let mut loaded = Policy::from_text_of(file, &text)
+    let mut loaded = Policy::from_earlier_text_of(file, &text)
         .inspect_err(|error| tracing::warn!("{} is of no use: {error}", path(dir).display()))
         .ok()?;
     loaded.policy.state_dir = state_dir.to_owned();

@@ -30,12 +30,18 @@ impl Policy {
     /// What [`Policy::load`] would give if the file held this text.
     pub(crate) fn from_text_of(file: &Path, text: &str) -> Result<Loaded, PolicyError> {
         let redirect = locate::Redirect::beside(file).map_err(|error| unreadable(file, &error))?;
-        parse(file, text, redirect.as_ref())
+        parse(file, text, redirect.as_ref(), false)
+    }
+
+    /// For a policy that has been in force. The first release ran on node lines that are now refused.
+    pub(crate) fn from_earlier_text_of(file: &Path, text: &str) -> Result<Loaded, PolicyError> {
+        let redirect = locate::Redirect::beside(file).map_err(|error| unreadable(file, &error))?;
+        parse(file, text, redirect.as_ref(), true)
     }
 
     /// `file` only names the text in messages.
     pub fn parse(file: &Path, text: &str) -> Result<Loaded, PolicyError> {
-        parse(file, text, None)
+        parse(file, text, None, false)
     }
 }
 
@@ -58,9 +64,15 @@ pub(super) fn read_text(file: &Path) -> io::Result<String> {
     String::from_utf8(bytes).map_err(|_| io::Error::new(io::ErrorKind::InvalidData, "it is not UTF-8"))
 }
 
-fn parse(file: &Path, text: &str, redirect: Option<&locate::Redirect>) -> Result<Loaded, PolicyError> {
+fn parse(
+    file: &Path,
+    text: &str,
+    redirect: Option<&locate::Redirect>,
+    tolerates_lines: bool,
+) -> Result<Loaded, PolicyError> {
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
-    let report = Report::new(file, &text);
+    let mut report = Report::new(file, &text);
+    report.tolerates_lines = tolerates_lines;
     let (document, syntax_errors) = DeTable::parse_recoverable(&text);
     for error in &syntax_errors {
         let offset = error.span().map_or(0, |span| span.start);

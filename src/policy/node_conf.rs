@@ -161,7 +161,7 @@ pub(super) fn check(pool: &Pool, value: &Value<'_>) {
         true => [check_cpus, check_memory, check_gres].iter().filter_map(|check| check(pool).err()).collect(),
         false => malformed,
     };
-    refusals.into_iter().for_each(|(cause, cure)| value.error(cause, cure));
+    refusals.into_iter().for_each(|(cause, cure)| value.line_error(cause, cure));
 }
 
 fn check_form(key: &str, text: &str) -> Option<Refusal> {

@@ -17,12 +17,20 @@ pub(super) struct Report<'a> {
     line_starts: Vec<usize>,
     pub errors: RefCell<Vec<Diagnostic>>,
     pub warnings: RefCell<Vec<Diagnostic>>,
+    /// A node line that Slurm would not take is only a warning.
+    pub tolerates_lines: bool,
 }
 
 impl<'a> Report<'a> {
     pub fn new(file: &'a Path, text: &str) -> Self {
         let line_starts = [0].into_iter().chain(text.match_indices('\n').map(|(at, _)| at + 1)).collect();
-        Report { file, line_starts, errors: RefCell::default(), warnings: RefCell::default() }
+        Report {
+            file,
+            line_starts,
+            errors: RefCell::default(),
+            warnings: RefCell::default(),
+            tolerates_lines: false,
+        }
     }
 
     fn at(&self, offset: usize, cause: String, cure: String) -> Diagnostic {
@@ -61,6 +69,11 @@ impl<'a> Value<'a> {
     pub fn warn(&self, cause: impl AsRef<str>, cure: impl Into<String>) {
         let cause = format!("`{}` {}", self.path, cause.as_ref());
         self.report.warnings.borrow_mut().push(self.report.at(self.value.span().start, cause, cure.into()));
+    }
+
+    /// An error that concerns only the node line, which the service never writes.
+    pub fn line_error(&self, cause: impl AsRef<str>, cure: impl Into<String>) {
+        if self.report.tolerates_lines { self.warn(cause, cure) } else { self.error(cause, cure) }
     }
 
     fn expect<T>(&self, found: Option<T>, wanted: &str, cure: &str) -> Option<T> {

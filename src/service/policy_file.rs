@@ -16,6 +16,7 @@ use crate::control::PolicyStatus;
 use crate::engine::Event;
 use crate::policy::locate::{DEFAULT_STATE_DIR, HookSettings};
 use crate::policy::{Loaded, Policy, PolicyError, last_good};
+use crate::store::journal::Journal;
 
 #[derive(Clone)]
 pub(super) struct PolicyFile {
@@ -141,8 +142,12 @@ fn last_good_of(path: &Path, wanted: Option<&Version>) -> Option<Version> {
     let dir = last_good::state_dir(path).or_else(named)?;
     let stored = last_good::load(path, &dir, &dir).map(|(loaded, text)| Version(loaded, text));
     stored.or_else(|| {
-        // The first release stored no policy, but its ledger names the cluster whose VMs were running.
-        let Version(wanted, text) = wanted?;
+        // The first release stored no policy. It may have run on this file, though the checks now refuse it.
+        let Some(Version(wanted, text)) = wanted else {
+            let text = Policy::text_of(path).ok().filter(|_| Journal::open_read_only(&dir).is_ok())?;
+            return Some(Version(Policy::from_earlier_text_of(path, &text).ok()?, text));
+        };
+        // Its ledger names the cluster whose VMs were running.
         let cluster = transition::cluster_in_ledger(&dir).filter(|name| *name != wanted.policy.cluster)?;
         let mut document: toml_edit::DocumentMut = text.parse().ok()?;
         document["cluster"] = toml_edit::value(cluster);

@@ -213,3 +213,18 @@ fn a_standby_refuses_what_the_active_service_would_and_takes_over_with_its_polic
         assert!(run(&on_backup("events --kind policy_refused")).contains("t-gpu-0"));
     });
 }
+
+#[test]
+fn an_upgrade_runs_on_a_node_line_that_only_the_first_release_took() {
+    sandbox(policy("", "node_conf = { Weight = 5 }"), "", || {
+        kill_service();
+        edit_policy("Weight = 5", "Sockets = 3");
+        run("rm $EBBTIDE_SANDBOX/state/last-good.toml");
+        for _ in 0..2 {
+            revive_service();
+            assert!(text(&ebbtide("status")["policy"]["error"]).contains("Sockets=3"));
+            assert_eq!(run("srun -w t-a-0 hostname"), "t-a-0");
+            kill_service();
+        }
+    });
+}

@@ -36,7 +36,7 @@ fn no_process_outlives_it_however_it_is_stopped() {
 fn it_works_for_an_ordinary_user() {
     let dir = tempfile::tempdir_in("/tmp").unwrap();
     let at = dir.path().display();
-    run(&format!("chmod 755 {at}; cp {EBBTIDE}{{,-resume,-suspend,-resume-fail,-prolog}} {at}"));
+    run(&format!("chmod 755 {at}; cp {EBBTIDE}{{,-agent,-resume,-suspend,-resume-fail,-prolog}} {at}"));
     let user = if run("id -u") == "0" { "setpriv --reuid=65534 --regid=65534 --clear-groups" } else { "" };
     let said = run(&format!(
         "cd {at}; {user} ./ebbtide sandbox -- srun -N2 sh -c 'echo $(hostname) $(id -u) $(cut -d. -f1 /proc/uptime)' | sort"
