@@ -75,7 +75,7 @@ impl Service {
     pub(super) fn take_snapshot(&mut self, snapshot: &Snapshot) {
         snapshot.settings.iter().for_each(|settings| self.take_settings(settings));
         let survey = &snapshot.survey;
-        let views = match self.views_of(snapshot) {
+        let mut views = match self.views_of(snapshot) {
             Ok(views) => views,
             Err(error) => return self.set_health("Slurm", Some(error.to_string())),
         };
@@ -107,6 +107,11 @@ impl Service {
             }
         }
         let nodes: Vec<(NodeId, NodeView)> = (0..).map(NodeId).zip(views.iter().copied()).collect();
+        // Before 23.11 a node registers whatever address Slurm has for it, and a job that started there would fail.
+        for (node, _) in details.iter().filter(|(_, detail)| detail.address == NodeAddress::Placeholder) {
+            let power = &mut views[node.0 as usize].power;
+            *power = if *power == Power::On { Power::PoweringUp } else { *power };
+        }
         self.prologs.review(survey.as_of, views, &waiting);
         // The engine starts with its first reading, and by then it must have heard what the last run left.
         if !self.health.has_inventory {

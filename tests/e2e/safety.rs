@@ -150,6 +150,16 @@ fn addresses_that_slurm_loses_are_put_right() {
 }
 
 #[test]
+fn a_job_does_not_start_before_slurm_has_its_nodes_address() {
+    sandbox(policy("", ""), "timing.provision = \"3s\"", || {
+        let id = sbatch("--no-requeue", "true");
+        until("its VM has been asked for", || vms() == ["t-a-0"]);
+        post(json!({ "kind": "outage", "lasts": "20s" }));
+        until_job(id, "COMPLETED");
+    });
+}
+
+#[test]
 fn an_srun_that_waits_outlives_a_crash_of_slurmctld() {
     sandbox(policy("", ""), "timing.boot = \"6s\"", || {
         run("(srun hostname; echo $?) >said 2>&1 &");
