@@ -3,7 +3,7 @@
 //! Only that output proves anything. Slurm may record a job as COMPLETED although it never began.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 use tokio::sync::watch;
@@ -54,6 +54,8 @@ pub(super) struct Progress {
     pub watch: Stopwatch,
     /// Slurm's reasons for draining or downing the node, in order.
     reasons: Vec<String>,
+    /// What the node's reason was before the trial. A power-down soon clears a drain, but leaves its reason.
+    old_reason: Option<String>,
     console: String,
 }
 
@@ -99,9 +101,15 @@ impl<'a> JobTrial<'a> {
     }
 
     pub async fn run(&self, report: &mut Report, mut stop: watch::Receiver<bool>) -> anyhow::Result<Tried> {
+        let (_, old_reason) = self.slurm.state_of(&self.target.node).await?;
         let tried = Tried { vm: self.vm().to_owned(), fresh_vm: self.target.fresh, ..Tried::default() };
-        let mut progress =
-            Progress { tried, watch: Stopwatch(Time::now()), reasons: Vec::new(), console: String::new() };
+        let mut progress = Progress {
+            tried,
+            watch: Stopwatch(Time::now()),
+            reasons: Vec::new(),
+            old_reason,
+            console: String::new(),
+        };
         say(&format!("Running a job on {}.", self.target.node));
         let mut srun = self.slurm.srun(&self.arguments())?;
         let (output, errors) = (srun.stdout.take().expect("piped"), srun.stderr.take().expect("piped"));
@@ -112,8 +120,10 @@ impl<'a> JobTrial<'a> {
             result = self.check_output(output) => Some(result),
             failure = self.watch(&mut progress) => Some(Err(failure)),
         };
-        if let Some(Err(_)) = result {
-            sleep(EVIDENCE_WAIT).await;
+        let ended_at = Instant::now();
+        while matches!(result, Some(Err(_))) && ended_at.elapsed() < EVIDENCE_WAIT {
+            self.observe(&mut progress).await;
+            sleep(POLL).await;
         }
         self.observe(&mut progress).await;
         match result {
@@ -124,7 +134,10 @@ impl<'a> JobTrial<'a> {
             Some(Err(_)) => self.read_console(&mut progress).await,
             None => report.error(CHECK, "the trial was interrupted", "run it again"),
         }
-        let story = self.why(progress.tried.job).map(|why| why.story()).unwrap_or_default();
+        // The service records a drain under the node, not under the job.
+        let story = self.why(None).filter(|_| self.target.fresh && !progress.tried.zone.is_empty());
+        let story =
+            story.or_else(|| self.why(Some(progress.tried.job?))).map(|why| why.story()).unwrap_or_default();
 
         self.close_node(progress.tried.job).await;
         if let Some(Ok(())) = result {
@@ -230,7 +243,7 @@ impl<'a> JobTrial<'a> {
     async fn observe(&self, progress: &mut Progress) -> (Option<slurm::JobRow>, Option<NodeState>) {
         self.find_job(&mut progress.tried).await;
         if let Ok((state, Some(reason))) = self.slurm.state_of(&self.target.node).await
-            && (state.has("drain") || state.has("down"))
+            && (state.has("drain") || state.has("down") || progress.old_reason.as_ref() != Some(&reason))
             && !progress.reasons.contains(&reason)
         {
             progress.reasons.push(reason);
