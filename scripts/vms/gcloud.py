@@ -7,7 +7,6 @@ import json
 import os
 import sys
 import urllib.parse
-import urllib.request
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +25,9 @@ WITHOUT_EFFECT = (
 
 
 def post(url: str, body: bytes | dict[str, Any]) -> None:
+    # This import takes an emulated guest seconds, and most commands send nothing.
+    import urllib.request
+
     data = body if isinstance(body, bytes) else json.dumps(body).encode()
     headers = {"Authorization": "Bearer admin", "Content-Type": "application/json"}
     urllib.request.urlopen(urllib.request.Request(url, data, headers)).close()

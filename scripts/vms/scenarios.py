@@ -1,5 +1,6 @@
 """What is tried on the guests. Each scenario can run alone, and after any other or itself."""
 
+import json
 from collections.abc import Callable
 
 from . import manual
@@ -115,8 +116,14 @@ def without_cgroup_conf(lab: Lab) -> None:
     cluster = lab.cluster
     cluster.add_pool("unfit", ONE_NODE + staging("unfit"))
     cluster.type("sudo mv /etc/slurm/cgroup.conf /root/ && sudo systemctl restart slurmctld")
-    status, output = cluster.attempt("sudo ebbtide doctor --live --pool unfit")
-    check("`doctor --live` fails", status == 1, output)
+    status, output = cluster.attempt("sudo ebbtide doctor --live --pool unfit --yes --json 2>/dev/null")
+    # The missing file is an error by itself, so the trial's own result is what counts.
+    trial = json.loads(output)["live"]
+    check(
+        "`doctor --live` fails, as its job does",
+        status == 1 and trial["job"] and not trial["job_ran"],
+        output,
+    )
 
     known = set(lab.fleet.vms)
     job = cluster.submit("unfit", SAY + "say began")
@@ -124,8 +131,8 @@ def without_cgroup_conf(lab: Lab) -> None:
     vm = lab.fleet.newest("hpc-unfit-0")
     until("the VM is deleted", lambda: vm.power == "off", POLL_S)
     check("the job never began", f"job {job} began" not in vm.guest.console())
-    saved = cluster.type("sudo ebbtide console hpc-unfit-0")
-    check("the saved console names the cause", "cgroup" in saved, saved)
+    saved = cluster.type("sudo ebbtide console --saved hpc-unfit-0")
+    check("the saved console names the cause", "system.slice" in saved, saved)
     cluster.type(f"scancel {job}; sudo mv /root/cgroup.conf /etc/slurm/ && sudo systemctl restart slurmctld")
 
 
