@@ -32,6 +32,14 @@ impl Engine {
         }
     }
 
+    /// Whether Slurm, which has `found` for the node, reaches its VM, as far as we can tell.
+    pub fn is_reached_at(&self, id: NodeId, found: NodeAddress) -> bool {
+        match self.nodes[id].vm.as_ref().and_then(|vm| vm.fact.address) {
+            Some(address) => found == NodeAddress::Ip(address) || self.has_duplicate(id),
+            None => found != NodeAddress::Placeholder,
+        }
+    }
+
     /// Slurm has `found` for the node. A restart, a reconfiguration or an edit may have changed what we set.
     pub(super) fn correct_address(&mut self, id: NodeId, found: NodeAddress) {
         let node = &self.nodes[id];

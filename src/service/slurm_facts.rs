@@ -108,9 +108,11 @@ impl Service {
         }
         let nodes: Vec<(NodeId, NodeView)> = (0..).map(NodeId).zip(views.iter().copied()).collect();
         // Before 23.11 a node registers whatever address Slurm has for it, and a job that started there would fail.
-        for (node, _) in details.iter().filter(|(_, detail)| detail.address == NodeAddress::Placeholder) {
+        for &(node, detail) in &details {
             let power = &mut views[node.0 as usize].power;
-            *power = if *power == Power::On { Power::PoweringUp } else { *power };
+            if *power == Power::On && !self.engine.is_reached_at(node, detail.address) {
+                *power = Power::PoweringUp;
+            }
         }
         self.prologs.review(survey.as_of, views, &waiting);
         // The engine starts with its first reading, and by then it must have heard what the last run left.

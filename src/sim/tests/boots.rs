@@ -12,7 +12,12 @@ fn s21_listings_that_lag_behind_500_vms_cause_no_deletion_and_no_breaker_trip() 
     assert!(rig.0.client.world.list(rig.0.now).count() < 480);
     assert_eq!(rig.run_to("10m").capacities_under(0).len(), 500);
     assert_eq!((rig.deletions(), rig.pool(0).breaker, rig.result(0).requeues), (0, None, 0));
-    assert!(rig.0.cluster.node_ids().all(|id| rig.0.cluster.detail(id).address.is_some()));
+    assert!(
+        rig.0
+            .cluster
+            .node_ids()
+            .all(|id| rig.0.cluster.detail(id).address != engine::NodeAddress::Placeholder)
+    );
 }
 
 #[test]
