@@ -16,14 +16,17 @@ fn of_a_wide_jobs_failed_vms_only_a_few_are_kept_and_only_for_a_while() {
 
 #[test]
 fn the_hook_for_a_spare_starts_no_second_one() {
-    let mut rig = Rig::new("node_count_dynamic_max = 3\nmin_idle = 1", "", &[job("1h", 1, "1m")]);
+    let mut rig = Rig::new("node_count_dynamic_max = 3\nmin_idle = 1", "", &[job("0s", 1, "1m")]);
+    // Node 1 stood in while the job had the spare, and has since idled out.
     let spare = NodeId(0);
-    rig.run_to("5m").0.cluster.obey(&engine::Command::PowerDown, spare);
+    assert_eq!([0, 1].map(|node| rig.run_to("30m").view(node).power), [Power::On, Power::Off]);
+    rig.0.cluster.obey(&engine::Command::PowerDown, spare);
     // The engine asks Slurm for another spare, and has the hook before any reading shows that node starting.
     let started = |rig: &Rig| rig.notes(Note::Started).len();
-    let (before, mut at) = (started(&rig), 300_000);
+    let (before, mut at) = (started(&rig), 1_800_000);
     while started(&rig) == before {
         at += 100;
+        assert!(at < 1_900_000, "no other spare was started");
         rig.run_to(&format!("{at}ms"));
     }
     let node = rig.records().filter(|(_, record)| record.what.kind() == "started").last().unwrap().1.nodes[0];
@@ -31,5 +34,5 @@ fn the_hook_for_a_spare_starts_no_second_one() {
     let now = rig.0.now;
     rig.0.tell(engine::Event::Resume { at: now, nodes: &[node], jobs: &[] });
     assert!(rig.0.service.engine.next_for(NodeId(2)).0.contains("when a job needs it"));
-    assert_eq!(started(rig.run_to("20m")), before + 1);
+    assert_eq!(started(rig.run_to("50m")), before + 1);
 }
