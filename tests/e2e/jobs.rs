@@ -132,6 +132,7 @@ fn the_prolog_chains_and_ends_with_the_service_or_the_job() {
     sandbox(policy("", ""), "[timing]\nboot = \"1h\"", || {
         run("printf '#!/bin/sh\\necho $SLURM_JOB_ID >>%s/site.log\\n' $PWD >site; chmod +x site");
         edit_policy("[pool.a]", &format!("[slurm]\nsite_prolog = \"{}/site\"\n[pool.a]", run("pwd")));
+        run("ebbtide reload");
         let waiting = || run("pgrep -cx ebbtide-prolog || true");
         let jobs = [sbatch("-w t-a-0", "true"), sbatch("-w t-a-1", "true")];
         until_node("t-a-1", "booting");
