@@ -171,7 +171,7 @@ impl<'a> Trial<'a> {
                     report,
                     CHECK,
                     format!("no job was run, so pool `{}` is not proved: {cause}", self.pool.name),
-                    *cure,
+                    String::from(*cure),
                 );
                 return VmTrial::new(self.policy, self.pool).run(report, stop).await;
             }
