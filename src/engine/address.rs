@@ -46,9 +46,11 @@ impl Engine {
         let wanted = node.vm.as_ref().and_then(|vm| vm.fact.address);
         // A node may be running on a VM that we have not seen, or whose address we have not.
         let unseen = node.view.power == Power::On || node.view.started_job || node.live_vm().is_some();
+        // Another node's slurmd would answer for this one, so Slurm would never miss its VM, and would send jobs there.
+        let reused = matches!(found, NodeAddress::Ip(address) if self.address_holders.contains_key(&address));
         let wrong = match wanted {
             Some(address) => found != NodeAddress::Ip(address),
-            None => found != NodeAddress::Placeholder && !unseen,
+            None => found != NodeAddress::Placeholder && (!unseen || reused),
         };
         if wrong && node.view.power != Power::Unknown && !self.has_duplicate(id) {
             self.out.addresses.push((id, wanted));

@@ -150,6 +150,22 @@ fn addresses_that_slurm_loses_are_put_right() {
 }
 
 #[test]
+fn a_node_whose_vm_went_unseen_gives_up_its_address_to_the_next_holder() {
+    let options = ["--slurm-conf", "SlurmdTimeout=600"];
+    sandbox_with(Setup { policy: policy("", ""), cloud: "", options: &options }, || {
+        until_job(hold_job("-w t-a-0"), "RUNNING");
+        let reused = address("t-a-0");
+        kill_service();
+        post(json!({ "kind": "kill", "vm": "t-a-0", "how": "delete" }));
+        until_only(&[]);
+        revive_service();
+        until_job(hold_job("-w t-a-1"), "RUNNING");
+        assert_eq!(address("t-a-1"), reused);
+        until("only one node has the address", || address("t-a-0") != reused);
+    });
+}
+
+#[test]
 fn a_job_does_not_start_before_slurm_has_its_nodes_address() {
     sandbox(policy("", ""), "timing.provision = \"3s\"", || {
         let id = sbatch("--no-requeue", "true");
