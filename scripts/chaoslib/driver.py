@@ -115,6 +115,7 @@ def settle(session: Session) -> None:
 def collect(session: Session) -> None:
     evidence = session.evidence
     evidence.attempts, evidence.runs, evidence.log = list(slurm.attempts()), list(users.runs()), slurm.log()
+    evidence.refused_steps = users.jobs_that_say(users.REFUSED_STEP)
     evidence.vms = session.provider.vms()
     evidence.causes = [
         *session.provider.causes(session),

@@ -24,6 +24,7 @@ NEEDS_APPLY = re.compile(
     r"|\.capacity"
 )
 NEEDS_RESTART = re.compile(r"cluster|state_dir|shared_dir|http\.|cloud\.(project|endpoint)")
+NEEDS_NO_VM = re.compile(r"The old line stays for (\S+), as a running slurmd")
 # These change what a node is, so every other valid edit includes one.
 WEIGHTY = ["node_count_static", "node_count_dynamic_max", "machine_type", "machine_type", "node_conf"]
 WEIGHTY += ["capacity[].kind", "capacity[].kind", "zones", "instance_template"]
@@ -102,8 +103,25 @@ def apply_again(session: Session) -> None:
                 for pool in session.policy["pool"]:
                     if f"{session.policy['cluster']}-{pool}-" in advice:
                         admins.order(session, "rollout", pool, "--yes")
+            if session.over.is_set() and (kept := NEEDS_NO_VM.search(advice)):
+                apply_while_off(session, slurm.names_in(kept[1]))
         finally:
             session.lock("policy").release()
+
+
+def apply_while_off(session: Session, names: list[str]) -> None:
+    """As docs/job-safety.md says to, for static nodes whose lines change only while they are off."""
+    free = {node.name for node in slurm.nodes() if node.state == {"IDLE", "CLOUD"}}.intersection(names)
+    if not free:
+        return
+    nodes = f"nodename={','.join(sorted(free))}"
+    slurm.call("scontrol", "update", nodes, "state=drain", f"reason={admins.REASON}")
+    slurm.call("scontrol", "update", nodes, "state=power_down")
+    session.note("power nodes down for their new lines", nodes, *free)
+    off = {"POWERED_DOWN", "DRAIN"}
+    daemons.within(40, lambda: all(off <= node.state for node in slurm.nodes() if node.name in free), 1)
+    apply(session)
+    admins.resume_nodes(session, slurm.nodes())
 
 
 def check(policy: Document) -> str:

@@ -142,6 +142,8 @@ class Evidence:
     # At the end, by name: the jobs still in the queue, and whatever should not be as it is.
     queued: dict[str, str] = field(default_factory=dict)
     leftovers: dict[str, str] = field(default_factory=dict)
+    # The jobs whose own srun says that Slurm refused a step, as the job had already ended.
+    refused_steps: list[str] = field(default_factory=list)
     # Operations that could not be carried out.
     errors: list[str] = field(default_factory=list)
 

@@ -17,7 +17,7 @@ DISCOVERY_S = 60
 CHANGE = re.compile(
     r"_submit_batch|[aA]llocate|Started JobId|_job_complete|[rR]equeue|REQUEST_KILL_JOB|_suspend"
 )
-ENDING = re.compile(r"[rR]equeue|Killing|REQUEST_KILL_JOB|_job_complete")
+ENDING = re.compile(r"[rR]equeu|Killing|REQUEST_KILL_JOB|_job_complete")
 
 
 @dataclass
@@ -34,9 +34,18 @@ def ids_in(text: str) -> set[int]:
     return {int(own or first) for first, own in re.findall(r"JobId=(\d+)(?:[_+]\d+\((\d+)\))?", text)}
 
 
+def task_of(job_id: str) -> int:
+    """`squeue` writes `7_2` for an array's task. Any other job is task 0."""
+    return int(job_id.partition("_")[2] or 0)
+
+
 def with_true_end(attempt: Attempt, evidence: Evidence) -> Attempt:
     """Slurm says that a job which ends while suspended ended when it was suspended. Its log knows better."""
-    suspensions = [op.at for op in evidence.operations if op.name == "suspend" and attempt.job in op.subjects]
+    suspensions = [
+        op.at
+        for op in evidence.operations
+        if op.name == "suspend" and attempt.job in op.subjects and task_of(op.detail) == attempt.task
+    ]
     if attempt.state != "COMPLETED" and any(0 <= at - attempt.end <= 5 for at in suspensions):
         for line in evidence.log:
             if line.at >= attempt.end and ENDING.search(line.text) and attempt.id in ids_in(line.text):
@@ -123,6 +132,8 @@ class Judge:
                     return cause.rule
             if self.was_preempted(part):
                 return "partition preemption"
+            if self.kept_its_preemption(part):
+                return "preemption never cleared"
             for crash, ids in self.forgotten:
                 # Slurm may go on for minutes with a job whose end it has forgotten.
                 had_ended = any(end and end <= crash.killed for end in self.ends_of_runs(part))
@@ -162,6 +173,19 @@ class Judge:
             attempt.id in ids_in(line.text.partition(" has been ")[0])
             for line in self.evidence.log
             if "preempted JobId=" in line.text and abs(line.at - attempt.end) <= 3
+        )
+
+    def kept_its_preemption(self, attempt: Attempt) -> bool:
+        """Without slurmdbd, 22.05 never again moves the end time of a job that it preempted as its nodes powered up."""
+        earlier = [
+            other
+            for other in self.attempts[attempt.job]
+            if other.id == attempt.id and other.end < attempt.end
+        ]
+        return (
+            attempt.state == "FAILED"
+            and attempt.job in self.evidence.refused_steps
+            and any(other.state == "PREEMPTED" and not self.started(other) for other in earlier)
         )
 
     def changed_before(self, crash: Crash) -> set[int]:

@@ -108,6 +108,13 @@ class Jobs(Case):
         self.evidence.operations = [Operation(140.5, "suspend", "2", ["j2"])]
         self.finds()
 
+    def test_the_suspension_of_one_task_does_not_move_the_end_of_another(self) -> None:
+        self.lose("PENDING")
+        self.evidence.log = [Line(150.2, "_job_complete: JobId=2 done")]
+        self.evidence.operations = [Operation(143, "suspend", "2_1", ["j2"])]
+        self.given(Cause("requeue", 140.1, 140.3, job="j2"))
+        self.given(Cause("cancel", 150.1, 151, job="j2"), "lost job")
+
     def test_components_share_a_cause(self) -> None:
         self.lose(kind="heterogeneous")
         self.evidence.attempts.append(Attempt("j2", 0, 3, "CANCELLED", [OTHER], 130, 141))
@@ -121,6 +128,18 @@ class Jobs(Case):
         self.finds("lost job")
         self.evidence.log = [Line(140.3, text.format("1_4(2)", 9))]
         self.finds()
+
+    def test_an_old_preemption_explains_only_a_refused_step_of_a_job_that_had_not_started(self) -> None:
+        self.lose("FAILED")
+        self.evidence.refused_steps = ["j2"]
+        self.finds("lost job")
+        self.evidence.attempts.append(Attempt("j2", 0, 2, "PREEMPTED", [OTHER], 126, 128))
+        self.finds()
+        self.evidence.refused_steps = []
+        self.finds("lost job")
+        self.evidence.refused_steps = ["j2"]
+        self.evidence.runs.append(Run("j2", 0, 126.5, None))
+        self.finds("lost job")
 
     def test_a_crash_explains_only_a_job_that_changed_after_the_last_save(self) -> None:
         self.lose()

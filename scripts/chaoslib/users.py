@@ -10,6 +10,7 @@ from pathlib import Path
 
 from . import slurm
 from .evidence import Cause, Job, Run
+from .judge import task_of
 from .session import Act, Session
 
 # With a third argument the sleep is a step, which must reach every node of the job.
@@ -25,6 +26,7 @@ CUT_OFF = re.compile(
     r"error: Unable to (create step|confirm allocation|allocate resources).*"
     r"(Connection reset by peer|Zero Bytes were transmitted|Broken pipe|Unable to contact slurm controller)"
 )
+REFUSED_STEP = re.compile(r"Unable to create step for job \d+: Job/step already completing or completed")
 numbers = itertools.count(1)
 # The names of jobs whose srun or salloc has exited, and when.
 abandoned: dict[str, float] = {}
@@ -43,13 +45,18 @@ def runs() -> Iterator[Run]:
         yield Run(job, int(task), float(start), float(path.read_text() or 0) or None)
 
 
+def jobs_that_say(pattern: re.Pattern[str]) -> list[str]:
+    return [
+        path.name for path in Path("output").iterdir() if pattern.search(path.read_text(errors="replace"))
+    ]
+
+
 def cut_off(session: Session) -> Iterator[Cause]:
     """srun and salloc do not repeat a call that slurmctld cuts off as it stops."""
-    for path in Path("output").iterdir():
-        if CUT_OFF.search(path.read_text(errors="replace")):
-            for outage in session.evidence.outages:
-                if outage.part == "slurm":
-                    yield Cause("call cut off by slurmctld", outage.since, outage.until + 30, job=path.name)
+    for name in jobs_that_say(CUT_OFF):
+        for outage in session.evidence.outages:
+            if outage.part == "slurm":
+                yield Cause("call cut off by slurmctld", outage.since, outage.until + 30, job=name)
 
 
 def shape(rng: random.Random, partition: str = "") -> list[str]:
@@ -209,7 +216,7 @@ def outlives_its_script(session: Session, job: slurm.Queued) -> bool:
     crashes = [crash for crash in session.evidence.crashes if time.time() > crash.back + 45]
     if job.state != "RUNNING" or not crashes:
         return False
-    task = int(job.id.partition("_")[2] or 0)
+    task = task_of(job.id)
     own = sorted((run.start, run.end or 0) for run in runs() if (run.job, run.task) == (job.name, task))
     return bool(own) and any(
         crash.saved - 1 <= own[-1][1] <= crash.killed and own[-1][1] for crash in crashes
