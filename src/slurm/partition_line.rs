@@ -2,8 +2,9 @@
 
 use super::conf::{Plan, overridden};
 use super::site::is_yes;
+use crate::names::split_node;
+use crate::policy::Partition;
 use crate::policy::node_conf::number;
-use crate::policy::{Partition, Pool};
 
 const DEFAULT_KEYS: [&str; 3] = ["DefMemPerNode", "DefMemPerCPU", "DefMemPerGPU"];
 
@@ -41,12 +42,9 @@ impl Plan<'_> {
         if DEFAULT_KEYS.iter().any(|key| partition.conf.get(key).is_some()) {
             return None;
         }
-        let pools = || partition.pools.iter().map(|&at| &self.policy.pools[at]);
-        let memory = |pool: &Pool| pool.memory_for_jobs_mib(&self.site.node_defaults);
-        // CPUs that are set aside count too: Slurm charges an exclusive job for them, and would reject it.
-        let cpus = |pool: &Pool| u64::from(pool.shape().cpus);
-        let per_node = pools().map(memory).min()?;
-        let per_cpu = pools().map(|pool| memory(pool) / cpus(pool)).min()?;
+        let sizes = self.node_sizes(partition);
+        let per_node = sizes.iter().map(|(memory, _)| *memory).min()?;
+        let per_cpu = sizes.iter().map(|(memory, cpus)| memory / cpus).min()?;
         match self.site_memory("DefMemPerNode", "DefMemPerCPU") {
             Some(("DefMemPerNode", mib)) => (mib > per_node).then_some(("DefMemPerNode", per_node)),
             Some((_, mib)) if mib <= per_cpu => None,
@@ -55,13 +53,34 @@ impl Plan<'_> {
                     |key| Some((key, partition.conf.get(key).and_then(number).filter(|mib| *mib > 0)?));
                 let limit = stated("MaxMemPerNode").or(stated("MaxMemPerCPU"));
                 let most = match limit.or_else(|| self.site_memory("MaxMemPerNode", "MaxMemPerCPU")) {
-                    Some(("MaxMemPerNode", mib)) => mib / pools().map(cpus).max()?,
+                    Some(("MaxMemPerNode", mib)) => mib / sizes.iter().map(|(_, cpus)| *cpus).max()?,
                     Some((_, mib)) => mib,
                     None => per_cpu,
                 };
                 Some(("DefMemPerCPU", per_cpu.min(most).max(1)))
             }
         }
+    }
+
+    /// The MiB for jobs and the CPUs of each kind of node in the partition.
+    ///
+    /// CPUs that are set aside count too: Slurm charges an exclusive job for them, and would reject it. So do lines
+    /// that are kept: Slurm holds a pending job for good once its default memory fits too few nodes.
+    fn node_sizes(&self, partition: &Partition) -> Vec<(u64, u64)> {
+        let defaults = &self.site.node_defaults;
+        let pools = || partition.pools.iter().map(|&at| &self.policy.pools[at]);
+        let is_member = |node: &str| {
+            split_node(&self.policy.cluster, node)
+                .is_some_and(|(own, _)| pools().any(|pool| pool.name == own))
+        };
+        let kept = self.kept.iter().filter(|(node, _)| is_member(node)).filter_map(|(_, line)| {
+            let all = number(line.get("RealMemory")?)?;
+            let aside = line.get("MemSpecLimit").or(defaults.get("MemSpecLimit")).and_then(number);
+            let cpus = number(line.get("Procs").or(line.get("CPUs"))?)?;
+            Some((all - aside.filter(|aside| *aside < all).unwrap_or(0), cpus.max(1)))
+        });
+        let wanted = pools().map(|pool| (pool.memory_for_jobs_mib(defaults), u64::from(pool.shape().cpus)));
+        wanted.chain(kept).collect()
     }
 
     /// Which of two keys that exclude each other the site has for our partitions, and its MiB.

@@ -49,6 +49,19 @@ fn a_larger_machine_type_reaches_a_busy_node_after_its_job_and_a_rollout() {
 }
 
 #[test]
+fn the_default_memory_fits_the_lines_that_are_kept_too() {
+    sandbox(policy("", "node_count_dynamic_max = 1\nidle_timeout = \"1h\""), "", || {
+        let running = hold_job("--exclusive");
+        until_job(running, "RUNNING");
+        let waiting = sbatch("--exclusive", "true");
+        edit_policy("n2-standard-2", "n2-highmem-2");
+        assert!(apply()["notes"].to_string().contains("The old line stays for t-a-0"));
+        finish(running);
+        until_job(waiting, "COMPLETED");
+    });
+}
+
+#[test]
 fn a_node_whose_line_is_too_large_for_the_new_type_takes_no_job_until_it_changes() {
     sandbox(policy("", "machine_type = \"g2-standard-24\"\nnode_count_dynamic_max = 2"), "", || {
         let running = hold_job("--no-requeue --gres=gpu:2 -w t-a-0");
