@@ -4,9 +4,10 @@ use std::path::{Component, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::Pool;
 use super::health::{self, Health};
+use super::kinds::{AbsolutePath, AnyText, Either, Flag};
 use super::table::{Table, Value};
+use super::{Pool, keys};
 use crate::time::Span;
 
 /// Each transfer holds about 1 MiB of buffers.
@@ -40,14 +41,14 @@ pub struct AgentSettings {
 impl Default for AgentSettings {
     fn default() -> Self {
         AgentSettings {
-            data_dir: "/mnt/localssd".into(),
-            local_ssd: true,
-            parallelism: DEFAULT_PARALLELISM,
+            data_dir: keys::Agent::data_dir.default.0.into(),
+            local_ssd: keys::Agent::local_ssd.default.0,
+            parallelism: keys::Agent::parallelism.default.0,
             stagger: Span::ZERO,
-            stage_timeout: Span::from_hours(1),
+            stage_timeout: keys::Agent::stage_timeout.default.0,
             tmpdisk_gib: None,
             preempt_signal: None,
-            storage_endpoint: GOOGLE_STORAGE.into(),
+            storage_endpoint: keys::Agent::storage_endpoint.default.0.into(),
             health: None,
         }
     }
@@ -70,62 +71,43 @@ pub fn is_signal(name: &str) -> bool {
     SIGNALS.contains(&name)
 }
 
-pub(super) fn read(pool: &mut Pool, pool_table: &mut Table<'_>) {
-    let mut table = pool_table.section("agent");
-    let defaults = AgentSettings::default();
+pub(super) fn read(pool: &mut Pool, pool_table: &mut Table<'_, keys::Pool>) {
+    let mut table = pool_table.section(keys::Pool::agent);
     // Nothing for a small pool, then 50 ms a node.
     let stagger = Span::from_millis(50 * i64::from(pool.size().saturating_sub(32))).min(Span::from_mins(1));
-    let stage_timeout = table
-        .span("stage_timeout", Span::from_secs(1), Span::from_hours(16))
-        .unwrap_or(defaults.stage_timeout);
+    let stage_timeout = table.read(keys::Agent::stage_timeout);
+    let data_dir = table.get(keys::Agent::data_dir).and_then(|value| read_data_dir(&value));
     pool.agent = AgentSettings {
-        data_dir: table.get("data_dir").and_then(|value| read_data_dir(&value)).unwrap_or(defaults.data_dir),
-        local_ssd: table.flag("local_ssd").unwrap_or(defaults.local_ssd),
-        parallelism: table.count("parallelism", 1..=MAX_PARALLELISM).unwrap_or(defaults.parallelism),
+        data_dir: data_dir.unwrap_or(keys::Agent::data_dir.default.0.into()),
+        local_ssd: table.read(keys::Agent::local_ssd),
+        parallelism: table.read(keys::Agent::parallelism),
         stagger: table
-            .span("stagger", Span::ZERO, stage_timeout / 2)
+            .read(keys::Agent::stagger.at_most(stage_timeout / 2))
             .unwrap_or(stagger.min(stage_timeout / 2)),
         stage_timeout,
-        tmpdisk_gib: table.get("tmpdisk").and_then(|value| read_tmpdisk(&value, pool)),
-        preempt_signal: table.get("preempt_signal").and_then(|value| {
-            let bare = |name: &str| name.strip_prefix("SIG").unwrap_or(name).to_owned();
-            let rule = format!("use one of {}", SIGNALS.join(", "));
-            value.name(|name| is_signal(&bare(name)), &rule).as_deref().map(bare)
-        }),
-        storage_endpoint: table
-            .get("storage_endpoint")
-            .and_then(|value| read_endpoint(&value))
-            .unwrap_or(defaults.storage_endpoint),
+        tmpdisk_gib: table.get(keys::Agent::tmpdisk).and_then(|value| read_tmpdisk(&value, pool)),
+        preempt_signal: table.read(keys::Agent::preempt_signal).map(str::to_owned),
+        storage_endpoint: table.read(keys::Agent::storage_endpoint),
         health: None,
     };
     table.finish();
     pool.agent.health = health::read(pool, pool_table);
 }
 
-fn read_data_dir(value: &Value<'_>) -> Option<PathBuf> {
-    let path = value.path()?;
+fn read_data_dir(value: &Value<'_, AbsolutePath>) -> Option<PathBuf> {
+    let path = value.read()?;
     if path.parent().is_none() || path.components().any(|part| part == Component::ParentDir) {
         value.error("cannot be a mount point", "give a directory of its own, like \"/mnt/localssd\"");
     }
     Some(path)
 }
 
-fn read_endpoint(value: &Value<'_>) -> Option<String> {
-    let valid = |text: &str| {
-        let host = text.strip_prefix("https://").or(text.strip_prefix("http://")).unwrap_or_default();
-        let host = host.trim_end_matches('/');
-        !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "-.:[]".contains(c))
-    };
-    let endpoint = value.name(valid, &format!("give a scheme and host only, like \"{GOOGLE_STORAGE}\""))?;
-    Some(endpoint.trim_end_matches('/').to_owned())
-}
-
 /// A size, or `true` for all of the machine's own Local SSD.
-fn read_tmpdisk(value: &Value<'_>, pool: &Pool) -> Option<u64> {
+fn read_tmpdisk(value: &Value<'_, Either<Flag, AnyText>>, pool: &Pool) -> Option<u64> {
     let cure = "give the room that jobs may use, like \"500G\" or \"2T\"";
     let whole = u64::from(pool.bundled_ssds()) * USABLE_GIB_PER_SSD;
     let Some(text) = value.as_text() else {
-        let wanted = value.flag()?;
+        let wanted = value.first().read()?;
         if wanted && (whole == 0 || !pool.datasets.is_empty()) {
             value.error("needs a size here, as Slurm must know it before the node exists", cure);
         }

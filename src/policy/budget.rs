@@ -1,9 +1,8 @@
 //! The `budget` of the cluster or of a pool.
 
-use super::table::Table;
-use super::{Pool, prices};
-
-const MAX_MONTHLY: f64 = 1e12;
+use super::kinds::Section;
+use super::table::Value;
+use super::{Pool, keys, prices};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Budget {
@@ -16,12 +15,11 @@ pub struct Budget {
 }
 
 /// `pools` are those that it covers. A cap that could not count their cost would be no cap.
-pub(super) fn read(table: &mut Table<'_>, pools: &[Pool]) -> Option<Budget> {
-    let value = table.get("budget")?;
+pub(super) fn read(value: &Value<'_, Section<keys::Budget>>, pools: &[Pool]) -> Option<Budget> {
     let mut table = value.table()?;
-    let monthly = table.require("monthly", "5000").and_then(|value| value.number(0.0..=MAX_MONTHLY));
-    let warn_percent = table.count("warn_percent", 1..=100).unwrap_or(80);
-    let cap = table.flag("cap").unwrap_or(true);
+    let monthly = table.read(keys::Budget::monthly);
+    let warn_percent = table.read(keys::Budget::warn_percent);
+    let cap = table.read(keys::Budget::cap);
     table.finish();
     for pool in pools {
         if let Some(rung) = pool.rungs.iter().find(|rung| rung.price.is_none()) {

@@ -1,11 +1,11 @@
 //! `commitment`: a discount on so many of a pool's nodes, for one or three years.
 
+use super::key::Key;
+use super::kinds::Number;
 use super::prices::is_same_price;
 use super::table::Table;
-use super::{Pool, prices};
+use super::{Pool, keys, prices};
 use crate::machines::Capacity;
-
-const MAX_COMMITTED: u32 = 65_536;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, clap::ValueEnum)]
 pub enum Term {
@@ -32,7 +32,11 @@ impl Term {
 
     /// The key that sets its price in a pool's `price` table.
     pub fn key(self) -> &'static str {
-        ["commitment", "commitment_3y"][self as usize]
+        self.price_key().name
+    }
+
+    pub(super) fn price_key(self) -> Key<keys::Price, Number> {
+        [keys::Price::commitment, keys::Price::commitment_3y][self as usize]
     }
 }
 
@@ -65,7 +69,7 @@ impl Commitment {
     }
 }
 
-pub(super) fn read(pool: &mut Pool, table: &mut Table<'_>, stated: [Option<f64>; 2]) {
+pub(super) fn read(pool: &mut Pool, table: &mut Table<'_, keys::Pool>, stated: [Option<f64>; 2]) {
     let own =
         |kind| pool.rungs.iter().find(|rung| rung.kind == kind && rung.machine_type == pool.machine_type);
     let full_price = own(Capacity::OnDemand).or(own(Capacity::Reservation)).and_then(|rung| rung.price);
@@ -79,16 +83,12 @@ pub(super) fn read(pool: &mut Pool, table: &mut Table<'_>, stated: [Option<f64>;
         stated[1].or(list.and_then(|list| list.commit_3y)),
     ];
     pool.commitment = Commitment { count: 0, term: Term::OneYear, prices, full_price };
-    let Some(value) = table.get("commitment") else { return };
-    let Some(mut keys) = value.table() else { return };
+    let Some(value) = table.get(keys::Pool::commitment) else { return };
+    let Some(mut entry) = value.table() else { return };
     let commitment = &mut pool.commitment;
-    commitment.count =
-        keys.require("count", "10").and_then(|count| count.count(0..=MAX_COMMITTED)).unwrap_or(0);
-    let named = |text: &str| Term::ALL.into_iter().find(|term| term.name() == text);
-    let term =
-        keys.get("term").and_then(|term| term.name(|text| named(text).is_some(), "use \"1y\" or \"3y\""));
-    commitment.term = term.as_deref().and_then(named).unwrap_or_default();
-    keys.finish();
+    commitment.count = entry.read(keys::Commitment::count).unwrap_or(0);
+    commitment.term = entry.read(keys::Commitment::term);
+    entry.finish();
     if commitment.count > 0 && commitment.price().is_none() {
         let cure = format!("add `{}` to the pool's `price` table, in USD per VM-hour", commitment.term.key());
         value.error(format!("needs a {} price", commitment.term.adjective()), cure);

@@ -4,15 +4,10 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::Pool;
-use super::stage::{NAME_RULE, is_name};
+use super::kinds::Section;
 use super::table::{Table, Value};
+use super::{Pool, keys};
 use crate::time::Span;
-
-const MAX_MOUNTS: usize = 32;
-const MAX_COMMANDS: usize = 16;
-const SECOND: Span = Span::from_secs(1);
-const MAX_TIMEOUT: Span = Span::from_mins(30);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Health {
@@ -50,46 +45,39 @@ impl Health {
 }
 
 /// `None` if the pool has no such table. It needs the pool's ladder and `agent` table to have been read.
-pub(super) fn read(pool: &Pool, table: &mut Table<'_>) -> Option<Health> {
-    let mut table = table.get("health")?.table()?;
+pub(super) fn read(pool: &Pool, table: &mut Table<'_, keys::Pool>) -> Option<Health> {
+    let mut table = table.get(keys::Pool::health)?.table()?;
     let gpus = pool.rungs.iter().map(|rung| rung.machine.gpus).min().unwrap_or(pool.machine.gpus);
-    if let Some(value) = table.get("gpus").filter(|value| gpus == 0 && value.flag() == Some(true)) {
+    if let Some(value) = table.get(keys::Health::gpus).filter(|value| gpus == 0 && value.read() == Some(true))
+    {
         value
             .error("is true, but not every machine of the pool has GPUs", "remove it, or set `machine.gpus`");
     }
-    let timeout = table.span("timeout", SECOND, MAX_TIMEOUT).unwrap_or(Span::from_secs(30));
-    let mut list = |key, most| table.get(key).map(|value| value.list(most)).unwrap_or_default();
-    let (mounts, commands) = (list("mounts", MAX_MOUNTS), list("commands", MAX_COMMANDS));
+    let timeout = table.read(keys::Health::timeout);
+    let (mounts, commands) = (table.items(keys::Health::mounts), table.items(keys::Health::commands));
     let health = Health {
-        gpus: if gpus > 0 && table.flag("gpus").unwrap_or(true) { gpus } else { 0 },
-        rdma: table.flag("rdma").unwrap_or(pool.rdma),
-        local_ssd: table.flag("local_ssd").unwrap_or(pool.agent.local_ssd && pool.bundled_ssds() > 0),
-        mounts: mounts.iter().filter_map(Value::path).collect(),
+        gpus: if gpus > 0 && table.read(keys::Health::gpus).unwrap_or(true) { gpus } else { 0 },
+        rdma: table.read(keys::Health::rdma).unwrap_or(pool.rdma),
+        local_ssd: table
+            .read(keys::Health::local_ssd)
+            .unwrap_or(pool.agent.local_ssd && pool.bundled_ssds() > 0),
+        mounts: mounts.iter().filter_map(Value::read).collect(),
         commands: commands.iter().filter_map(|value| read_check(value, timeout)).collect(),
         timeout,
-        interval: table.span("interval", SECOND, Span::from_hours(24)).unwrap_or(Span::from_mins(5)),
-        settle: table.span("settle", Span::ZERO, Span::from_hours(1)).unwrap_or(Span::from_mins(5)),
+        interval: table.read(keys::Health::interval),
+        settle: table.read(keys::Health::settle),
     };
     table.finish();
     Some(health)
 }
 
-fn read_check(value: &Value<'_>, usual_timeout: Span) -> Option<SiteCheck> {
+fn read_check(value: &Value<'_, Section<keys::SiteCheck>>, usual_timeout: Span) -> Option<SiteCheck> {
     let mut table = value.table()?;
-    let name = table.require("name", "\"nhc\"").and_then(|value| value.name(is_name, NAME_RULE));
-    let run = table.require("run", "[\"/usr/sbin/nhc\"]").and_then(|value| read_command(&value));
-    let timeout = table.span("timeout", SECOND, MAX_TIMEOUT).unwrap_or(usual_timeout);
+    let name = table.read(keys::SiteCheck::name);
+    let run = table.read(keys::SiteCheck::run);
+    let timeout = table.read(keys::SiteCheck::timeout).unwrap_or(usual_timeout);
     table.finish();
     Some(SiteCheck { name: name?, run: run?, timeout })
-}
-
-/// A program by its absolute path, and its arguments. No shell reads them.
-pub(super) fn read_command(value: &Value<'_>) -> Option<Vec<String>> {
-    const MAX_WORDS: usize = 64;
-    let is_word = |word: &str| word.len() <= 1024 && !word.contains('\0');
-    let words = value.list(MAX_WORDS);
-    words.first()?.path()?;
-    words.iter().map(|word| word.name(is_word, "use at most 1,024 bytes, and no NUL")).collect()
 }
 
 #[cfg(test)]

@@ -1,12 +1,10 @@
 //! A pool's `idle_timeout`, and what `"auto"` weighs against idling.
 
-use super::Pool;
-use super::table::Table;
+use super::table::{Table, Value};
+use super::{Pool, keys};
 use crate::time::Span;
 
 pub const MAX_RESTART_COST: Span = Span::from_hours(24);
-pub(super) const DEFAULT_TIMEOUT: Span = Span::from_mins(5);
-const MAX_WAIT_PRICE: f64 = 100_000.0;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct AutoIdle {
@@ -17,23 +15,25 @@ pub struct AutoIdle {
 }
 
 /// Call once the pool has its rungs.
-pub(super) fn read(pool: &mut Pool, table: &mut Table<'_>) {
-    let timeout = table.get("idle_timeout");
-    let (wait_price, restart_cost) = (table.get("wait_price"), table.get("restart_cost"));
+pub(super) fn read(pool: &mut Pool, table: &mut Table<'_, keys::Pool>) {
+    let timeout = table.get(keys::Pool::idle_timeout);
     let auto = AutoIdle {
-        wait_price: wait_price.as_ref().and_then(|value| value.number(0.0..=MAX_WAIT_PRICE)).unwrap_or(0.0),
-        restart_cost: restart_cost.as_ref().and_then(|value| value.span(Span::ZERO, MAX_RESTART_COST)),
+        wait_price: table.read(keys::Pool::wait_price),
+        restart_cost: table.read(keys::Pool::restart_cost),
     };
-    if timeout.as_ref().is_some_and(|value| value.as_text() == Some("auto")) {
+    let (wait_price, restart_cost) = (table.get(keys::Pool::wait_price), table.get(keys::Pool::restart_cost));
+    pool.idle_timeout = table.read(keys::Pool::idle_timeout);
+    if timeout.is_some_and(|value| value.is_word()) {
         pool.auto_idle = Some(auto);
         if let Some(value) = wait_price.filter(|_| pool.rungs.iter().any(|rung| rung.price.is_none())) {
             value.error("is weighed against the VMs' price, which is not known", "add `price` to the pool");
         }
         return;
     }
-    pool.idle_timeout =
-        timeout.and_then(|value| value.span(Span::ZERO, Span::MAX)).unwrap_or(DEFAULT_TIMEOUT);
-    for value in wait_price.iter().chain(&restart_cost) {
-        value.warn("has no effect with a fixed timeout", "remove it, or set idle_timeout = \"auto\"");
-    }
+    wait_price.iter().for_each(warn_of_no_effect);
+    restart_cost.iter().for_each(warn_of_no_effect);
+}
+
+fn warn_of_no_effect<K>(value: &Value<'_, K>) {
+    value.warn("has no effect with a fixed timeout", "remove it, or set idle_timeout = \"auto\"");
 }

@@ -2,26 +2,22 @@
 
 use super::cluster::{is_project, is_resource_name};
 use super::commitment::{self, Term};
-use super::diagnostics::closest;
-use super::pools::{read_machine, read_machine_type, read_template, read_zones};
+use super::key::Key;
+use super::kinds::{Section, Text, alternatives, parsed};
+use super::pools::{read_machine, read_template, read_zones};
 use super::table::{Table, Value};
-use super::{FLEX_RUN_RANGE, Pool, ReservationRef, Rung, prices};
+use super::{Pool, ReservationRef, Rung, keys, prices};
 use crate::machines::{self, Capacity};
 use crate::time::Span;
 
-const MAX_RUNGS: usize = 16;
-const MAX_WAIT: Span = Span::from_hours(30 * 24);
-const MAX_PRICE: f64 = 100_000.0;
-
-pub(super) fn read(pool: &mut Pool, table: &mut Table<'_>, project: &str) {
-    let mut price_table = table.section("price");
-    let mut price = |key| price_table.get(key).and_then(|value| value.number(0.0..=MAX_PRICE));
-    let stated = Capacity::ALL.map(|kind| (kind, price(prices::key(kind))));
-    let committed = Term::ALL.map(|term| price(term.key()));
+pub(super) fn read(pool: &mut Pool, table: &mut Table<'_, keys::Pool>, project: &str) {
+    let mut price_table = table.section(keys::Pool::price);
+    let stated = Capacity::ALL.map(|kind| (kind, price_table.read(prices::price_key(kind))));
+    let committed = Term::ALL.map(|term| price_table.read(term.price_key()));
     price_table.finish();
 
-    let mut rungs: Vec<Rung> = match table.get("capacity") {
-        Some(list) => list.list(MAX_RUNGS).iter().filter_map(|item| read_rung(item, pool, project)).collect(),
+    let mut rungs: Vec<Rung> = match table.get(keys::Pool::capacity) {
+        Some(list) => list.items().iter().filter_map(|item| read_rung(item, pool, project)).collect(),
         None => {
             if let Some(cause) = not_sold(Capacity::OnDemand, &pool.machine_type) {
                 table.error(cause, "add a capacity list with a reservation, flex-start or Spot");
@@ -67,50 +63,35 @@ fn not_sold(kind: Capacity, machine_type: &str) -> Option<String> {
     (!sold).then(|| format!("asks for {kind} VMs, which Google does not sell for {machine_type}"))
 }
 
-fn read_kind(value: &Value<'_>) -> Option<Capacity> {
-    let text = value.text()?;
-    let kind = Capacity::from_name(text);
-    if kind.is_none() {
-        let cure = match closest(text, Capacity::ALL.map(Capacity::name)) {
-            Some(meant) => format!("did you mean \"{meant}\"?"),
-            None => "use \"reservation\", \"flex-start\", \"spot\" or \"on-demand\"".to_owned(),
-        };
-        value.error(format!("cannot be {text:?}"), cure);
-    }
-    kind
-}
-
-fn read_rung(item: &Value<'_>, pool: &Pool, project: &str) -> Option<Rung> {
+fn read_rung(item: &Value<'_, Section<keys::Rung>>, pool: &Pool, project: &str) -> Option<Rung> {
     let mut table = item.table()?;
-    let Some(kind) = table.get("kind") else {
-        table.error("has no `kind`", "add kind = \"reservation\", \"flex-start\", \"spot\" or \"on-demand\"");
+    let Some(kind) = table.get(keys::Rung::kind) else {
+        table.error("has no `kind`", format!("add kind = {}", alternatives(&keys::Rung::kind.kind.names())));
         return None;
     };
-    let mut rung = plain_rung(read_kind(&kind)?, pool);
+    let mut rung = plain_rung(kind.read()?, pool);
     let least_wait = if rung.kind == Capacity::FlexStart { Span::from_secs(1) } else { Span::ZERO };
-    rung.wait = table.span("wait", least_wait, MAX_WAIT).unwrap_or(rung.wait);
-    if let Some(value) = table.get("zones") {
+    rung.wait = table.read(keys::Rung::wait.at_least(least_wait)).unwrap_or(rung.wait);
+    if let Some(value) = table.get(keys::Rung::zones) {
         rung.zones = read_zones(&value);
         if pool.rdma && rung.zones != pool.zones {
             value.error("leaves the zone of the pool's RDMA network", "remove it");
         }
     }
-    if let Some(value) = table.get("machine_type") {
+    if let Some(value) = table.get(keys::Rung::machine_type) {
         read_other_machine(&value, &mut table, &mut rung, pool);
     }
-    rung.template = table.get("instance_template").and_then(|v| read_template(&v)).unwrap_or(rung.template);
-    rung.price = table.get("price").and_then(|value| value.number(0.0..=MAX_PRICE));
+    rung.template =
+        table.get(keys::Rung::instance_template).and_then(|v| read_template(&v)).unwrap_or(rung.template);
+    rung.price = table.read(keys::Rung::price);
     match rung.kind {
         Capacity::Reservation => {
             rung.reservation = read_reservation(&mut table, project);
             // Another project's idle slots are of use to its other consumers.
             let own = rung.reservation.as_ref().is_some_and(|reservation| reservation.project == project);
-            rung.keep_idle = table.flag("keep_idle").unwrap_or(own);
+            rung.keep_idle = table.read(keys::Rung::keep_idle).unwrap_or(own);
         }
-        Capacity::FlexStart => {
-            let value = table.get("run_duration").filter(|value| value.as_text() != Some("job"));
-            rung.run_duration = value.and_then(|value| value.span(FLEX_RUN_RANGE.0, FLEX_RUN_RANGE.1));
-        }
+        Capacity::FlexStart => rung.run_duration = table.read(keys::Rung::run_duration),
         Capacity::Spot | Capacity::OnDemand => {}
     }
     if let Some(cause) = not_sold(rung.kind, &rung.machine_type) {
@@ -120,12 +101,17 @@ fn read_rung(item: &Value<'_>, pool: &Pool, project: &str) -> Option<Rung> {
     Some(rung)
 }
 
-fn read_other_machine(value: &Value<'_>, table: &mut Table<'_>, rung: &mut Rung, pool: &Pool) {
-    let Some(machine_type) = read_machine_type(value) else { return };
+fn read_other_machine(
+    value: &Value<'_, Text>,
+    table: &mut Table<'_, keys::Rung>,
+    rung: &mut Rung,
+    pool: &Pool,
+) {
+    let Some(machine_type) = value.read() else { return };
     if machine_type == pool.machine_type {
         return;
     }
-    if let Some(machine) = read_machine(Some(value), &machine_type, table) {
+    if let Some(machine) = read_machine(Some(value), &machine_type, table.get(keys::Rung::machine)) {
         let (needed, offered) = (pool.shape(), pool.shape_on(&machine));
         let fits = offered.cpus >= needed.cpus
             && offered.memory_mib >= needed.memory_mib
@@ -145,17 +131,13 @@ fn read_other_machine(value: &Value<'_>, table: &mut Table<'_>, rung: &mut Rung,
     rung.machine_type = machine_type;
 }
 
-fn read_reservation(table: &mut Table<'_>, project: &str) -> Option<ReservationRef> {
-    let part = |value: Value<'_>| value.name(|name| is_resource_name(name, 63), "give the bare name");
-    let future = table.flag("future").unwrap_or(false);
-    let (block, sub_block) = (table.get("block").and_then(part), table.get("sub_block").and_then(part));
-    let value = table.require("name", "\"my-reservation\"")?;
-    let text = value.text()?;
-    let Some(mut reference) = parse_reservation(text, project) else {
-        let cure = "give a reservation's name, or projects/OWNER/reservations/NAME for a shared one";
-        value.error(format!("cannot be {text:?}"), cure);
-        return None;
-    };
+fn read_reservation(table: &mut Table<'_, keys::Rung>, project: &str) -> Option<ReservationRef> {
+    let future = table.read(keys::Rung::future);
+    let (block, sub_block) = (table.read(keys::Rung::block), table.read(keys::Rung::sub_block));
+    // Only this kind of rung requires the key.
+    let name = table.get(Key { example: Some("\"my-reservation\""), ..keys::Rung::name })?;
+    let cure = "give a reservation's name, or projects/OWNER/reservations/NAME for a shared one";
+    let mut reference = parsed(&name, |text| parse_reservation(text, project).ok_or(cure.to_owned()))?;
     reference.future |= future;
     reference.block = block.or(reference.block);
     reference.sub_block = sub_block.or(reference.sub_block);

@@ -80,7 +80,7 @@ fn parse(
     }
     // What a broken file seems to say would only mislead.
     let policy = syntax_errors.is_empty().then(|| {
-        let root = Table::new(&report, String::new(), 0, Some(document.get_ref()));
+        let root = Table::root(&report, document.get_ref());
         cluster::read(root, redirect, format!("{:08x}", crc32c::crc32c(text.as_bytes())))
     });
     let mut errors = report.errors.take();

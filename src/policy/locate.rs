@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use toml::de::DeTable;
 
+use super::keys::{Slurm, Top};
 use super::last_good;
 use super::load::read_text;
 use super::site::POWER_PROGRAMS;
@@ -90,15 +91,16 @@ impl HookSettings {
         let root = document.get_ref();
         let redirected = Redirect::beside(policy).ok().flatten().map(|redirect| redirect.state_dir);
         let table = |key: &str| root.get(key)?.get_ref().as_table();
-        let cluster = root.get("cluster").and_then(|name| name.get_ref().as_str()).unwrap_or_default();
-        let pools = table("pool").into_iter().flatten();
+        let cluster =
+            root.get(Top::cluster.name).and_then(|name| name.get_ref().as_str()).unwrap_or_default();
+        let pools = table(Top::pool.name).into_iter().flatten();
         HookSettings {
             state_dir: redirected
                 .or(in_force)
-                .or_else(|| path(root, "state_dir"))
+                .or_else(|| path(root, Top::state_dir.name))
                 .unwrap_or_else(|| DEFAULT_STATE_DIR.into()),
-            site_prolog: table("slurm").and_then(|slurm| path(slurm, "site_prolog")),
-            site_programs: POWER_PROGRAMS.map(|(.., key)| path(table("slurm")?, key)),
+            site_prolog: table(Top::slurm.name).and_then(|slurm| path(slurm, Slurm::site_prolog.name)),
+            site_programs: POWER_PROGRAMS.map(|(.., key)| path(table(Top::slurm.name)?, key)),
             node_prefixes: pools.map(|(name, _)| format!("{cluster}-{}", name.get_ref())).collect(),
         }
     }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use super::slurm_line::SlurmLine;
 use super::table::Value;
 use super::{Conf, Pool};
 
@@ -154,7 +155,7 @@ impl Pool {
 }
 
 /// Refuses a line that Slurm would reject or reset, or for which it would drain every VM.
-pub(super) fn check(pool: &Pool, value: &Value<'_>) {
+pub(super) fn check(pool: &Pool, value: &Value<'_, SlurmLine>) {
     let malformed: Vec<Refusal> =
         pool.node_conf.0.iter().filter_map(|(key, text)| check_form(key, text)).collect();
     let refusals = match malformed.is_empty() {

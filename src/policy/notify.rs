@@ -5,10 +5,10 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::health::read_command;
+use super::keys;
+use super::kinds::{AbsolutePath, Section};
 use super::table::{Table, Value};
 
-const MAX_DESTINATIONS: usize = 16;
 /// In a command's arguments, it stands for the owner of the job.
 pub const USER: &str = "{user}";
 pub const SUBJECT: &str = "{subject}";
@@ -52,6 +52,18 @@ pub enum Format {
     Text,
 }
 
+impl Format {
+    pub(super) const ALL: [Format; 3] = [Format::Json, Format::Slack, Format::Text];
+
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Format::Json => "json",
+            Format::Slack => "slack",
+            Format::Text => "text",
+        }
+    }
+}
+
 impl Channel {
     /// Such a command is run only for what concerns one user.
     pub fn addresses_owner(&self) -> bool {
@@ -68,9 +80,9 @@ impl fmt::Display for Channel {
     }
 }
 
-pub(super) fn read(table: &mut Table<'_>) -> Notify {
+pub(super) fn read(table: &mut Table<'_, keys::Top>) -> Notify {
     let mut destinations: Vec<Destination> = Vec::new();
-    for value in table.get("notify").map(|value| value.list(MAX_DESTINATIONS)).unwrap_or_default() {
+    for value in table.items(keys::Top::notify) {
         match read_destination(&value) {
             Some(new) if destinations.iter().any(|old| old.channel == new.channel) => {
                 value.error(format!("repeats {}", new.channel), "name it once, with all of its `kinds`");
@@ -81,25 +93,19 @@ pub(super) fn read(table: &mut Table<'_>) -> Notify {
     Notify { destinations }
 }
 
-fn read_destination(value: &Value<'_>) -> Option<Destination> {
+fn read_destination(value: &Value<'_, Section<keys::Destination>>) -> Option<Destination> {
     let mut table = value.table()?;
-    let channel = match (table.get("webhook_file"), table.get("command")) {
+    let channel = match (table.get(keys::Destination::webhook_file), table.get(keys::Destination::command)) {
         (Some(file), None) => read_webhook_file(&file).map(Channel::WebhookFile),
-        (None, Some(command)) => read_command(&command).map(Channel::Command),
+        (None, Some(command)) => command.read().map(Channel::Command),
         _ => {
             table.error("needs either `webhook_file` or `command`", "give exactly one of them");
             None
         }
     };
-    let formats = [("json", Format::Json), ("slack", Format::Slack), ("text", Format::Text)];
-    let find = |name: &str| formats.iter().find(|format| format.0 == name).map(|format| format.1);
-    let rule = "use \"json\", \"slack\" or \"text\"";
-    let format = table.get("format").and_then(|value| find(&value.name(|name| find(name).is_some(), rule)?));
-    let all = KINDS.map(|(kind, _)| kind);
-    let kinds = table.get("kinds").map_or(all.map(str::to_owned).to_vec(), |value| {
-        let rule = format!("use any of {}", all.join(", "));
-        value.list(all.len()).iter().filter_map(|kind| kind.name(|kind| all.contains(&kind), &rule)).collect()
-    });
+    let format = table.read(keys::Destination::format);
+    let kinds =
+        Vec::from_iter(table.read(keys::Destination::kinds).into_iter().map(|(kind, _)| kind.to_owned()));
     table.finish();
     let channel = channel?;
     if channel.addresses_owner() && !kinds.is_empty() && !kinds.iter().any(|kind| kind == "job_at_risk") {
@@ -109,10 +115,10 @@ fn read_destination(value: &Value<'_>) -> Option<Destination> {
     Some(Destination { channel, format: format.unwrap_or(usual), kinds })
 }
 
-fn read_webhook_file(value: &Value<'_>) -> Option<PathBuf> {
+fn read_webhook_file(value: &Value<'_, AbsolutePath>) -> Option<PathBuf> {
     // The usual message would repeat what may be the URL.
-    if value.text()?.starts_with('/') {
-        return value.path();
+    if value.as_text().is_none_or(|text| text.starts_with('/')) {
+        return value.read();
     }
     let cure =
         "everyone can read the policy, so put the URL in a file of mode 600, and give that file's path";

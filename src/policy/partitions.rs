@@ -1,17 +1,16 @@
 //! The `[partition.NAME]` tables, or one partition per pool when there are none.
 
 use super::diagnostics::closest;
-use super::table::{Table, Value};
-use super::{Conf, Partition, Pool};
+use super::kinds::Section;
+use super::slurm_line::SlurmLine;
+use super::table::{Named, Value};
+use super::{Conf, Partition, Pool, keys};
 
-const MAX_PARTITIONS: usize = 1000;
-const PARTITION_KEYS: &str = "AllocNodes AllowAccounts AllowGroups AllowQos Alternate CpuBind DefaultTime DefCpuPerGPU \
-    DefMemPerCPU DefMemPerGPU DefMemPerNode DenyAccounts DenyQos DisableRootJobs Exclusive ExclusiveTopo \
-    ExclusiveUser GraceTime Hidden LLN MaxCPUsPerNode MaxCPUsPerSocket MaxMemPerCPU MaxMemPerNode MaxNodes \
-    MaxTime MinNodes OverSubscribe OverTimeLimit PowerDownOnIdle PreemptMode Priority PriorityJobFactor \
-    PriorityTier QOS ReqResv RootOnly SelectTypeParameters Shared State Topology TRESBillingWeights";
-
-pub(super) fn read(tables: &Table<'_>, pool_tables: &Table<'_>, pools: &[Pool]) -> Vec<Partition> {
+pub(super) fn read(
+    tables: &Named<'_, Section<keys::Partition>>,
+    pool_tables: &Named<'_, Section<keys::Pool>>,
+    pools: &[Pool],
+) -> Vec<Partition> {
     let entries = tables.entries();
     let mut partitions: Vec<Partition> = Vec::new();
     if entries.is_empty() {
@@ -24,9 +23,7 @@ pub(super) fn read(tables: &Table<'_>, pool_tables: &Table<'_>, pools: &[Pool]) 
         };
         partitions.extend(pools.iter().enumerate().map(own));
     }
-    if entries.len() > MAX_PARTITIONS {
-        tables.error(format!("names {} partitions", entries.len()), format!("keep at most {MAX_PARTITIONS}"));
-    }
+    tables.check_size(|size| format!("names {size} partitions"));
     for (name, value) in entries {
         let Some(partition) = read_partition(name, &value, pools) else { continue };
         if let Some(other) = partitions.iter().find(|other| other.default && partition.default) {
@@ -47,7 +44,11 @@ pub(super) fn read(tables: &Table<'_>, pool_tables: &Table<'_>, pools: &[Pool]) 
     partitions
 }
 
-fn read_partition(name: &str, value: &Value<'_>, pools: &[Pool]) -> Option<Partition> {
+fn read_partition(
+    name: &str,
+    value: &Value<'_, Section<keys::Partition>>,
+    pools: &[Pool],
+) -> Option<Partition> {
     let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c));
     if !plain || !(1..=64).contains(&name.len()) || name.eq_ignore_ascii_case("default") {
         value.error(
@@ -57,15 +58,15 @@ fn read_partition(name: &str, value: &Value<'_>, pools: &[Pool]) -> Option<Parti
     }
     let mut table = value.table()?;
     let mut members = Vec::new();
-    for item in table.require("pools", "[\"my-pool\"]").map(|list| list.list(120)).unwrap_or_default() {
-        let Some(wanted) = item.text() else { continue };
+    for item in table.items(keys::Partition::pools) {
+        let Some(wanted) = item.read() else { continue };
         match pools.iter().position(|pool| pool.name == wanted) {
             Some(index) if members.contains(&index) => {
                 item.error(format!("repeats {wanted:?}"), "name it once")
             }
             Some(index) => members.push(index),
             None => {
-                let meant = closest(wanted, pools.iter().map(|pool| pool.name.as_str()));
+                let meant = closest(&wanted, pools.iter().map(|pool| pool.name.as_str()));
                 let cure = meant.map_or("add that pool, or remove it here".into(), |name| {
                     format!("did you mean \"{name}\"?")
                 });
@@ -73,22 +74,21 @@ fn read_partition(name: &str, value: &Value<'_>, pools: &[Pool]) -> Option<Parti
             }
         }
     }
-    let reserved = ["PartitionName", "Nodes", "Default", "SuspendTime", "SuspendTimeout", "ResumeTimeout"];
     let partition = Partition {
         name: name.to_owned(),
         pools: members,
-        default: table.flag("default").unwrap_or(false),
-        exclusive: table.flag("exclusive").unwrap_or(false),
-        conf: table.get("conf").map(|conf| conf.conf(PARTITION_KEYS, &reserved)).unwrap_or_default(),
+        default: table.read(keys::Partition::default),
+        exclusive: table.read(keys::Partition::exclusive),
+        conf: table.read(keys::Partition::conf).unwrap_or_default(),
     };
-    if let Some(conf) = table.get("conf") {
+    if let Some(conf) = table.get(keys::Partition::conf) {
         check_memory_default(&conf, &partition, pools);
     }
     table.finish();
     Some(partition)
 }
 
-fn check_memory_default(value: &Value<'_>, partition: &Partition, pools: &[Pool]) {
+fn check_memory_default(value: &Value<'_, SlurmLine>, partition: &Partition, pools: &[Pool]) {
     for key in ["DefMemPerNode", "DefMemPerCPU", "DefMemPerGPU"] {
         let Some(wanted) = partition.conf.number::<u64>(key) else { continue };
         let offers = partition
@@ -104,7 +104,7 @@ fn check_memory_default(value: &Value<'_>, partition: &Partition, pools: &[Pool]
     }
 }
 
-fn check_membership(value: &Value<'_>, pool: &Pool, homes: &[&Partition]) {
+fn check_membership(value: &Value<'_, Section<keys::Pool>>, pool: &Pool, homes: &[&Partition]) {
     if homes.is_empty() {
         return value.warn("is in no partition, so no job can use it", "add it to a partition's `pools`");
     }
@@ -131,7 +131,7 @@ fn check_membership(value: &Value<'_>, pool: &Pool, homes: &[&Partition]) {
             ),
             "give that partition a pool of its own, with no static nodes",
         );
-    } else if let Some(idle) = value.table().and_then(|mut table| table.get("idle_timeout")) {
+    } else if let Some(idle) = value.table().and_then(|mut table| table.get(keys::Pool::idle_timeout)) {
         idle.warn(
             format!("has no effect: in the exclusive partition `{name}`, a VM goes when its job ends"),
             "remove it, or make the partition non-exclusive",

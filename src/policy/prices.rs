@@ -3,6 +3,9 @@
 //! `high` figures come from Google's billing catalogue by way of the Cyclenerd project, `medium` ones from
 //! copies of Google's pricing page, and `low` ones from constants in Google's GKE autoscaler.
 
+use super::key::Key;
+use super::keys::Price;
+use super::kinds::Number;
 use crate::machines::Capacity;
 
 /// `None` is unknown or not sold, never free.
@@ -60,11 +63,15 @@ pub fn list(machine_type: &str) -> Option<&'static ListPrice> {
 
 /// The key that sets this kind's price in a pool's `price` table.
 pub fn key(kind: Capacity) -> &'static str {
+    price_key(kind).name
+}
+
+pub(super) fn price_key(kind: Capacity) -> Key<Price, Number> {
     match kind {
-        Capacity::Reservation => "reservation",
-        Capacity::FlexStart => "flex_start",
-        Capacity::Spot => "spot",
-        Capacity::OnDemand => "on_demand",
+        Capacity::Reservation => Price::reservation,
+        Capacity::FlexStart => Price::flex_start,
+        Capacity::Spot => Price::spot,
+        Capacity::OnDemand => Price::on_demand,
     }
 }
 

@@ -2,25 +2,23 @@
 
 use jiff::tz::TimeZone;
 
-use super::table::Value;
+use super::keys::{self, Spares};
+use super::kinds::Bounded;
+use super::table::Table;
 use super::week::Weekly;
 
-pub(super) fn read_timezone(value: &Value<'_>) -> Option<TimeZone> {
-    let is_zone = |name: &str| TimeZone::get(name).is_ok();
-    TimeZone::get(
-        &value.name(is_zone, "give an IANA zone that this machine's tzdata has, like \"Europe/Paris\"")?,
-    )
-    .ok()
-}
-
 /// A count, or a list of `{ count, days, hours }`.
-pub(super) fn read(value: &Value<'_>, pool_size: u32, zone: &TimeZone) -> Option<Weekly> {
+pub(super) fn read(pool: &mut Table<'_, keys::Pool>, pool_size: u32, zone: &TimeZone) -> Option<Weekly> {
+    let value = pool.get(keys::Pool::min_idle)?;
     let counts = if value.is_list() {
-        Weekly::read(value, zone, |entry| {
-            entry.require("count", "2").and_then(|count| count.count(0..=pool_size)).unwrap_or(0)
+        Weekly::read(&value.second(), zone, |entry| {
+            let count = entry.read(Spares::count.at_most(pool_size)).unwrap_or(0);
+            (count, entry.read(Spares::days), entry.read(Spares::hours))
         })
     } else {
-        Weekly::constant(value.count(0..=pool_size)?)
+        let mut count = value.first();
+        count.kind = count.kind.at_most(pool_size);
+        Weekly::constant(count.read()?)
     };
     (!counts.is_zero()).then_some(counts)
 }

@@ -6,8 +6,9 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::Pool;
+use super::kinds::{Section, parsed};
 use super::table::{Table, Value};
+use super::{Pool, keys};
 use crate::time::Span;
 
 pub const MAX_DATASETS: usize = 32;
@@ -86,29 +87,25 @@ pub fn is_name(name: &str) -> bool {
         && name.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c))
 }
 
-pub(super) fn read(pool: &mut Pool, pool_table: &mut Table<'_>) {
-    let listed = pool_table.get("stage").map(|value| value.list(MAX_DATASETS)).unwrap_or_default();
-    for value in &listed {
+pub(super) fn read(pool: &mut Pool, pool_table: &mut Table<'_, keys::Pool>) {
+    for value in &pool_table.items(keys::Pool::stage) {
         let dataset = read_dataset(value, &pool.datasets);
         pool.datasets.extend(dataset);
     }
     super::agent::read(pool, pool_table);
 }
 
-fn read_dataset(value: &Value<'_>, earlier: &[Dataset]) -> Option<Dataset> {
+fn read_dataset(value: &Value<'_, Section<keys::Dataset>>, earlier: &[Dataset]) -> Option<Dataset> {
     let mut table = value.table()?;
-    let name = table.require("name", "\"meshes\"").and_then(|value| {
-        let name = value.name(is_name, NAME_RULE)?;
+    let name = table.get(keys::Dataset::name).and_then(|value| {
+        let name = value.read()?;
         if earlier.iter().any(|dataset| dataset.name == name) {
             value.error(format!("repeats {name:?}"), "give each dataset of a pool its own name");
         }
         Some(name)
     });
-    let source = table.require("source", "\"gs://lab-data/meshes/\"").and_then(|value| {
-        let text = value.text()?;
-        text.parse().map_err(|cure: String| value.error(format!("cannot be {text:?}"), cure)).ok()
-    });
-    let refresh = table.span("refresh", Span::from_secs(1), Span::from_hours(365 * 24));
+    let source = table.get(keys::Dataset::source).and_then(|value| parsed(&value, str::parse));
+    let refresh = table.read(keys::Dataset::refresh);
     table.finish();
     Some(Dataset { name: name?, source: source?, refresh })
 }

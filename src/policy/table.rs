@@ -1,15 +1,16 @@
-//! Typed reading of TOML tables. A bad value is reported and reading goes on, so one run finds every error.
+//! Reads TOML tables by their declared keys. A bad value is reported and reading goes on, so one run finds every error.
 
 use std::cell::RefCell;
-use std::ops::RangeInclusive;
-use std::path::{Path, PathBuf};
+use std::marker::PhantomData;
+use std::path::Path;
 
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::Conf;
 use super::diagnostics::{Diagnostic, closest};
-use crate::time::Span;
+use super::key::{Fallback, Key};
+use super::keys::Top;
+use super::kinds::{Either, List, Map, Readable, Section};
 
 /// Collects the findings about one file.
 pub(super) struct Report<'a> {
@@ -43,25 +44,33 @@ impl<'a> Report<'a> {
     }
 }
 
-/// A value, with its place in the file and its dotted path.
+/// A value, with its place in the file, its dotted path, and the kind that its key declares.
 #[derive(Clone)]
-pub(super) struct Value<'a> {
+pub(super) struct Value<'a, K> {
     report: &'a Report<'a>,
     path: String,
     value: &'a Spanned<DeValue<'a>>,
+    pub kind: K,
 }
 
-/// A table that remembers which keys were asked for. [`Table::finish`] reports the others.
-pub(super) struct Table<'a> {
+/// A table with the keys of `T`, which remembers those that were asked for. [`Table::finish`] reports the others.
+pub(super) struct Table<'a, T> {
     report: &'a Report<'a>,
     path: String,
     offset: usize,
     entries: Option<&'a DeTable<'a>>,
     known: Vec<&'static str>,
     missing: Vec<(&'static str, &'static str)>,
+    keys: PhantomData<T>,
 }
 
-impl<'a> Value<'a> {
+/// A table whose keys are the user's names.
+pub(super) struct Named<'a, K> {
+    table: Table<'a, ()>,
+    kind: Map<K>,
+}
+
+impl<'a, K> Value<'a, K> {
     pub fn error(&self, cause: impl AsRef<str>, cure: impl Into<String>) {
         self.report.error(self.value.span().start, format!("`{}` {}", self.path, cause.as_ref()), cure);
     }
@@ -76,7 +85,8 @@ impl<'a> Value<'a> {
         if self.report.tolerates_lines { self.warn(cause, cure) } else { self.error(cause, cure) }
     }
 
-    fn expect<T>(&self, found: Option<T>, wanted: &str, cure: &str) -> Option<T> {
+    /// Reports a value of another type than the `wanted` one.
+    pub fn expect<T>(&self, found: Option<T>, wanted: &str, cure: &str) -> Option<T> {
         if found.is_none() {
             let kind = self.value.get_ref().type_str();
             let article = if kind.starts_with(['a', 'i']) { "an" } else { "a" };
@@ -94,149 +104,109 @@ impl<'a> Value<'a> {
         self.value.get_ref().is_array()
     }
 
-    pub fn text(&self) -> Option<&'a str> {
-        self.expect(self.as_text(), "a string", "put the value in quotes")
+    /// For a [`Readable`] kind to read.
+    pub fn toml(&self) -> &'a DeValue<'a> {
+        self.value.get_ref()
     }
 
-    /// Text that passes `valid`; `rule` says what that takes.
-    pub fn name(&self, valid: impl Fn(&str) -> bool, rule: &str) -> Option<String> {
-        let text = self.text()?;
-        if !valid(text) {
-            self.error(format!("cannot be {text:?}"), rule);
-            return None;
-        }
-        Some(text.to_owned())
+    /// For a kind that is built on another.
+    pub fn of_kind<L>(&self, kind: L) -> Value<'a, L> {
+        Value { report: self.report, path: self.path.clone(), value: self.value, kind }
     }
 
-    pub fn path(&self) -> Option<PathBuf> {
-        let valid =
-            |text: &str| text.starts_with('/') && !text.contains(|c: char| c.is_whitespace() || c == '#');
-        self.name(valid, "give an absolute path without spaces or `#`").map(PathBuf::from)
+    fn open<T>(&self) -> Option<Table<'a, T>> {
+        let entries = self.expect(self.toml().as_table(), "a table", "write it as { key = value }")?;
+        Some(Table::new(self.report, self.path.clone(), self.value.span().start, Some(entries)))
     }
+}
 
-    pub fn flag(&self) -> Option<bool> {
-        self.expect(self.value.get_ref().as_bool(), "true or false", "write true or false, without quotes")
+impl<K: Readable> Value<'_, K> {
+    pub fn read(&self) -> Option<K::Output> {
+        K::read(self)
     }
+}
 
-    fn as_integer(&self) -> Option<i128> {
-        let integer = self.value.get_ref().as_integer()?;
-        Some(i128::from_str_radix(integer.as_str(), integer.radix()).unwrap_or(i128::MAX))
+impl<'a, T> Value<'a, Section<T>> {
+    pub fn table(&self) -> Option<Table<'a, T>> {
+        self.open()
     }
+}
 
-    pub fn count(&self, range: RangeInclusive<u32>) -> Option<u32> {
-        let number =
-            self.expect(self.as_integer(), "a whole number", "write a whole number, without quotes")?;
-        let count = u32::try_from(number).ok().filter(|count| range.contains(count));
-        if count.is_none() {
-            self.error(format!("cannot be {number}"), format!("use {} to {}", range.start(), range.end()));
-        }
-        count
+impl<'a, K: Copy> Value<'a, Map<K>> {
+    pub fn named(&self) -> Option<Named<'a, K>> {
+        Some(Named { table: self.open()?, kind: self.kind })
     }
+}
 
-    pub fn number(&self, range: RangeInclusive<f64>) -> Option<f64> {
-        let float = self.value.get_ref().as_float().and_then(|float| float.as_str().parse().ok());
-        let found = float.or(self.as_integer().map(|integer| integer as f64));
-        let number = self.expect(found, "a number", "write a number, without quotes")?;
-        if !range.contains(&number) {
-            self.error(format!("cannot be {number}"), format!("use {} to {}", range.start(), range.end()));
-            return None;
-        }
-        Some(number)
-    }
-
-    pub fn span(&self, least: Span, most: Span) -> Option<Span> {
-        let cure = "write it in quotes with a unit, like \"90s\", \"5m\", \"2h\" or \"7d\"";
-        let text = self.expect(self.as_text(), "a duration", cure)?;
-        match text.parse::<Span>() {
-            Ok(span) if (least..=most).contains(&span) => return Some(span),
-            Ok(span) => self.error(format!("cannot be {span}"), format!("use {least} to {most}")),
-            Err(_) => self.error(format!("is not a duration of at most {most}: {text:?}"), cure),
-        }
-        None
-    }
-
-    /// The items of a list of one to `most`.
-    pub fn list(&self, most: usize) -> Vec<Value<'a>> {
-        let found = self.value.get_ref().as_array();
-        let Some(items) = self.expect(found, "a list", "put the values in square brackets") else {
+impl<'a, K: Copy> Value<'a, List<K>> {
+    pub fn items(&self) -> Vec<Value<'a, K>> {
+        let List(most, kind) = self.kind;
+        let Some(items) = self.expect(self.toml().as_array(), "a list", "put the values in square brackets")
+        else {
             return Vec::new();
         };
         if items.is_empty() || items.len() > most {
             self.error(format!("has {} entries", items.len()), format!("give 1 to {most}"));
             return Vec::new();
         }
-        let item =
-            |(index, value)| Value { report: self.report, path: format!("{}[{index}]", self.path), value };
+        let item = |(index, value)| Value {
+            report: self.report,
+            path: format!("{}[{index}]", self.path),
+            value,
+            kind,
+        };
         items.iter().enumerate().map(item).collect()
     }
+}
 
-    pub fn table(&self) -> Option<Table<'a>> {
-        let entries =
-            self.expect(self.value.get_ref().as_table(), "a table", "write it as { key = value }")?;
-        Some(Table::new(self.report, self.path.clone(), self.value.span().start, Some(entries)))
+impl<'a, A: Copy, B: Copy> Value<'a, Either<A, B>> {
+    pub fn first(&self) -> Value<'a, A> {
+        self.of_kind(self.kind.0)
     }
 
-    /// Slurm settings, as `"Key=value Key=value"` or as a table. `reserved` keys are ours to write.
-    ///
-    /// A key outside `known` would keep slurmctld from starting.
-    pub fn conf(&self, known: &str, reserved: &[&str]) -> Conf {
-        let mut pairs: Vec<(String, String)> = Vec::new();
-        if let Some(text) = self.as_text() {
-            for word in text.split_whitespace() {
-                let (key, value) = word.split_once('=').unwrap_or((word, ""));
-                pairs.push((key.to_owned(), value.to_owned()));
-            }
-        } else if let Some(table) = self.table() {
-            for (key, value) in table.entries() {
-                let text =
-                    value.as_integer().map(|n| n.to_string()).or_else(|| value.text().map(str::to_owned));
-                pairs.extend(text.map(|text| (key.to_owned(), text)));
-            }
-        }
-        pairs.retain(|(key, value)| {
-            let plain = |c: char| c.is_ascii_graphic() && !"#\"\\".contains(c);
-            let word = !key.is_empty() && key.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-            if !word || value.is_empty() || !value.chars().all(plain) {
-                let setting = format!("{key}={value}");
-                self.error(format!("holds {setting:?}"), "write Key=value, without spaces, quotes or `#`");
-            } else if reserved.iter().any(|name| name.eq_ignore_ascii_case(key)) {
-                self.error(format!("sets {key}, which ebbtide writes itself"), format!("remove {key}"));
-            } else if !known.split(' ').any(|name| name.eq_ignore_ascii_case(key)) {
-                let meant = closest(key, known.split(' '));
-                let cure = meant.map_or("see slurm.conf(5) for the keys of this line".into(), |name| {
-                    format!("did you mean {name}?")
-                });
-                self.error(format!("sets {key}, which Slurm does not know"), cure);
-            } else {
-                return true;
-            }
-            false
-        });
-        // Of a repeated key, Slurm takes the last.
-        let mut conf = Conf::default();
-        for (key, value) in pairs.into_iter().rev() {
-            match conf.get(&key) {
-                Some(last) => {
-                    self.warn(format!("sets {key} again, to {last}"), format!("remove {key}={value}"))
-                }
-                None => conf.0.insert(0, (key, value)),
-            }
-        }
-        conf
+    pub fn second(&self) -> Value<'a, B> {
+        self.of_kind(self.kind.1)
     }
 }
 
 /// TOML puts one that is added at the end of the file in the last table.
-const TOP_KEYS: [&str; 5] = ["version", "cluster", "timezone", "state_dir", "shared_dir"];
+const TOP_KEYS: [&str; 5] =
+    [Top::version.name, Top::cluster.name, Top::timezone.name, Top::state_dir.name, Top::shared_dir.name];
 
-impl<'a> Table<'a> {
-    pub fn new(
-        report: &'a Report<'a>,
-        path: String,
-        offset: usize,
-        entries: Option<&'a DeTable<'a>>,
-    ) -> Self {
-        Table { report, path, offset, entries, known: Vec::new(), missing: Vec::new() }
+impl<'a> Table<'a, Top> {
+    pub fn root(report: &'a Report<'a>, document: &'a DeTable<'a>) -> Self {
+        Table::new(report, String::new(), 0, Some(document))
+    }
+}
+
+impl<'a, K: Copy> Named<'a, K> {
+    pub fn error(&self, cause: impl AsRef<str>, cure: impl Into<String>) {
+        self.table.error(cause, cure);
+    }
+
+    pub fn entries(&self) -> Vec<(&'a str, Value<'a, K>)> {
+        let Named { table, kind: Map(_, kind) } = self;
+        let entries = table.entries.into_iter().flatten();
+        entries
+            .map(|(key, value)| {
+                let key: &'a str = key.get_ref();
+                (key, Value { report: table.report, path: table.path_of(key), value, kind: *kind })
+            })
+            .collect()
+    }
+
+    /// Reports more entries than the key allows. `cause` says how many there are.
+    pub fn check_size(&self, cause: impl Fn(usize) -> String) {
+        let (size, Map(most, _)) = (self.table.entries.map_or(0, |entries| entries.len()), self.kind);
+        if size > most {
+            self.error(cause(size), format!("keep at most {most}"));
+        }
+    }
+}
+
+impl<'a, T> Table<'a, T> {
+    fn new(report: &'a Report<'a>, path: String, offset: usize, entries: Option<&'a DeTable<'a>>) -> Self {
+        Table { report, path, offset, entries, known: Vec::new(), missing: Vec::new(), keys: PhantomData }
     }
 
     fn path_of(&self, key: &str) -> String {
@@ -249,52 +219,40 @@ impl<'a> Table<'a> {
         self.report.error(self.offset, format!("{subject} {}", cause.as_ref()), cure);
     }
 
-    pub fn get(&mut self, key: &'static str) -> Option<Value<'a>> {
-        self.known.extend((!self.known.contains(&key)).then_some(key));
-        let value = self.entries?.get(key)?;
-        Some(Value { report: self.report, path: self.path_of(key), value })
+    /// The value as it stands, for a caller with more to check or to report.
+    pub fn get<K, D>(&mut self, key: Key<T, K, D>) -> Option<Value<'a, K>> {
+        let Key { name, kind, example, .. } = key;
+        self.known.extend((!self.known.contains(&name)).then_some(name));
+        let Some(value) = self.entries.and_then(|entries| entries.get(name)) else {
+            self.missing.extend(example.map(|example| (name, example)));
+            return None;
+        };
+        Some(Value { report: self.report, path: self.path_of(name), value, kind })
     }
 
-    /// A key that must be there. `example` is a value to suggest.
-    pub fn require(&mut self, key: &'static str, example: &'static str) -> Option<Value<'a>> {
-        let value = self.get(key);
-        if value.is_none() {
-            self.missing.push((key, example));
-        }
-        value
+    /// The valid value or else the key's default; an `Option` if it has no fixed default.
+    pub fn read<K: Readable, D: Fallback<K>>(&mut self, key: Key<T, K, D>) -> D::Output {
+        key.default.complete(self.get(key).and_then(|value| value.read()))
     }
 
-    pub fn flag(&mut self, key: &'static str) -> Option<bool> {
-        self.get(key)?.flag()
-    }
-
-    pub fn count(&mut self, key: &'static str, range: RangeInclusive<u32>) -> Option<u32> {
-        self.get(key)?.count(range)
-    }
-
-    pub fn span(&mut self, key: &'static str, least: Span, most: Span) -> Option<Span> {
-        self.get(key)?.span(least, most)
-    }
-
-    pub fn path(&mut self, key: &'static str) -> Option<PathBuf> {
-        self.get(key)?.path()
+    /// The items of a list, which may be absent.
+    pub fn items<K: Copy>(&mut self, key: Key<T, List<K>>) -> Vec<Value<'a, K>> {
+        self.get(key).map(|value| value.items()).unwrap_or_default()
     }
 
     /// The table under `key`, or an empty one.
-    pub fn section(&mut self, key: &'static str) -> Table<'a> {
-        let empty = Table::new(self.report, self.path_of(key), self.offset, None);
-        self.get(key).and_then(|value| value.table()).unwrap_or(empty)
+    pub fn section<U>(&mut self, key: Key<T, Section<U>>) -> Table<'a, U> {
+        self.open(key)
     }
 
-    /// Every entry, for a table whose keys are the user's names.
-    pub fn entries(&self) -> Vec<(&'a str, Value<'a>)> {
-        let entries = self.entries.into_iter().flatten();
-        entries
-            .map(|(key, value)| {
-                let key: &'a str = key.get_ref();
-                (key, Value { report: self.report, path: self.path_of(key), value })
-            })
-            .collect()
+    /// The table of names under `key`, or an empty one.
+    pub fn named<K: Copy>(&mut self, key: Key<T, Map<K>>) -> Named<'a, K> {
+        Named { kind: key.kind, table: self.open(key) }
+    }
+
+    fn open<K, U>(&mut self, key: Key<T, K>) -> Table<'a, U> {
+        let empty = Table::new(self.report, self.path_of(key.name), self.offset, None);
+        self.get(key).and_then(|value| value.open()).unwrap_or(empty)
     }
 
     /// Reports unknown and missing keys. A misspelt key is one error, not two.

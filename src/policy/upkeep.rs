@@ -6,14 +6,11 @@ use std::str::FromStr;
 use jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
 
-use super::agent::SIGNALS;
+use super::keys::{self, Hours, MAX_POOL_NODES, Maintenance, Repair};
+use super::kinds::{Count, Readable, parsed};
 use super::table::{Table, Value};
 use super::week::Weekly;
 use crate::time::Span;
-
-const MAX_COUNT: u32 = 65_536;
-const MAX_KEEP_FAILED: Span = Span::from_hours(7 * 24);
-const MAX_LEAD: Span = Span::from_hours(24);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Upkeep {
@@ -56,6 +53,18 @@ pub enum Response {
 }
 
 impl Response {
+    pub(super) const ALL: [Response; 5] = [Self::Ahead, Self::Fence, Self::Drain, Self::Toolkit, Self::None];
+
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Ahead => "ahead",
+            Self::Fence => "fence",
+            Self::Drain => "drain",
+            Self::Toolkit => "toolkit",
+            Self::None => "none",
+        }
+    }
+
     pub fn minds_jobs(self) -> bool {
         matches!(self, Response::Ahead | Response::Fence | Response::Drain)
     }
@@ -78,9 +87,9 @@ impl FromStr for Share {
         let number = |digits: &str, most| digits.trim().parse().ok().filter(|n| (1..=most).contains(n));
         let share = match text.strip_suffix('%') {
             Some(digits) => number(digits, 100).map(Share::Percent),
-            None => number(text, MAX_COUNT).map(Share::Count),
+            None => number(text, MAX_POOL_NODES).map(Share::Count),
         };
-        share.ok_or_else(|| format!("give 1 to {MAX_COUNT} nodes, or a percentage from 1% to 100%"))
+        share.ok_or_else(|| format!("give 1 to {MAX_POOL_NODES} nodes, or a percentage from 1% to 100%"))
     }
 }
 
@@ -93,45 +102,42 @@ impl fmt::Display for Share {
     }
 }
 
-fn read_share(value: Value<'_>) -> Option<Share> {
-    match value.as_text() {
-        Some(text) => text.parse().map_err(|cure| value.error(format!("cannot be {text:?}"), cure)).ok(),
-        None => value.count(1..=MAX_COUNT).map(Share::Count),
+/// The kind of a key that holds a [`Share`].
+#[derive(Clone, Copy)]
+pub(super) struct NodeShare;
+
+impl NodeShare {
+    pub const COUNT: Count = Count(1, MAX_POOL_NODES);
+}
+
+impl Readable for NodeShare {
+    type Output = Share;
+    type Literal = Share;
+
+    fn read(value: &Value<'_, Self>) -> Option<Share> {
+        match value.as_text() {
+            Some(_) => parsed(value, str::parse),
+            None => value.of_kind(NodeShare::COUNT).read().map(Share::Count),
+        }
     }
 }
 
-fn read_response(value: Value<'_>) -> Option<Response> {
-    let known = |name: &str| match name {
-        "ahead" => Some(Response::Ahead),
-        "fence" => Some(Response::Fence),
-        "drain" => Some(Response::Drain),
-        "toolkit" => Some(Response::Toolkit),
-        "none" => Some(Response::None),
-        _ => None,
-    };
-    let rule = "use \"ahead\", \"fence\", \"drain\", \"toolkit\" or \"none\"";
-    known(&value.name(|name| known(name).is_some(), rule)?)
-}
-
-fn read_signal(value: Value<'_>) -> Option<&'static str> {
-    let known = |name: &str| SIGNALS.into_iter().find(|signal| *signal == name.trim_start_matches("SIG"));
-    known(&value.name(|name| known(name).is_some(), &format!("use one of {}", SIGNALS.join(", ")))?)
-}
-
-pub(super) fn read(pool: &mut Table<'_>, zone: &TimeZone) -> Upkeep {
-    let (mut maintenance, mut repair) = (pool.section("maintenance"), pool.section("repair"));
-    let second = Span::from_secs(1);
+pub(super) fn read(pool: &mut Table<'_, keys::Pool>, zone: &TimeZone) -> Upkeep {
+    let (mut maintenance, mut repair) =
+        (pool.section(keys::Pool::maintenance), pool.section(keys::Pool::repair));
     let upkeep = Upkeep {
-        max_unavailable: pool.get("max_unavailable").and_then(read_share).unwrap_or(Share::Percent(10)),
-        max_age: pool.span("max_age", Span::from_secs(10), Span::MAX),
-        response: maintenance.get("response").and_then(read_response).unwrap_or(Response::Ahead),
-        hours: maintenance.get("hours").map_or(Weekly::constant(1), |v| Weekly::read(&v, zone, |_| 1)),
-        signal: maintenance.get("signal").and_then(read_signal),
-        signal_lead: maintenance.span("signal_lead", second, MAX_LEAD).unwrap_or(Span::from_mins(15)),
-        requeue_lead: maintenance.span("requeue_lead", second, MAX_LEAD).unwrap_or(Span::from_mins(2)),
-        report_faulty: repair.flag("report_faulty").unwrap_or(false),
-        keep_failed: pool.span("keep_failed", Span::ZERO, MAX_KEEP_FAILED).filter(|span| *span > Span::ZERO),
-        alarm_at: repair.get("alarm_at").and_then(read_share).unwrap_or(Share::Percent(25)),
+        max_unavailable: pool.read(keys::Pool::max_unavailable),
+        max_age: pool.read(keys::Pool::max_age),
+        response: maintenance.read(Maintenance::response),
+        hours: maintenance.get(Maintenance::hours).map_or(Weekly::constant(1), |value| {
+            Weekly::read(&value, zone, |entry| (1, entry.read(Hours::days), entry.read(Hours::hours)))
+        }),
+        signal: maintenance.read(Maintenance::signal),
+        signal_lead: maintenance.read(Maintenance::signal_lead),
+        requeue_lead: maintenance.read(Maintenance::requeue_lead),
+        report_faulty: repair.read(Repair::report_faulty),
+        keep_failed: pool.read(keys::Pool::keep_failed).filter(|span| *span > Span::ZERO),
+        alarm_at: repair.read(Repair::alarm_at),
     };
     if upkeep.signal.is_some() && upkeep.signal_lead <= upkeep.requeue_lead {
         let (signal, requeue) = (upkeep.signal_lead, upkeep.requeue_lead);

@@ -3,10 +3,10 @@
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
+use super::kinds::{List, Section};
 use super::table::{Table, Value};
 use crate::time::{Span, Time};
 
-const MAX_ENTRIES: usize = 64;
 const HOURS: usize = 7 * 24;
 const DAYS: [&str; 7] = ["mon", "tue", "wed", "thu", "fri", "sat", "sun"];
 
@@ -23,18 +23,17 @@ impl Weekly {
         Weekly { counts: vec![count; HOURS], zone: TimeZone::UTC }
     }
 
-    /// A list of `{ days, hours }`, each with the number that `count` reads. Where they overlap, the highest holds.
-    pub(super) fn read(value: &Value<'_>, zone: &TimeZone, count: impl Fn(&mut Table<'_>) -> u32) -> Weekly {
+    /// A list of tables, from each of which `entry` reads a number, days and hours. Where they overlap, the highest holds.
+    pub(super) fn read<T: Copy>(
+        value: &Value<'_, List<Section<T>>>,
+        zone: &TimeZone,
+        entry: impl Fn(&mut Table<'_, T>) -> (u32, String, String),
+    ) -> Weekly {
         let mut counts = vec![0; HOURS];
-        for mut table in value.list(MAX_ENTRIES).iter().filter_map(Value::table) {
-            let count = count(&mut table);
-            let mut read = |key, parse: fn(&str) -> Option<Vec<usize>>, all: usize, rule| {
-                let text = table.get(key).and_then(|value| value.name(|text| parse(text).is_some(), rule));
-                text.and_then(|text| parse(&text)).unwrap_or((0..all).collect())
-            };
-            let days = read("days", parse_days, 7, "write days like \"mon-fri\" or \"sat,sun\"");
-            let hours =
-                read("hours", parse_hours, 24, "write whole hours like \"8-18\", or \"22-6\" for a night");
+        for mut table in value.items().iter().filter_map(Value::table) {
+            let (count, days, hours) = entry(&mut table);
+            let (days, hours) =
+                (parse_days(&days).unwrap_or_default(), parse_hours(&hours).unwrap_or_default());
             table.finish();
             for at in days.iter().flat_map(|day| hours.iter().map(move |hour| (day * 24 + hour) % HOURS)) {
                 counts[at] = counts[at].max(count);
@@ -59,7 +58,7 @@ impl Weekly {
     }
 }
 
-fn parse_days(text: &str) -> Option<Vec<usize>> {
+pub(super) fn parse_days(text: &str) -> Option<Vec<usize>> {
     let day = |name: &str| DAYS.iter().position(|known| known.eq_ignore_ascii_case(name.trim()));
     let mut days = Vec::new();
     for part in text.split(',') {
@@ -71,7 +70,7 @@ fn parse_days(text: &str) -> Option<Vec<usize>> {
 }
 
 /// Counted from the day's start, so a night runs on past 23.
-fn parse_hours(text: &str) -> Option<Vec<usize>> {
+pub(super) fn parse_hours(text: &str) -> Option<Vec<usize>> {
     let hour =
         |text: &str| text.trim().trim_end_matches(":00").parse::<usize>().ok().filter(|hour| *hour <= 24);
     let (from, to) = text.split_once('-')?;

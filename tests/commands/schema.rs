@@ -1,19 +1,17 @@
-//! The policy's JSON Schema is derived from the loader, by offering it values and reading its complaints.
-//!
-//! After adding a key: `UPDATE_GOLDEN=1 cargo test --test commands schema`.
+//! The policy's committed JSON Schema, set against the loader and the examples. `src/policy/schema.rs` makes it.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use ebbtide::policy::{Diagnostic, Policy, PolicyError};
-use serde_json::{Map, Value, json};
+use ebbtide::policy::{Policy, PolicyError};
+use serde_json::{Value, json};
 
 use super::ROOT;
 
-const FILE: &str = "packaging/policy.schema.json";
-/// Like no key, so the loader answers with all that it knows.
-const STRANGE: &str = "qqqqqqqqqqqq";
+fn schema() -> Value {
+    serde_json::from_slice(&fs::read(Path::new(ROOT).join("packaging/policy.schema.json")).unwrap()).unwrap()
+}
 
 /// A place in a policy, and a policy that leads the loader there.
 #[derive(Clone)]
@@ -30,12 +28,18 @@ impl Place {
         place
     }
 
-    /// A key of the table that is here.
+    /// A key of a table here, beside what the loader needs before it asks for that key.
     fn key(&self, key: &str) -> Place {
-        let mut policy = self.policy.clone();
-        policy.pointer_mut(&self.pointer).unwrap()[key] = 0.into();
-        let dotted = format!("{}.{key}", self.dotted).trim_start_matches('.').to_owned();
-        Place { policy, pointer: format!("{}/{key}", self.pointer), dotted }
+        let mut table = match (self.dotted.as_str(), key) {
+            ("pool.a", _) => json!({ "node_count_dynamic_max": 65_536 }),
+            ("pool.a.capacity[0]", "run_duration") => json!({ "kind": "flex-start" }),
+            ("pool.a.capacity[0]", _) => json!({ "kind": "reservation", "machine_type": "other" }),
+            _ => json!({}),
+        };
+        table[key] = 0.into();
+        let Place { policy, pointer, dotted } = self.with(table);
+        let dotted = format!("{dotted}.{key}").trim_start_matches('.').to_owned();
+        Place { policy, pointer: format!("{pointer}/{key}"), dotted }
     }
 
     fn item(&self) -> Place {
@@ -43,105 +47,71 @@ impl Place {
         Place { policy, pointer: pointer + "/0", dotted: dotted + "[0]" }
     }
 
-    fn errors(&self) -> Vec<Diagnostic> {
-        let parsed = Policy::parse(Path::new(""), &toml::to_string(&self.policy).unwrap());
-        parsed.map_or_else(|PolicyError(errors)| errors, |_| Vec::new())
+    /// Whether the loader says of this very place what begins with `words`.
+    fn is_told(&self, value: &Value, words: &str) -> bool {
+        let parsed =
+            Policy::parse(Path::new(""), &toml::to_string(&self.with(value.clone()).policy).unwrap());
+        let start = format!("`{}` {words}", self.dotted);
+        parsed.is_err_and(|PolicyError(errors)| errors.iter().any(|error| error.cause.starts_with(&start)))
     }
 
-    /// What is said of this very place, as `cause | cure`.
-    fn complaints(&self, value: Value) -> Vec<String> {
-        let subject = if self.dotted.is_empty() { "the file ".into() } else { format!("`{}` ", self.dotted) };
-        let about =
-            |error: Diagnostic| Some(format!("{} | {}", error.cause.strip_prefix(&subject)?, error.cure));
-        self.with(value).errors().into_iter().filter_map(about).collect()
-    }
-
-    fn schema(&self) -> Value {
+    /// Checks this place and all below it, and returns their number.
+    fn check(&self, schema: &Value) -> usize {
+        let at = &self.dotted;
         let samples = [
             ("boolean", json!(true)),
             ("integer", json!(1)),
             ("number", json!(1.5)),
-            ("string", json!(STRANGE)),
+            ("string", json!("x")),
             ("array", json!([])),
             ("object", json!({})),
         ];
-        let is_taken =
-            |sample: &Value| !self.complaints(sample.clone()).iter().any(|said| said.starts_with("must be"));
-        let mut types: Vec<&str> =
-            samples.iter().filter(|(_, sample)| is_taken(sample)).map(|(name, _)| *name).collect();
-        let mut schema = if types.contains(&"object") { self.table() } else { json!({}) };
-        if types.contains(&"array") {
-            schema["items"] = self.item().schema();
+        let has_type =
+            |name| schema["type"] == name || items(&schema["type"]).iter().any(|each| each == name);
+        for (name, sample) in samples {
+            let is_allowed = has_type(name) || (name == "integer" && has_type("number"));
+            assert_eq!(!self.is_told(&sample, "must be"), is_allowed, "{at} = {sample}");
         }
-        let range = |said: &String| {
-            let (least, most) = said.split_once("| use ")?.1.split_once(" to ")?;
-            Some((least.parse::<Value>().ok()?, most.parse::<Value>().ok()?))
-        };
-        if let Some(range) = self.complaints(json!(-1)).iter().find_map(range) {
-            (schema["minimum"], schema["maximum"]) = range;
+        let names = items(schema.pointer("/anyOf/0/enum").unwrap_or(&schema["enum"]));
+        for value in
+            names.iter().chain(["minimum", "maximum", "default"].iter().filter_map(|word| schema.get(word)))
+        {
+            assert!(!self.is_told(value, "cannot be") && !self.is_told(value, "must be"), "{at} = {value}");
         }
-        if types.contains(&"number") {
-            types.retain(|name| *name != "integer");
+        let beyond = |word, step: i64| schema[word].as_f64().map(|bound| json!(bound as i64 + step));
+        let stranger = names.first().filter(|name| name.is_string()).map(|_| json!("x"));
+        for value in [beyond("minimum", -1), beyond("maximum", 1), stranger].iter().flatten() {
+            assert!(self.is_told(value, "cannot be"), "{at} = {value}");
         }
-        schema["type"] = if let [only] = types[..] { only.into() } else { types.into() };
-        schema
+        1 + self.check_inside(schema)
     }
 
-    fn table(&self) -> Value {
-        let (mut properties, mut is_closed) = (Map::new(), false);
-        for context in contexts(&self.dotted) {
-            let table = self.with(context);
-            let errors = table.key(STRANGE).errors();
-            let unknown = errors.iter().find(|error| error.cause.ends_with(&format!("{STRANGE}`")));
-            let listed = unknown.and_then(|error| error.cure.split_once("the keys here are "));
-            is_closed |= listed.is_some();
-            for key in listed.into_iter().flat_map(|(_, keys)| keys.split(", ")) {
-                properties.entry(key).or_insert_with(|| table.key(key).schema());
-            }
+    fn check_inside(&self, schema: &Value) -> usize {
+        let mut count = schema.get("items").map_or(0, |item| self.item().check(item));
+        if schema["additionalProperties"].is_object() {
+            count += self.key("a").check(&schema["additionalProperties"]);
         }
-        if !is_closed {
-            return json!({ "additionalProperties": self.with(json!({})).key("a").schema() });
+        for (key, property) in schema["properties"].as_object().into_iter().flatten() {
+            let description = property["description"].as_str().unwrap_or_default();
+            assert!(description.starts_with(char::is_uppercase) && description.ends_with('.'), "{key}");
+            count += self.key(key).check(property);
         }
-        let lacked = |said: &String| Some(said.strip_prefix("has no `")?.split_once('`')?.0.to_owned());
-        let required: Vec<String> = self.complaints(json!({})).iter().filter_map(lacked).collect();
-        let mut schema = json!({ "properties": properties, "additionalProperties": false });
-        if !required.is_empty() {
-            schema["required"] = required.into();
-        }
-        schema
+        count
     }
 }
 
-/// What a table must hold for the loader to ask for all its keys, with the widest ranges.
-fn contexts(dotted: &str) -> Vec<Value> {
-    match dotted {
-        "pool.a" => vec![json!({ "node_count_dynamic_max": 65_536 })],
-        "pool.a.capacity[0]" => {
-            vec![json!({ "kind": "reservation", "machine_type": "other" }), json!({ "kind": "flex-start" })]
-        }
-        _ => vec![json!({})],
-    }
-}
-
-fn derived() -> String {
-    let mut schema = Place { policy: json!({}), pointer: String::new(), dotted: String::new() }.table();
-    schema["$schema"] = "http://json-schema.org/draft-07/schema#".into();
-    schema["title"] = "ebbtide's policy file".into();
-    schema["type"] = "object".into();
-    format!("{schema:#}\n")
+fn items(list: &Value) -> &[Value] {
+    list.as_array().map_or(&[], Vec::as_slice)
 }
 
 #[test]
-fn the_committed_schema_is_the_loaders() {
-    let (file, derived) = (Path::new(ROOT).join(FILE), derived());
-    if env::var_os("UPDATE_GOLDEN").is_some() {
-        fs::write(&file, &derived).unwrap();
-    }
-    assert!(fs::read_to_string(file).unwrap() == derived, "{FILE} is stale; run this with UPDATE_GOLDEN=1");
+fn the_loader_reads_every_key_of_the_schema_with_its_types_range_and_enum() {
+    let top = Place { policy: json!({}), pointer: String::new(), dotted: String::new() };
+    assert!(top.check_inside(&schema()) > 150);
 }
 
 #[test]
-fn the_schema_accepts_every_example_and_refuses_a_typo() {
+fn the_schema_accepts_every_example_and_refuses_mistakes() {
     const LIST_ERRORS: &str = "import json, sys, jsonschema
 schema = json.loads(sys.argv[1])
 jsonschema.Draft7Validator.check_schema(schema)
@@ -150,14 +120,17 @@ for policy in sys.argv[2:]:
     let files = fs::read_dir(Path::new(ROOT).join("policies")).unwrap();
     let mut texts: Vec<String> =
         files.map(|file| fs::read_to_string(file.unwrap().path()).unwrap()).collect();
-    let sound = texts.len();
+    let pool = |keys| format!("{}{}{keys}", super::HEAD, super::POOL);
     texts.extend(
-        [("zones", "zone"), ("version = 1", "version = \"1\"")].map(|(from, to)| texts[0].replace(from, to)),
+        ["placement = 'none'", "placement.scope = 'pool'", "agent.preempt_signal = 'SIGURG'"].map(pool),
     );
+    let sound = texts.len();
+    let mistakes = ["zone = 'a'", "reuse = 'yes'", "placement = 'close'", "capacity = [{ kind = 'spto' }]"];
+    texts.extend(mistakes.map(pool));
     let python = env::var_os("EBBTIDE_TEST_PYTHON")
         .map_or(Path::new(ROOT).join("target/venv/bin/python"), PathBuf::from);
     let mut command = Command::new(python);
-    command.args(["-c", LIST_ERRORS, &derived()]);
+    command.args(["-c", LIST_ERRORS, &schema().to_string()]);
     let output = command
         .args(texts.iter().map(|text| json!(text.parse::<toml::Table>().unwrap()).to_string()))
         .output()
@@ -166,7 +139,7 @@ for policy in sys.argv[2:]:
     let verdicts: Vec<bool> = said.lines().map(|line| line == "[]").collect();
     assert_eq!(
         verdicts,
-        [vec![true; sound], vec![false; 2]].concat(),
+        [vec![true; sound], vec![false; mistakes.len()]].concat(),
         "{said}{}",
         String::from_utf8_lossy(&output.stderr)
     );

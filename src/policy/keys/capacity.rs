@@ -1,0 +1,68 @@
+//! The keys that say what a pool buys, and at what price.
+
+use super::pool::{MACHINE_TYPE, NODES, ZONES};
+use super::{MAX_PRICE, Machine, days};
+use crate::machines::Capacity;
+use crate::policy::FLEX_RUN_RANGE;
+use crate::policy::cluster::is_resource_name;
+use crate::policy::commitment::Term;
+use crate::policy::key::declare;
+use crate::policy::kinds::*;
+use crate::time::Span;
+
+const PRICE: Number = Number(0.0, MAX_PRICE);
+const BARE_NAME: Text = Text(|name| is_resource_name(name, 63), "give the bare name");
+
+declare! {
+    /// An entry of `capacity`.
+    Rung {
+        /// The kind of capacity.
+        kind: Choice<Capacity> = Choice::of(&Capacity::ALL, Capacity::name).with_suggestions(), required "\"spot\"";
+        /// How long the rung is retried or queued. By default each zone gets one try, and flex-start waits 2h.
+        wait: Duration = Duration(Span::ZERO, days(30));
+        /// The rung's zones in order of preference, if they are not the pool's.
+        zones: List<Text> = ZONES;
+        /// Another machine type than the pool's, at least as large as the node's definition in Slurm.
+        machine_type: Text = MACHINE_TYPE;
+        /// The hardware of the rung's own machine type, if that is not built in.
+        machine: Section<Machine> = section();
+        /// Another instance template than the pool's.
+        instance_template: AnyText = AnyText;
+        /// The USD per VM-hour. By default it is the pool's price, or else the list price.
+        price: Number = PRICE;
+        /// The name that a reservation needs: `NAME`, or `projects/OWNER/reservations/NAME` for a shared one.
+        name: AnyText = AnyText;
+        /// For a reservation, the only block of it to use.
+        block: Text = BARE_NAME;
+        /// For a reservation, the only sub-block of `block` to use.
+        sub_block: Text = BARE_NAME;
+        /// For a reservation, whether it is a future or calendar one, which is passed over outside its window.
+        future: Flag = Flag, default false;
+        /// For a reservation, whether its idle VMs stay up. By default they do unless another project owns it.
+        keep_idle: Flag = Flag;
+        /// For flex-start, the life of a VM. The default, "job", fits it to the job's time limit.
+        run_duration: DurationOr = DurationOr("job", Duration(FLEX_RUN_RANGE.0, FLEX_RUN_RANGE.1));
+    }
+
+    Price {
+        /// The USD per hour of a reserved VM. By default it is the on-demand price.
+        reservation: Number = PRICE;
+        /// The USD per hour of a flex-start VM.
+        flex_start: Number = PRICE;
+        /// The USD per hour of a Spot VM.
+        spot: Number = PRICE;
+        /// The USD per hour of an on-demand VM.
+        on_demand: Number = PRICE;
+        /// The USD per VM-hour under a one-year commitment.
+        commitment: Number = PRICE;
+        /// The USD per VM-hour under a three-year commitment.
+        commitment_3y: Number = PRICE;
+    }
+
+    Commitment {
+        /// The number of nodes that the commitment covers.
+        count: Count = NODES, required "10";
+        /// The length of the commitment.
+        term: Choice<Term> = Choice::of(&Term::ALL, Term::name), default Term::OneYear;
+    }
+}
