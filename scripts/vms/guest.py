@@ -12,6 +12,8 @@ from .common import PATIENCE_S, Failure, run, say, start
 
 QEMU = ["qemu-system-x86_64", "-nodefaults", "-display", "none", "-no-reboot", "-m", "1024"]
 KVM = ["-accel", "kvm", "-cpu", "host"]
+# Every Compute Engine CPU has these. Without them, a debug agent takes minutes to decrypt the dataset.
+EMULATION = ["-accel", "tcg", "-cpu", "qemu64,+ssse3,+sse4.1,+sse4.2,+aes,+pclmulqdq"]
 KVM_PROBE_S = 15
 SSD_BYTES = 256 << 20
 NEEDLESS_UNITS = [
@@ -46,7 +48,7 @@ def accelerator(kernel: Path) -> list[str]:
             say("Using KVM")
             return KVM
     say("Using software emulation, as KVM booted no kernel")
-    return ["-accel", "tcg"]
+    return EMULATION
 
 
 @dataclass
