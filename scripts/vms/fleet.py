@@ -29,7 +29,8 @@ class Vm:
         self.guest = Guest(
             name, record["address"], image / IMAGES[family], work / self.id, console, LOCAL_SSDS
         )
-        self.boots, self.power, self.relayed = 0, "off", 0
+        # Scenarios see the VM while its disk is still being copied, and take "off" to mean that it has stopped.
+        self.boots, self.power, self.relayed = 0, "starting", 0
         self.stopped_for_maintenance = False
         self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
