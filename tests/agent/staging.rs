@@ -203,6 +203,15 @@ fn each_failure_of_the_source_has_its_cause() {
 }
 
 #[test]
+fn the_cause_of_a_failed_connection_fits_in_a_drains_reason() {
+    let lab = lab_with(&tree(&[("file", 1)]));
+    let mut stage = lab.ebbtide(&["stage", SET, "out", "--patience", "0s"]);
+    let said = stage.env("STORAGE_EMULATOR_HOST", "127.0.0.1:9").output().unwrap().stderr;
+    let said = String::from_utf8(said).unwrap();
+    assert!(said.contains("cannot reach 127.0.0.1: Connection refused") && said.len() < 160, "{said}");
+}
+
+#[test]
 fn bad_usage_exits_with_2_and_touches_nothing() {
     let (lab, mine) = (Lab::start(), tree(&[("mine", 3)]));
     write_tree(&lab.path("full"), &mine);

@@ -7,8 +7,7 @@ use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
 use reqwest::{RequestBuilder, Response, StatusCode};
 use tokio::sync::Mutex;
 
-use crate::agent::fault::{Cause, Result};
-use crate::agent::http::unreachable;
+use crate::agent::fault::{Cause, Fault, Result};
 use crate::agent::metadata::Metadata;
 use crate::net::chain;
 
@@ -28,6 +27,15 @@ pub enum Access {
 pub(super) struct Pass {
     access: Access,
     held: Mutex<Option<(HeaderMap, Instant)>>,
+}
+
+/// Leaves out the URL: it is longer than a drain's reason may be, so Slurm would never show the cause.
+fn unreachable(error: reqwest::Error) -> Fault {
+    let host = error.url().and_then(|url| url.host_str()).unwrap_or("Cloud Storage");
+    let cause = anyhow::Chain::new(&error).last().map(ToString::to_string).unwrap_or_default();
+    Cause::Unreachable.because(format!(
+        "cannot reach {host}: {cause}; a VM needs an external address, Cloud NAT or Private Google Access"
+    ))
 }
 
 impl Pass {
