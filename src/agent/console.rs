@@ -88,7 +88,8 @@ fn send_lines(stream: impl BufRead, lines: &SyncSender<String>) {
 /// Any user can log under those names, but not as root.
 fn follow_journal(lines: &SyncSender<String>) {
     let mut command = Command::new("journalctl");
-    command.args(["--boot", "--follow", "--lines=100", "--output=cat", "_UID=0"]);
+    // With `--lines` and no entry yet, systemd 252 skips the first entries that arrive.
+    command.args(["--boot", "--follow", "--since=-10min", "--output=cat", "_UID=0"]);
     command.args(["SYSLOG_IDENTIFIER=slurmd", "SYSLOG_IDENTIFIER=slurmstepd"]);
     match command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn() {
         Ok(mut journal) => {
