@@ -21,6 +21,8 @@ SLURM_CONF = [
 ]
 # Settling is given up when nothing has changed for this long, and in any case after the second.
 STALLED_S, SETTLING_S = 120, 600
+# The service waits three minutes and a boot for maintenance that it has asked for, and that has been called off.
+MAINTENANCE_S = 300
 
 
 def schedule(seed: int, lasts_s: float, provider: Provider) -> list[tuple[float, Act, random.Random]]:
@@ -95,7 +97,8 @@ def settle(session: Session) -> None:
     evidence = session.evidence
     began = changed = time.monotonic()
     seen: set[str] = set()
-    while time.monotonic() < min(changed + STALLED_S, began + SETTLING_S):
+    patience_s = STALLED_S
+    while time.monotonic() < min(changed + patience_s, began + SETTLING_S):
         queue, nodes = slurm.queue(), slurm.nodes()
         evidence.queued = {job.name: f"{job.state} ({job.reason})" for job in queue}
         evidence.leftovers = {}
@@ -106,6 +109,7 @@ def settle(session: Session) -> None:
         if (state := str((evidence.queued, evidence.leftovers))) not in seen:
             seen.add(state)
             changed = time.monotonic()
+        patience_s = MAINTENANCE_S if any("host maintenance" in node.reason for node in nodes) else STALLED_S
         users.tidy(session, queue)
         admins.tidy(session, nodes)
         editing.apply_again(session)

@@ -1,5 +1,6 @@
 """The provider for the Compute Engine emulator: its policy, its keys and its record of VMs."""
 
+import json
 import math
 import os
 import random
@@ -19,6 +20,7 @@ from .session import Act, Document, Edit, Session, nodes_of
 A, B = ZONES
 # The sandbox's emulator, on the loopback of its own network.
 EMULATOR = "http://127.0.0.1:6880"
+TOKEN = {"Authorization": "Bearer guest"}
 KINDS = ("reservation", "flex-start", "spot", "on-demand")
 FLEX = {"kind": "flex-start", "wait": "10m"}
 CPU = ("spot", "od")
@@ -36,6 +38,13 @@ MACHINE_KEYS: dict[str, list[Any]] = {
 
 def offer(kind: str, zone: str, machine_type: str, reservation: str | None) -> str:
     return f"{machine_type} in {zone}, {kind} {reservation or ''}".strip()
+
+
+def needless(resources: dict[str, list[str]], listing: Document) -> dict[str, str]:
+    """Leaves out a placement policy that holds a VM, since Google refuses to delete one."""
+    vms = [vm for zone in listing.get("items", {}).values() for vm in zone.get("instances", [])]
+    held = {url.rpartition("/")[2] for vm in vms for url in vm.get("resourcePolicies", [])}
+    return {name: kind for kind, names in resources.items() for name in names if name not in held}
 
 
 def own_machine(key: str, values: list[Any], on_rung: bool) -> Edit:
@@ -180,15 +189,21 @@ class ComputeEngine:
         return [read(row) for row in emulator("vms")]
 
     def resources(self) -> dict[str, str]:
-        return {name: kind for kind, names in emulator("resources").items() for name in names}
+        url = f"{os.environ['EBBTIDE_EMULATOR']}/compute/v1/projects/lab/aggregated/instances"
+        try:
+            with urllib.request.urlopen(urllib.request.Request(url, headers=TOKEN), timeout=10) as reply:
+                listing = json.load(reply)
+        except OSError:
+            listing = {}
+        return needless(emulator("resources"), listing)
 
     def reboot(self, node: str) -> None:
         for vm in emulator("vms"):
             if vm["name"] == node and not vm["ended"]:
                 path = f"compute/v1/projects/lab/zones/{vm['zone']}/instances/{node}/reset"
-                url, token = f"{os.environ['EBBTIDE_EMULATOR']}/{path}", {"Authorization": "Bearer guest"}
+                url = f"{os.environ['EBBTIDE_EMULATOR']}/{path}"
                 try:
-                    urllib.request.urlopen(urllib.request.Request(url, b"", token), timeout=2).close()
+                    urllib.request.urlopen(urllib.request.Request(url, b"", TOKEN), timeout=2).close()
                 except OSError:
                     # The API's faults are not meant for a guest, which will try again.
                     Path("reboots", node).touch()

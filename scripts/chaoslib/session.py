@@ -37,7 +37,7 @@ class Provider(Protocol):
     def vms(self) -> list[Vm]: ...
 
     def resources(self) -> dict[str, str]:
-        """The kind of everything that exists and was made by the service, by name."""
+        """The kind of everything that exists and was made by the service, by name, less what a VM needs."""
 
     def reboot(self, node: str) -> None: ...
 

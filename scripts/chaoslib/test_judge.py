@@ -16,7 +16,7 @@ import rig
 
 from . import driver, editing, keys, ledger, slurm
 from .evidence import Attempt, Cause, Crash, Evidence, Job, Line, Operation, Outage, Policy, Run, Vm
-from .gce import ComputeEngine
+from .gce import ComputeEngine, needless
 from .judge import Judge
 
 NODE, OTHER = "c-od-0", "c-od-1"
@@ -197,6 +197,11 @@ class Money(Case):
     def test_a_leftover_is_a_leak(self) -> None:
         self.evidence.leftovers = {NODE: "left among the vms"}
         self.finds("leak")
+
+    def test_only_a_placement_policy_that_holds_a_vm_is_needed(self) -> None:
+        listing = {"items": {"zones/a": {"instances": [{"resourcePolicies": ["regions/r/used"]}]}}}
+        found = needless({"vms": [NODE], "policies": ["used", "empty"]}, listing)
+        self.assertEqual(found, {NODE: "vms", "empty": "policies"})
 
     def test_a_purchase_needs_its_node_and_its_offer_in_the_policy(self) -> None:
         for wrong in (vm(300, 400, offer="large"), vm(300, 400, name=OTHER)):

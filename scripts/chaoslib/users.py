@@ -27,6 +27,7 @@ CUT_OFF = re.compile(
     r"(Connection reset by peer|Zero Bytes were transmitted|Broken pipe|Unable to contact slurm controller)"
 )
 REFUSED_STEP = re.compile(r"Unable to create step for job \d+: Job/step already completing or completed")
+LAUNCH_FAILED = "launch failed requeued held"
 numbers = itertools.count(1)
 # The names of jobs whose srun or salloc has exited, and when.
 abandoned: dict[str, float] = {}
@@ -236,7 +237,7 @@ def tidy(session: Session, queue: list[slurm.Queued]) -> None:
         elif job.reason == "BeginTime" and time.time() - slurm.moment(job.submitted) > 20:
             slurm.call("scontrol", "update", f"jobid={job.id}", "starttime=now")
         # A suspension sets the priority to 0, so a job that is requeued meanwhile comes back held.
-        elif job.reason == "JobHeldAdmin" and job.name in suspended:
+        elif (job.reason == "JobHeldAdmin" and job.name in suspended) or job.reason == LAUNCH_FAILED:
             slurm.call("scontrol", "release", job.id)
         # A crash of slurmctld can undo a resumption or a release.
         elif session.over.is_set() and job.state == "SUSPENDED":
