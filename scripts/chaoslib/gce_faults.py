@@ -18,6 +18,8 @@ ZONES = ["us-central1-a", "us-central1-b"]
 TIMING = {"provision": "1s", "boot": "3s", "flex_wait": "4s", "delete": "0.3s"}
 # Slurm's own SlurmdTimeout finds a dead VM within this, even across a restart of slurmctld.
 NOTICED_S = 100
+# Only Slurm can notice a VM that hangs, and each restart or reconfiguration starts its timeout again.
+HUNG, SILENT_S = "VM hung", 50
 # The longest `cloud.retry_after`, and the time that a refusal takes to reach Slurm.
 REMEMBERED_S = 10
 # The longest `signal_lead`, `boot_timeout` with staging and health checks, and the fewest `breaker.failures`.
@@ -83,7 +85,7 @@ def expire(session: Session, rng: random.Random) -> None:
 def kill(session: Session, rng: random.Random) -> None:
     how = rng.choice(["stop", "delete"] + ["hang"] * (session.left_s() > 45))
     name, sent = strike(session, rng, "kill", how=how)
-    session.blame(Cause("VM lost", sent, sent + NOTICED_S, [name], one_vm=True))
+    session.blame(Cause(HUNG if how == "hang" else "VM lost", sent, sent + NOTICED_S, [name], one_vm=True))
 
 
 def maintenance(session: Session, rng: random.Random) -> None:
@@ -268,6 +270,8 @@ def recorded_causes(session: Session) -> Iterator[Cause]:
     for cause in evidence.causes:
         if cause.rule == "shortage":
             cause.until = evidence.recovered(cause.until, REMEMBERED_S, "service", "api", "slurm")
+        if cause.rule == HUNG:
+            cause.until = max(cause.until, evidence.recovered(cause.since, SILENT_S, "slurm"))
         if cause.rule not in (NO_BOOT, NO_DATA):
             yield cause
             continue

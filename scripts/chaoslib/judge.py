@@ -15,7 +15,7 @@ WITHDRAWAL_S = 15
 DISCOVERY_S = 60
 # Lines of slurmctld's log that tell of a change to a job, which a crash can make it forget.
 CHANGE = re.compile(
-    r"_submit_batch|[aA]llocate|Started JobId|_job_complete|[rR]equeue|REQUEST_KILL_JOB|_suspend"
+    r"_submit_batch|[aA]llocate|Started JobId|Configuration for|_job_complete|[rR]equeue|REQUEST_KILL_JOB|_suspend"
 )
 ENDING = re.compile(r"[rR]equeu|Killing|REQUEST_KILL_JOB|_job_complete")
 

@@ -33,14 +33,20 @@ def life_range(evidence: Evidence, vm: Vm, now: float) -> tuple[float, float]:
     return max(0, life - (end - last_seen) - POLL_S), max(life, end - start) + missed - end
 
 
+def may_be_free(vm: Vm, least_s: float) -> bool:
+    """Google does not charge for a Spot VM that it preempts in its first minute.
+
+    The ledger takes any Spot VM that ebbtide did not delete for one that was preempted.
+    """
+    return vm.capacity == "spot" and vm.cause in ("preempted", "died") and least_s < MINIMUM_S
+
+
 def cost_range(evidence: Evidence, vm: Vm, now: float) -> tuple[float, float]:
     policies = [policy for policy in evidence.policies if policy.since <= (vm.ended or now)]
     policies = [policy for policy in policies if vm.created - 60 <= policy.until]
     prices = [price for policy in policies if (price := policy.prices.get(vm.name, {}).get(vm.capacity))]
     least, most = life_range(evidence, vm, now)
-    # Google does not charge for a Spot VM that it preempts in its first minute.
-    # The ledger takes any Spot VM that ebbtide did not delete for one that was preempted.
-    free = least == 0 or (vm.capacity == "spot" and vm.cause in ("preempted", "died") and least < MINIMUM_S)
+    free = least == 0 or may_be_free(vm, least)
     low = 0 if free else max(least, MINIMUM_S) * min(prices, default=0)
     return low / 3600, max(most, MINIMUM_S) * max(prices, default=0) / 3600
 
@@ -52,7 +58,7 @@ def compare(evidence: Evidence, cost: Any) -> Iterator[tuple[str, str, float, fl
         vms = [vm for vm in evidence.vms if vm.capacity == kind and vm.running]
         parts = rows[kind]["node_s"] if kind in rows else {"total": 0, "minimum": 0, "unused_reservation": 0}
         lives = [life_range(evidence, vm, now) for vm in vms]
-        least = sum(low for vm, (low, _) in zip(vms, lives, strict=True) if vm.cause != "preempted")
+        least = sum(low for vm, (low, _) in zip(vms, lives, strict=True) if not may_be_free(vm, low))
         billed = parts["total"] - parts["minimum"] - parts["unused_reservation"]
         yield kind, "VM-seconds", billed, least, sum(high for _, high in lives)
         # A reservation costs the same whatever runs in it.

@@ -14,10 +14,11 @@ from typing import Any
 
 import rig
 
-from . import driver, editing, keys, ledger, slurm
+from . import driver, editing, gce_faults, keys, ledger, slurm
 from .evidence import Attempt, Cause, Crash, Evidence, Job, Line, Operation, Outage, Policy, Run, Vm
 from .gce import ComputeEngine, needless
 from .judge import Judge
+from .session import Session
 
 NODE, OTHER = "c-od-0", "c-od-1"
 
@@ -100,6 +101,20 @@ class Jobs(Case):
         self.given(cause)
         self.evidence.vms = [vm(100, 121), vm(123, 201)]
         self.given(cause, "lost job")
+
+    def test_only_restarts_of_slurmctld_give_it_longer_to_notice_a_hung_vm(self) -> None:
+        self.lose()
+        self.evidence.vms = [vm(10, 201)]
+        session = Session(ComputeEngine(), 0)
+        session.evidence = self.evidence
+        for rule, part, found in (
+            (gce_faults.HUNG, "slurm", []),
+            (gce_faults.HUNG, "service", ["lost job"]),
+            ("VM lost", "slurm", ["lost job"]),
+        ):
+            self.evidence.outages = [Outage(part, 60, 62), Outage(part, 100, 102)]
+            self.evidence.causes = [Cause(rule, 30, 130, [NODE], one_vm=True)]
+            self.given(next(gce_faults.recorded_causes(session)), *found)
 
     def test_a_suspended_job_ends_when_the_log_says(self) -> None:
         self.lose("CANCELLED")
@@ -188,6 +203,14 @@ class Jobs(Case):
         self.evidence.runs.append(Run("j1", 0, 105, None))
         self.finds("lost job")
 
+    def test_a_crash_explains_a_second_start_only_if_the_launch_was_not_saved(self) -> None:
+        self.evidence.runs.append(Run("j1", 0, 105, None))
+        self.evidence.log = [Line(104.8, "prolog_running_decr: Configuration for JobId=1 is complete")]
+        self.evidence.crashes = [Crash(saved=106, killed=106.5, back=108)]
+        self.finds("lost job")
+        self.evidence.crashes[0].saved = 104
+        self.finds()
+
     def test_a_run_in_which_nothing_worked_fails(self) -> None:
         self.evidence = Evidence(log=[Line(1, "fatal: the nodes changed")], errors=["TimeoutError()"])
         self.finds("slurmctld died", "operation failed", "nothing ran")
@@ -230,6 +253,14 @@ class Money(Case):
                 "rows": [{"name": "on-demand", "node_s": parts, "cost_usd": {"total": usd}}],
             }
             self.assertEqual(len(list(ledger.violations(self.evidence, cost))), wrong, (seconds, usd))
+
+    def test_a_lost_spot_vm_is_free_only_in_its_first_minute(self) -> None:
+        parts = {"total": 0, "minimum": 0, "unused_reservation": 0}
+        cost = {"until": 300, "rows": [{"name": "spot", "node_s": parts, "cost_usd": {"total": 0}}]}
+        self.evidence.policies[0].prices[NODE]["spot"] = 36
+        for cause, ended, wrong in (("died", 150, 0), ("preempted", 201, 2), ("deleted", 150, 2)):
+            self.evidence.vms = [replace(vm(100, ended), capacity="spot", cause=cause)]
+            self.assertEqual(len(list(ledger.violations(self.evidence, cost))), wrong, cause)
 
 
 def leaves(schema: Any, path: str) -> Iterator[str]:
