@@ -18,6 +18,9 @@ CHANGE = re.compile(
     r"_submit_batch|[aA]llocate|Started JobId|Configuration for|_job_complete|[rR]equeue|REQUEST_KILL_JOB|_suspend"
 )
 ENDING = re.compile(r"[rR]equeu|Killing|REQUEST_KILL_JOB|_job_complete")
+STOPPING = re.compile(r"Terminate signal|Reconfigure signal")
+# How far from the start of slurmctld's shutdown it may queue a launch that it never sends.
+DROPPED_S = 0.5
 
 
 @dataclass
@@ -134,6 +137,8 @@ class Judge:
                 return "partition preemption"
             if self.kept_its_preemption(part):
                 return "preemption never cleared"
+            if self.met_shutdown(part):
+                return "launch dropped by slurmctld"
             for crash, ids in self.forgotten:
                 # Slurm may go on for minutes with a job whose end it has forgotten.
                 had_ended = any(end and end <= crash.killed for end in self.ends_of_runs(part))
@@ -187,6 +192,21 @@ class Judge:
             and attempt.job in self.evidence.refused_steps
             and any(other.state == "PREEMPTED" and not self.started(other) for other in earlier)
         )
+
+    def met_shutdown(self, attempt: Attempt) -> bool:
+        """Not if the shutdown caused the launch, by killing the job's prolog: that prolog is ebbtide's."""
+        if attempt.state not in ("NODE_FAIL", "TIMEOUT") or self.started(attempt):
+            return False
+        for stop in (line.at for line in self.evidence.log if STOPPING.search(line.text)):
+            near = [line for line in self.evidence.log if abs(line.at - stop) <= DROPPED_S]
+            own = " ".join(line.text for line in near if attempt.id in ids_in(line.text))
+            if (
+                attempt.start - 1 <= stop <= attempt.end
+                and "Configuration for" in own
+                and "killed" not in own
+            ):
+                return True
+        return False
 
     def changed_before(self, crash: Crash) -> set[int]:
         """The jobs that changed after slurmctld last saved them. Saving takes up to a second."""

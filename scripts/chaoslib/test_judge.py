@@ -156,6 +156,23 @@ class Jobs(Case):
         self.evidence.runs.append(Run("j2", 0, 126.5, None))
         self.finds("lost job")
 
+    def test_a_shutdown_explains_only_a_launch_that_met_it_by_chance(self) -> None:
+        self.lose("TIMEOUT", started=False)
+        launch = Line(130.4, "prolog_running_decr: Configuration for JobId=2 is complete")
+        stop = Line(130.5, "Terminate signal (SIGINT or SIGTERM) received")
+        self.evidence.log = [launch, replace(stop, at=131.5)]
+        self.finds("lost job")
+        self.evidence.log = [
+            launch,
+            stop,
+            Line(130.6, "_run_script: JobId=2 PrologSlurmctld killed by signal 9"),
+        ]
+        self.finds("lost job")
+        self.evidence.log = [launch, stop]
+        self.finds()
+        self.evidence.runs.append(Run("j2", 0, 130.5, None))
+        self.finds("lost job")
+
     def test_a_crash_explains_only_a_job_that_changed_after_the_last_save(self) -> None:
         self.lose()
         self.evidence.log = [Line(130.1, f"sched: Allocate JobId=2 NodeList={NODE}")]
