@@ -12,6 +12,7 @@ use crate::engine::{
     Record, StopReason, Terms, What,
 };
 use crate::report::Entry;
+use crate::slurm::conf::is_placeholder;
 use crate::slurm::{JobRow, NodeDetail, Settings, Survey, hostlist, resume_file};
 use crate::store::spool::{Hook, Request};
 
@@ -96,7 +97,7 @@ impl Service {
         for found in &survey.details {
             let Some(node) = self.engine.fleet().node(&found.name) else { continue };
             let address = match found.address {
-                Some(address) if matches!(address.octets(), [127, 128..=255, ..]) => NodeAddress::Placeholder,
+                Some(address) if is_placeholder(address) => NodeAddress::Placeholder,
                 Some(address) => NodeAddress::Ip(address),
                 None => NodeAddress::Name,
             };

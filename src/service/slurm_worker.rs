@@ -12,6 +12,7 @@ use super::slurm_reader::Reader;
 use super::{Message, Sender};
 use crate::engine::{JobId, JobOrder, Premise};
 use crate::policy::Policy;
+use crate::slurm::conf::is_placeholder;
 use crate::slurm::guard::{self, Guard};
 use crate::slurm::{Client, Error, JobRow, Reservation, hostlist};
 use crate::time::{Span, Time};
@@ -275,11 +276,15 @@ impl Worker {
     }
 
     async fn push_addresses(&mut self) {
-        let pending: Vec<(String, Ipv4Addr)> =
-            self.addresses.iter().map(|(name, address)| (name.clone(), *address)).collect();
-        match self.client.set_addresses(&pending).await {
-            Ok(()) => self.addresses.clear(),
-            Err(error) => tracing::debug!(%error, "node addresses will be set after the next reading"),
+        // Jobs wait for the VMs' addresses, and one placeholder for a node that Slurm has dropped fails its whole call.
+        let (placeholders, real): (Vec<_>, Vec<_>) = (self.addresses.iter())
+            .map(|(name, address)| (name.clone(), *address))
+            .partition(|(_, address)| is_placeholder(*address));
+        for pending in [real, placeholders] {
+            match self.client.set_addresses(&pending).await {
+                Ok(()) => pending.iter().for_each(|(name, _)| _ = self.addresses.remove(name)),
+                Err(error) => tracing::debug!(%error, "node addresses will be set after the next reading"),
+            }
         }
     }
 

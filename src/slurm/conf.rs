@@ -25,6 +25,10 @@ pub fn placeholder(pool: usize, index: u32) -> Ipv4Addr {
     Ipv4Addr::new(127, 128 + pool as u8, (index >> 8) as u8, index as u8)
 }
 
+pub(crate) fn is_placeholder(address: Ipv4Addr) -> bool {
+    matches!(address.octets(), [127, 128..=255, ..])
+}
+
 pub struct Plan<'a> {
     pub policy: &'a Policy,
     pub version: Version,

@@ -166,6 +166,19 @@ fn a_node_whose_vm_went_unseen_gives_up_its_address_to_the_next_holder() {
 }
 
 #[test]
+fn a_placeholder_that_slurm_refuses_holds_back_no_vms_address() {
+    sandbox(policy("", ""), "", || {
+        until("it has a placeholder", || address("t-a-3") == "127.128.0.3");
+        let here = run("cp $(which scontrol) scontrol; pwd");
+        let wrapper = format!("#!/bin/bash\n[[ $* != *127.128.0.3* ]] && exec {here}/scontrol \"$@\"\n");
+        fs::write("wrapper", wrapper).unwrap();
+        run("chmod +x wrapper; mount --bind wrapper $(which scontrol)");
+        run("scontrol update nodename=t-a-3 nodeaddr=127.1.9.9; sleep 6");
+        until_job(sbatch("--no-requeue -w t-a-0", "true"), "COMPLETED");
+    });
+}
+
+#[test]
 fn a_job_does_not_start_before_slurm_has_its_nodes_address() {
     sandbox(policy("", ""), "timing.provision = \"3s\"", || {
         let id = sbatch("--no-requeue", "true");
