@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Engine;
 use super::event::{Job, Mark, NodeView, Power, Reading, Terms};
 use super::fleet::{NodeId, PoolId};
-use super::node::Role;
+use super::node::{Phase, Role};
 use super::record::StopReason;
 use crate::time::{Span, Time};
 
@@ -179,7 +179,10 @@ impl Engine {
             }
             let node = &mut self.nodes[id];
             // A suspension and then a resumption: no reading may ever show that the node was off.
-            if node.has_suspended_vm() {
+            // Nor does any show that a controller which had crashed resumed it again, under a VM that was booting.
+            let overtaken =
+                node.vm.as_ref().is_some_and(|vm| matches!(vm.phase, Phase::Booting { since } if since < at));
+            if node.has_suspended_vm() || overtaken {
                 node.oldest_boot = node.oldest_boot.max(at);
                 self.touch(id);
             }

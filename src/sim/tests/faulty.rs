@@ -36,3 +36,12 @@ fn the_hook_for_a_spare_starts_no_second_one() {
     assert!(rig.0.service.engine.next_for(NodeId(2)).0.contains("when a job needs it"));
     assert_eq!(started(rig.run_to("50m")), before + 1);
 }
+
+#[test]
+fn a_vm_that_boots_from_before_a_second_resume_is_reset() {
+    let mut rig = Rig::new("node_count_dynamic_max = 1", "", &[job("0s", 1, "1m")]);
+    let now = rig.run_to("40s").0.now;
+    rig.0.tell(engine::Event::Resume { at: now, nodes: &[NodeId(0)], jobs: &[] });
+    assert_eq!(rig.run_to("10m").notes(Note::Reset).len(), 1);
+    assert_eq!((rig.result(0).fate, rig.result(0).requeues), (Fate::Completed, 0));
+}
