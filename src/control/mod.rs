@@ -59,6 +59,8 @@ pub enum Request {
     Reload,
     /// Answered as `Reload` would be, with nothing changed.
     CheckReload,
+    /// Ends every job's `ebbtide-prolog`.
+    EndPrologs,
     ResetBreaker {
         pool: String,
         dry_run: bool,

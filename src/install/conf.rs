@@ -7,7 +7,7 @@ use std::{env, fs, io};
 use anyhow::{Context, bail};
 use serde::Serialize;
 
-use super::transition::{check_partitions, close_partitions, kept_advice, known_vms};
+use super::transition::{check_partitions, close_partitions, kept_advice, known_vms, pause_launches};
 use crate::control::{self, Request, Status};
 use crate::names::split_node;
 use crate::policy::Policy;
@@ -185,11 +185,13 @@ impl Order {
         };
         outcome.notes.splice(..0, reloaded);
         if !outcome.restart_needed {
-            target
-                .slurm
-                .reconfigure()
-                .await
-                .context("the file is written, but Slurm was not reconfigured")?;
+            let pause = match version >= Version(23, 11) {
+                true => pause_launches(&target.slurm, policy, &target.census.ours()).await,
+                false => Guard::default(),
+            };
+            let reconfigured = target.slurm.reconfigure().await;
+            let _ = target.slurm.lift(pause).await;
+            reconfigured.context("the file is written, but Slurm was not reconfigured")?;
             outcome.reconfigured = true;
             // Slurm itself drops a reservation whose nodes have all gone, and the service lifts any that is left.
             let _ = target.slurm.lift(guard).await;

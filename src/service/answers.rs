@@ -46,13 +46,20 @@ impl Service {
                 json(&self.check_reload().map_err(|refusal| refusal.reason)?.policy().digest)
             }
             Request::Windows => json(&self.windows()),
-            Request::Reload | Request::Change { dry_run: false, .. } | Request::ResetBreaker { .. }
+            Request::Reload
+            | Request::EndPrologs
+            | Request::Change { dry_run: false, .. }
+            | Request::ResetBreaker { .. }
                 if !trusted =>
             {
                 Err("only root and Slurm's user may do this".into())
             }
             Request::Change { change, dry_run } => self.change(change, dry_run, call.uid),
             Request::Reload => self.reload().and_then(|()| json(&self.policy.digest)),
+            Request::EndPrologs => {
+                self.prologs.release_all();
+                json(&())
+            }
             Request::ResetBreaker { pool, dry_run } => {
                 let id = self
                     .engine

@@ -109,6 +109,11 @@ impl<'a> Census<'a> {
         self.listed.iter().flat_map(BTreeMap::keys)
     }
 
+    /// Slurm's nodes that are of a pool.
+    pub fn ours(&self) -> Vec<String> {
+        self.names().filter(|name| self.place_of(name).is_some()).cloned().collect()
+    }
+
     /// Slurm's nodes that are of no pool.
     pub fn foreign(&self) -> impl Iterator<Item = &String> {
         self.names().filter(|name| self.place_of(name).is_none())
@@ -176,11 +181,10 @@ impl<'a> Census<'a> {
     pub fn needs_restart(&self, version: Version, old: &str, new: &str) -> bool {
         let fixed = |line: &&str| RESTART_KEYS.iter().any(|key| line.starts_with(key));
         let nodes = Declared::parse(new, "").nodes;
-        // The controller may still be without the nodes of an earlier change.
-        let ours = self.names().filter(|name| self.place_of(name).is_some());
         let is_same = old.lines().filter(fixed).eq(new.lines().filter(fixed))
             && Declared::parse(old, "").nodes == nodes
-            && ours.eq(nodes.keys());
+            // The controller may still be without the nodes of an earlier change.
+            && self.ours().iter().eq(nodes.keys());
         version < Version(23, 11) && !is_same
     }
 }

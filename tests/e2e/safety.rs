@@ -189,6 +189,18 @@ fn a_job_does_not_start_before_slurm_has_its_nodes_address() {
 }
 
 #[test]
+fn slurm_conf_leaves_no_prolog_for_a_reconfiguration_to_kill() {
+    sandbox(policy("", ""), "timing.boot = \"8s\"", || {
+        let id = sbatch("--no-requeue", "true");
+        until_node("t-a-0", "booting");
+        apply();
+        assert!(!run("cat $EBBTIDE_SANDBOX/slurmctld.log").contains("PrologSlurmctld killed"));
+        assert!(!run("scontrol show reservations").contains("ebbtide-reconfigure"));
+        until_job(id, "COMPLETED");
+    });
+}
+
+#[test]
 fn an_srun_that_waits_outlives_a_crash_of_slurmctld() {
     sandbox(policy("", ""), "timing.boot = \"6s\"", || {
         run("(srun hostname; echo $?) >said 2>&1 &");
