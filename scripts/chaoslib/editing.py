@@ -109,6 +109,12 @@ def apply_again(session: Session) -> None:
             session.lock("policy").release()
 
 
+def draining() -> list[str]:
+    reply = slurm.call("ebbtide", "status", "--json")
+    nodes = json.loads(reply.text)["nodes"] if reply.ok else []
+    return [node["name"] for node in nodes if node["state"] == "draining"]
+
+
 def apply_while_off(session: Session, names: list[str]) -> None:
     """As docs/job-safety.md says to, for static nodes whose lines change only while they are off."""
     free = {node.name for node in slurm.nodes() if node.state == {"IDLE", "CLOUD"}}.intersection(names)
@@ -116,6 +122,7 @@ def apply_while_off(session: Session, names: list[str]) -> None:
         return
     nodes = f"nodename={','.join(sorted(free))}"
     slurm.call("scontrol", "update", nodes, "state=drain", f"reason={admins.REASON}")
+    daemons.within(20, lambda: free <= set(draining()), 1)
     slurm.call("scontrol", "update", nodes, "state=power_down")
     session.note("power nodes down for their new lines", nodes, *free)
     off = {"POWERED_DOWN", "DRAIN"}

@@ -105,7 +105,7 @@ pub(super) fn kept_advice<'a>(
         advise(list, "as a job runs there or the VM is of the old machine", fix)
     });
     let at_boot = list(Change::NeedsNoVm).map(|list| {
-        let fix = "Apply again when they are off. To turn a static node off, drain it and run \
+        let fix = "Apply again when they are off. To turn a static node off, drain it, wait until `ebbtide status` shows that, and run \
                    `scontrol update nodename=NODE state=power_down`; resume it once you have applied.";
         advise(list, "as a running slurmd cannot take on the new one", fix)
     });
