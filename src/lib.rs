@@ -4,13 +4,11 @@
 
 pub mod agent;
 pub mod cli;
-pub mod cloud;
 mod control;
 pub mod emulator;
 mod engine;
 #[cfg(test)]
 mod fuzz;
-pub mod gce;
 pub mod hooks;
 mod import;
 mod install;
@@ -18,7 +16,9 @@ pub mod machines;
 mod names;
 mod net;
 mod notify;
+mod plan;
 pub mod policy;
+mod provider;
 mod report;
 mod retry;
 mod sandbox;
@@ -27,4 +27,11 @@ pub mod sim;
 pub mod slurm;
 mod store;
 pub mod time;
+mod trace;
 pub mod world;
+
+// Released paths, whose items have moved.
+pub use provider::gce;
+pub mod cloud {
+    pub use crate::provider::{Failure, FailureClass, Maintenance, StockState as ReservationState, VmStatus};
+}

@@ -13,13 +13,13 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(8);
 
 pub(crate) struct Retry {
     pauses: ExponentialBackoff,
-    patience: Duration,
+    timeout: Duration,
     deadline: Option<Instant>,
 }
 
 impl Retry {
-    /// `patience` counts from the first pause, so a slow first try still gets a second.
-    pub(crate) fn new(patience: Duration) -> Retry {
+    /// `timeout` counts from the first delay, so a slow first try still gets a second.
+    pub(crate) fn new(timeout: Duration) -> Retry {
         let pauses = ExponentialBackoffBuilder::new()
             .with_initial_interval(FIRST_PAUSE)
             .with_multiplier(2.0)
@@ -27,7 +27,7 @@ impl Retry {
             // Its own limit would give up one pause early; ours puts the last try on the deadline.
             .with_max_elapsed_time(None)
             .build();
-        Retry { pauses, patience, deadline: None }
+        Retry { pauses, timeout, deadline: None }
     }
 
     /// Sleeps until the next try is due. Returns false, at once, if there is to be none.
@@ -38,7 +38,7 @@ impl Retry {
     }
 
     fn next_pause(&mut self, now: Instant) -> Option<Duration> {
-        let left = self.deadline.get_or_insert(now + self.patience).saturating_duration_since(now);
+        let left = self.deadline.get_or_insert(now + self.timeout).saturating_duration_since(now);
         self.pauses.next_backoff().filter(|_| !left.is_zero()).map(|pause| pause.min(left))
     }
 }
@@ -49,14 +49,14 @@ mod tests {
 
     #[test]
     fn pauses_grow_and_end_exactly_on_the_deadline() {
-        let (start, patience) = (Instant::now(), Duration::from_secs(90));
-        let mut retry = Retry::new(patience);
+        let (start, timeout) = (Instant::now(), Duration::from_secs(90));
+        let mut retry = Retry::new(timeout);
         let (mut now, mut tries) = (start, 0);
         while let Some(pause) = retry.next_pause(now) {
             now += pause;
             tries += 1;
         }
-        assert_eq!(now - start, patience);
+        assert_eq!(now - start, timeout);
         assert!((8..40).contains(&tries), "{tries}");
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, mpsc};
 
 use super::fault::{Cause, Fault, Result, warn_of};
-use super::journal::Haste;
+use super::journal::Priority;
 use super::metadata::Metadata;
 use super::node::Node;
 use super::report::{DISKS, DatasetReport, READY, STAGING};
@@ -28,7 +28,7 @@ impl Node {
             node.add_mark(READY)?;
         }
         node.journal.update(|state| state.report.failure = result.clone().err())?;
-        node.publish(&metadata, Haste::Urgent);
+        node.publish(&metadata, Priority::Urgent);
         match &result {
             Err(fault) => node.give_up(fault, &metadata),
             Ok(()) if failed_before => {
@@ -60,8 +60,8 @@ impl Node {
                 "The VM has no metadata item {METADATA_KEY}, so there is nothing to prepare."
             )]);
         };
-        let disks = (self.surroundings.data_root.is_none() && config.settings.local_ssd)
-            .then(|| super::ssd::preview(&self.surroundings.disks_by_id, &config.settings.data_dir));
+        let disks = (self.environment.data_root.is_none() && config.settings.local_ssd)
+            .then(|| super::ssd::preview(&self.environment.disks_by_id, &config.settings.data_dir));
         let datasets =
             config.datasets.iter().map(|each| format!("Would stage {} from {}.", each.name, each.source));
         Ok(disks
@@ -125,7 +125,7 @@ impl Node {
 
     /// Slurm will hand out what the node's line promises. The sandbox's directory is not held to it.
     fn check_tmpdisk(&self, config: &Config) -> Result<()> {
-        let Some(promised) = config.settings.tmpdisk_gib.filter(|_| self.surroundings.data_root.is_none())
+        let Some(promised) = config.settings.tmpdisk_gib.filter(|_| self.environment.data_root.is_none())
         else {
             return Ok(());
         };

@@ -46,7 +46,7 @@ impl Recent {
 impl Node {
     /// Writes one line, with nothing in it that a terminal would obey.
     pub(super) fn tell_console(&self, text: &str) {
-        let Some(path) = &self.surroundings.console else { return };
+        let Some(path) = &self.environment.console else { return };
         let plain: String = text.chars().filter(|c| !c.is_control()).take(MAX_LINE_CHARS).collect();
         let mut options = File::options();
         options
@@ -62,12 +62,12 @@ impl Node {
 
     /// Runs for as long as the agent does.
     pub(super) fn copy_slurmd_errors(&self) {
-        if self.surroundings.console.is_none() {
+        if self.environment.console.is_none() {
             return;
         }
         let (sender, lines) = mpsc::sync_channel(LINES_PER_MINUTE);
         // An emulated VM would see its host's journal.
-        if !self.surroundings.emulated {
+        if !self.environment.emulated {
             let sender = sender.clone();
             std::thread::spawn(move || follow_journal(&sender));
         }

@@ -48,7 +48,7 @@ impl Node {
     }
 
     pub(super) fn slurm_within(&self, limit: Duration, program: &str, arguments: &[&str]) -> Result<String> {
-        let path = self.surroundings.slurm_bin_dir.clone().unwrap_or_default().join(program);
+        let path = self.environment.slurm_bin_dir.clone().unwrap_or_default().join(program);
         let mut command = Command::new(&path);
         command.args(arguments);
         let why = match process::run(command, limit) {

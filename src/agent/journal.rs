@@ -42,7 +42,7 @@ pub struct State {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Haste {
+pub enum Priority {
     Routine,
     /// An outcome, which is worth half a second's wait.
     Urgent,
@@ -83,10 +83,10 @@ impl Journal {
     }
 
     /// Sends the report if it has changed and the pace allows. Otherwise a later call sends it.
-    pub fn publish(&self, metadata: &Metadata, haste: Haste) -> Result<()> {
+    pub fn publish(&self, metadata: &Metadata, priority: Priority) -> Result<()> {
         let _lock = self.lock("publish.lock")?;
         let state = self.read();
-        let wait_s = wait_s(&state.tries_s, self.uptime_s(), haste);
+        let wait_s = wait_s(&state.tries_s, self.uptime_s(), priority);
         let Some(wait_s) = wait_s.filter(|_| state.published.as_ref() != Some(&state.report)) else {
             return Ok(());
         };
@@ -104,10 +104,10 @@ impl Journal {
 }
 
 /// How long until a write is allowed, or `None` if that is too long to wait for.
-fn wait_s(tries_s: &[f64], now_s: f64, haste: Haste) -> Option<f64> {
+fn wait_s(tries_s: &[f64], now_s: f64, priority: Priority) -> Option<f64> {
     let since_last = tries_s.last().map_or(f64::INFINITY, |last| now_s - last);
     let room = tries_s.iter().filter(|&at| now_s - at <= 60.0).count() < PER_MINUTE;
-    (room && (haste == Haste::Urgent || since_last >= ROUTINE_GAP_S))
+    (room && (priority == Priority::Urgent || since_last >= ROUTINE_GAP_S))
         .then(|| (URGENT_GAP_S - since_last).max(0.0))
 }
 
@@ -121,7 +121,7 @@ mod tests {
             let (mut now, mut tries) = (0.0, Vec::new());
             for (gap, urgent) in calls {
                 now += gap;
-                if let Some(wait) = wait_s(&tries, now, if urgent { Haste::Urgent } else { Haste::Routine }) {
+                if let Some(wait) = wait_s(&tries, now, if urgent { Priority::Urgent } else { Priority::Routine }) {
                     now += wait;
                     tries.push(now);
                 }

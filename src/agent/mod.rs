@@ -25,4 +25,4 @@ mod watch;
 
 pub use fault::{Cause, Fault};
 pub(crate) use metadata::DEFAULT_HOST as DEFAULT_METADATA_HOST;
-pub(crate) use node::{Node, Surroundings};
+pub(crate) use node::{Environment, Node};

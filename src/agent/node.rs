@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::fault::{At, Cause, Result};
 use super::files;
-use super::journal::{Haste, Journal};
+use super::journal::{Journal, Priority};
 use super::metadata::Metadata;
 use super::report::{DatasetReport, DatasetState, MAX_MARKS, Mark, OWN_MARKS, Report};
 use super::stage::{self, Access, Options, Outcome, Progress, Store};
@@ -21,7 +21,7 @@ const PROGRESS_TICK: Duration = Duration::from_secs(1);
 
 /// What differs between a VM and the sandbox.
 #[derive(Clone, Debug)]
-pub struct Surroundings {
+pub struct Environment {
     pub metadata_host: String,
     pub run_dir: PathBuf,
     /// A plain directory that stands in for Local SSD. No disk is touched if it is given.
@@ -41,13 +41,13 @@ pub struct Surroundings {
 }
 
 pub struct Node {
-    pub(super) surroundings: Surroundings,
+    pub(super) environment: Environment,
     pub(super) journal: Journal,
 }
 
 impl Node {
-    pub fn new(surroundings: Surroundings) -> Result<Node> {
-        Ok(Node { journal: Journal::new(&surroundings.run_dir, surroundings.powered_on_s)?, surroundings })
+    pub fn new(environment: Environment) -> Result<Node> {
+        Ok(Node { journal: Journal::new(&environment.run_dir, environment.powered_on_s)?, environment })
     }
 
     pub fn report(&self) -> Report {
@@ -66,7 +66,7 @@ impl Node {
         if !self.add_mark(name)? {
             return Err(Cause::Config.because(format!("a boot has at most {MAX_MARKS} marks; remove some")));
         }
-        self.publish(&self.metadata()?, Haste::Routine);
+        self.publish(&self.metadata()?, Priority::Routine);
         Ok(())
     }
 
@@ -86,28 +86,25 @@ impl Node {
     }
 
     pub(super) fn metadata(&self) -> Result<Metadata> {
-        Metadata::new(&self.surroundings.metadata_host)
+        Metadata::new(&self.environment.metadata_host)
     }
 
     /// Reports only explain, so a node works without them.
-    pub(super) fn publish(&self, metadata: &Metadata, haste: Haste) {
-        if let Err(fault) = self.journal.publish(metadata, haste) {
+    pub(super) fn publish(&self, metadata: &Metadata, priority: Priority) {
+        if let Err(fault) = self.journal.publish(metadata, priority) {
             tracing::warn!("cannot publish the node's report; is enable-guest-attributes TRUE? {fault}");
         }
     }
 
     pub(super) fn name(&self, metadata: &Metadata) -> Result<String> {
-        let name = self
-            .surroundings
-            .node_name
-            .clone()
-            .map_or_else(|| metadata.get("name"), |name| Ok(Some(name)))?;
+        let name =
+            self.environment.node_name.clone().map_or_else(|| metadata.get("name"), |name| Ok(Some(name)))?;
         // An empty name would make `scancel` match every node.
         name.filter(|name| is_name(name)).ok_or_else(|| Cause::Config.because("the node has no usable name"))
     }
 
     pub(super) fn home(&self, config: &Config) -> PathBuf {
-        self.surroundings.data_root.as_ref().unwrap_or(&config.settings.data_dir).join("ebbtide")
+        self.environment.data_root.as_ref().unwrap_or(&config.settings.data_dir).join("ebbtide")
     }
 
     pub(super) fn store(&self, config: &Config, name: &str) -> Result<Store> {
@@ -119,7 +116,7 @@ impl Node {
     }
 
     pub(super) fn prepare_disks(&self, config: &Config) -> Result<()> {
-        let (Surroundings { data_root, disks_by_id, .. }, settings) = (&self.surroundings, &config.settings);
+        let (Environment { data_root, disks_by_id, .. }, settings) = (&self.environment, &config.settings);
         let root = data_root.as_ref().unwrap_or(&settings.data_dir);
         if data_root.is_none() && settings.local_ssd {
             let _lock = self.journal.lock("disks.lock")?;
@@ -139,7 +136,7 @@ impl Node {
         Ok(Options {
             parallelism: settings.parallelism,
             endpoint: self
-                .surroundings
+                .environment
                 .storage_endpoint
                 .as_ref()
                 .unwrap_or(&settings.storage_endpoint)
@@ -175,7 +172,7 @@ impl Node {
                     let shown = self.update_dataset(name, |report| {
                         (report.bytes_done, report.bytes_total) = progress.done_and_total();
                     });
-                    shown.iter().for_each(|()| self.publish(metadata, Haste::Routine));
+                    shown.iter().for_each(|()| self.publish(metadata, Priority::Routine));
                 }
             });
             stage::stage(&dataset.source, &self.dataset_dir(config, name), options, progress)

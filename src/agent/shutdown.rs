@@ -10,7 +10,7 @@ use std::time::Duration;
 use rustix::process::Signal;
 
 use super::fault::warn_of;
-use super::journal::Haste;
+use super::journal::Priority;
 use super::logind::DelayLock;
 use super::metadata::Metadata;
 use super::node::Node;
@@ -81,7 +81,7 @@ impl Node {
             }
             if preempted {
                 warn_of(self.journal.update(|state| state.report.preempted = true));
-                self.publish(metadata, Haste::Urgent);
+                self.publish(metadata, Priority::Urgent);
             }
             signalled = signalled.and_then(|signalled| self.requeue_casualties(name, signalled));
             lock = lock.filter(|_| busy);

@@ -11,7 +11,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::drain::DATASET_MISSING;
 use super::fault::{Cause, Result, warn_of};
-use super::journal::Haste;
+use super::journal::Priority;
 use super::metadata::Metadata;
 use super::node::Node;
 use super::shutdown::{Warning, report_shutdowns};
@@ -23,7 +23,7 @@ const TICK: Duration = Duration::from_secs(1);
 const RESTAGE_PAUSE: Duration = Duration::from_secs(60);
 
 /// What one thread does, given the node, its metadata server and its name.
-type Duty = Box<dyn FnOnce(&Node, &Metadata, &str) + Send>;
+type Task = Box<dyn FnOnce(&Node, &Metadata, &str) + Send>;
 
 impl Node {
     /// Runs until it is killed. SIGHUP refreshes every dataset.
@@ -37,7 +37,7 @@ impl Node {
         let name = node.name(&metadata)?;
         // One waiting order stands for any number.
         let (order, orders) = mpsc::sync_channel(1);
-        let spawn = |work: Duty| {
+        let spawn = |work: Task| {
             let (node, metadata, name) = (node.clone(), metadata.clone(), name.clone());
             std::thread::spawn(move || work(&node, &metadata, &name));
         };
@@ -58,7 +58,7 @@ impl Node {
         spawn(Box::new(move |_, metadata, _| relay_orders(metadata, &order)));
         tracing::info!("watching {name}");
         loop {
-            node.publish(&metadata, Haste::Routine);
+            node.publish(&metadata, Priority::Routine);
             std::thread::sleep(TICK);
         }
     }
@@ -78,7 +78,7 @@ impl Node {
                 return stage::preview(&dataset.source, &directory, &self.options(&config, &metadata)?);
             }
             self.refresh_one(&config, &metadata, dataset, false)
-                .inspect(|_| self.publish(&metadata, Haste::Urgent))
+                .inspect(|_| self.publish(&metadata, Priority::Urgent))
         };
         let outcomes = chosen.map(|each| (each.name.clone(), refresh(each))).collect();
         Ok(outcomes)
@@ -127,7 +127,7 @@ impl Node {
                     let outcome = warn_of(self.refresh_one(&config, metadata, dataset, true));
                     (*at, *succeeded) = (Instant::now(), outcome.is_some());
                     if outcome.is_none_or(|outcome| outcome.changed) {
-                        self.publish(metadata, Haste::Urgent);
+                        self.publish(metadata, Priority::Urgent);
                     }
                 }
             }

@@ -2,17 +2,17 @@
 //!
 //! Exit codes: 0 done, 1 failed, 2 bad usage or input. With `--json`, standard output holds only the JSON.
 
-mod asking;
+mod admin;
 #[cfg(test)]
 mod docs_tests;
 mod history;
 mod node;
-mod operating;
 mod output;
 mod planning;
+mod query;
+mod sandbox;
 mod serve;
 mod setup;
-mod trying;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -51,17 +51,17 @@ enum Command {
     #[command(flatten)]
     Setup(setup::Command),
     #[command(flatten)]
-    Asking(asking::Command),
+    Asking(query::Command),
     #[command(flatten)]
-    Operating(operating::Command),
+    Operating(admin::Command),
     #[command(flatten)]
     Node(node::Command),
     #[command(flatten)]
     Planning(planning::Command),
-    Sandbox(trying::Sandbox),
-    Emulate(trying::Emulate),
+    Sandbox(sandbox::Sandbox),
+    Emulate(sandbox::Emulate),
     #[command(hide = true)]
-    SandboxSupervisor(trying::Supervisor),
+    SandboxSupervisor(sandbox::Supervisor),
 }
 
 pub fn main() -> ExitCode {

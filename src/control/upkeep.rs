@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::engine::{MaintenanceStage, NodeState, Rollout, RolloutStep, Urge};
+use crate::engine::{MaintenanceStage, MaintenanceStartMode, NodeState, Rollout, RolloutStep};
 use crate::policy::upkeep::Share;
 use crate::time::Time;
 
@@ -20,7 +20,7 @@ pub struct Selection {
 pub enum Change {
     Pause(bool),
     Hold { nodes: String, until: Option<Time> },
-    Start { which: Selection, urge: Urge, max_unavailable: Option<Share> },
+    Start { which: Selection, urge: MaintenanceStartMode, max_unavailable: Option<Share> },
     Schedule { which: Selection, starts: Time, ends: Time, reason: String },
     Cancel(u32),
     Rollout { pool: String, step: RolloutStep },

@@ -83,7 +83,7 @@ impl Call<'_> {
     }
 
     /// A repeat gets the first operation, even if its template has been deleted since.
-    fn repeated(&self) -> Result<Option<Value>, Problem> {
+    pub fn repeated(&self) -> Result<Option<Value>, Problem> {
         let first = self.request_id()?.and_then(|id| self.world.operation_for(id));
         Ok(first.map(|operation| self.operation_view(operation, None)))
     }

@@ -7,10 +7,10 @@ use super::call::Call;
 use super::cloud::{Cloud, World};
 use super::errors::{Problem, Reply};
 use super::mask::Mask;
-use super::wire::is_name;
+use super::wire::{is_name, own_id};
 use crate::machines::region_of;
 use crate::time::Time;
-use crate::world::{Name, Scope, Zone};
+use crate::world::{Name, Scope, VmId, Zone};
 
 pub fn answer(cloud: &mut Cloud, now: Time, request: &Parts, raw_body: &[u8]) -> Reply {
     let full = request.uri.path();
@@ -82,6 +82,16 @@ fn is_zone(text: &str) -> bool {
 }
 
 fn zonal(call: &mut Call, zone: Zone, method: &str, path: &[&str]) -> Option<Reply> {
+    // Google's description lets an instance's id stand for its name, which cannot begin with a digit.
+    if let ["instances", id, rest @ ..] = path
+        && let Ok(id @ 1..) = id.parse()
+    {
+        let Some(vm) = own_id(id).and_then(|id| call.world.vm(VmId(id))).filter(|vm| vm.zone == zone) else {
+            return Some(call.repeated().and_then(|first| first.ok_or_else(|| call.not_found())));
+        };
+        let name = call.world.text(vm.name).to_owned();
+        return zonal(call, zone, method, &[&["instances", &name], rest].concat());
+    }
     Some(match (method, path) {
         ("GET", ["instances"]) => call.list_instances(),
         ("POST", ["instances"]) => call.insert_instance(zone),

@@ -10,8 +10,15 @@ const MAX_NAME_LENGTH: usize = 63;
 
 /// As large as Google's ids, so that a client which reads one as a float loses digits.
 pub fn public_id(id: u64) -> u64 {
-    4_611_686_018_000_000_000 + id
+    FIRST_ID + id
 }
+
+/// The reverse of [`public_id`].
+pub fn own_id(public: u64) -> Option<u64> {
+    public.checked_sub(FIRST_ID)
+}
+
+const FIRST_ID: u64 = 4_611_686_018_000_000_000;
 
 /// In Pacific time, as Google writes it.
 pub fn timestamp(at: Time) -> String {

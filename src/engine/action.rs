@@ -3,10 +3,10 @@
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
-use super::event::OpenAttempt;
-use super::fleet::{JobId, NodeId, NoteId, PoolId, ReservationId, Serial, ZoneId};
+use super::event::OpenRequest;
+use super::fleet::{DrainReasonId, JobId, LocationId, NodeId, PoolId, RequestId, StockId};
 use super::record::Record;
-use crate::machines::Capacity;
+use crate::provider::{CapacityClass, ProviderId, Verb};
 use crate::time::{Span, Time};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -18,35 +18,36 @@ pub enum Action {
     /// `None` gives the node its placeholder, so that no two nodes share an address.
     SetAddresses(Vec<(NodeId, Option<Ipv4Addr>)>),
     /// All the Slurm reservations that we should hold now.
-    Fences(Vec<Fence>),
+    SlurmReservations(Vec<SlurmReservation>),
     /// Read Slurm after the commands above, with details for these nodes.
     ReadSlurm {
         details: Vec<NodeId>,
     },
-    /// Answered by `Event::Jobs`, or else asked again.
-    ReadJobs,
+    /// Read the running jobs, and how the `watched` ones have ended. Answered by `Event::Jobs`, or else asked again.
+    ReadJobs {
+        watched: Vec<JobId>,
+    },
     Job(JobId, JobOrder),
     /// Always answered by `Event::Created`.
     Create(Create),
-    /// Find out how an attempt ended, without sending it again. Answered by `Event::Created`.
-    Follow(OpenAttempt),
-    /// Cancel a queued attempt. Its `Event::Created` still comes, and may bring a grant.
-    Withdraw(Serial),
+    /// Find out how a request ended, without sending it again. Answered by `Event::Created`.
+    Resolve(OpenRequest),
+    /// Cancel a queued request. Its `Event::Created` still comes, and may bring a grant.
+    Withdraw(RequestId),
     /// Each is answered by `Event::Deleted`.
-    Delete(Vec<VmTarget>),
-    Inspect(VmTarget),
-    Reset(VmTarget),
-    /// These three get no answer: listings show what came of them.
-    StartMaintenance(VmTarget),
-    ReportFaulty(VmTarget),
-    Start(VmTarget),
-    /// Save the end of this VM's serial console, before any delete of the same step is sent.
-    ReadConsole(VmTarget),
-    /// Remove our unused groups, flex templates and placement policies: those numbered below
-    /// `before` and not in `keep`. Answered by `Event::Swept`.
-    Sweep {
-        before: Serial,
-        keep: Vec<Serial>,
+    Delete(Vec<InstanceTarget>),
+    /// Answered by `Event::Inspected`. If the read fails, the next listing prompts another.
+    Inspect(InstanceTarget),
+    /// Gets no answer: listings and readings show what came of it.
+    Act(InstanceTarget, Verb),
+    /// Save the end of this instance's console, before any delete of the same step is sent.
+    ReadConsole(InstanceTarget),
+    /// Remove what requests and placements have left behind: those numbered below `before` and not in `keep`.
+    /// Answered by `Event::Collected`.
+    CollectGarbage {
+        provider: ProviderId,
+        before: RequestId,
+        keep: Vec<RequestId>,
     },
 }
 
@@ -55,10 +56,10 @@ pub enum Command {
     /// Slurm requeues a job that waits for a node to power up, if that node is drained.
     Drain(Arc<str>),
     /// Put back someone else's drain, which a suspension cleared.
-    RestoreDrain(NoteId),
+    RestoreDrain(DrainReasonId),
     /// Clear our own drain, or a DOWN state, on a node that is up.
     Resume,
-    /// The same for one that is off. Resuming it would mark it as not responding.
+    /// Clear a drain or a DOWN state on a node that is off, which `Resume` would mark as not responding.
     Reopen,
     /// Start a node that is off, or restart Slurm's timer for one that is powering up.
     PowerUp,
@@ -101,7 +102,6 @@ impl Premise {
 #[derive(Clone, Debug, PartialEq)]
 pub enum JobOrder {
     Warn(Arc<str>),
-    /// A job that dies of it is requeued, if it allows that.
     Signal(&'static str),
     /// To start again at once.
     Requeue,
@@ -109,37 +109,37 @@ pub enum JobOrder {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Create {
-    pub attempt: OpenAttempt,
+    pub request: OpenRequest,
     pub pool: PoolId,
     /// Index into the pool's rungs.
     pub rung: usize,
-    pub reservation: Option<ReservationId>,
+    pub stock: Option<StockId>,
     pub min_count: u32,
-    pub placement: Option<Serial>,
-    /// Flex-start only: the VMs' life, and how long a single VM may queue.
+    pub placement: Option<RequestId>,
+    /// For a class that has them: the instances' lifetime, and how long the request may queue.
     pub run_for: Option<Span>,
     pub queue_for: Option<Span>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct VmTarget {
+pub struct InstanceTarget {
     pub node: NodeId,
-    pub zone: ZoneId,
+    pub location: LocationId,
     pub id: u64,
-    pub capacity: Capacity,
+    pub class: &'static CapacityClass,
 }
 
 /// No job may be placed on these nodes if it could still be running at `from`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Fence {
-    pub purpose: Purpose,
+pub struct SlurmReservation {
+    pub purpose: ReservationPurpose,
     pub from: Time,
     pub until: Time,
     pub nodes: Vec<NodeId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Purpose {
+pub enum ReservationPurpose {
     Expiry,
     Maintenance,
     /// The site's window of this number.

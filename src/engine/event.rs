@@ -3,11 +3,12 @@
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
-use super::fleet::{JobId, MachineTypeId, NodeId, NoteId, PoolId, ReservationId, Serial, TemplateId, ZoneId};
-use super::operator::Operation;
-use crate::cloud::{Failure, Maintenance, ReservationState, VmStatus};
-use crate::machines::Capacity;
+use super::fleet::{
+    DrainReasonId, JobId, LocationId, MachineTypeId, NodeId, PoolId, RequestId, RevisionId, StockId,
+};
+use super::{InstanceTarget, Operation};
 use crate::policy::Policy;
+use crate::provider::{CapacityClass, Failure, Maintenance, ProviderId, StockState, VmStatus};
 use crate::time::{Span, Time};
 
 #[derive(Debug)]
@@ -31,59 +32,64 @@ pub enum Event<'a> {
         pool: PoolId,
         timeout: Span,
     },
-    /// All that we own in the cloud, once, at start-up. Nothing is done before it and a reading of Slurm.
+    /// All that we own at one provider, once. It gets no request before this.
     Inventory {
-        vms: &'a [VmFact],
-        open: &'a [OpenAttempt],
+        provider: ProviderId,
+        instances: &'a [InstanceFact],
+        open: &'a [OpenRequest],
     },
-    /// Our VMs, as a listing begun at `as_of` gave them. It may lag behind the truth.
+    /// Our instances at one provider, as a listing begun at `as_of` gave them. It may lag behind the truth.
     Listing {
+        provider: ProviderId,
         as_of: Time,
-        vms: &'a [VmFact],
-        unreachable: &'a [ZoneId],
+        instances: &'a [InstanceFact],
+        unreachable: &'a [LocationId],
     },
-    /// The VM `vm` was read by name; `None` means that it is gone.
+    /// The provider's inventory or listing could not be had.
+    Unreachable(ProviderId),
+    /// A read of one instance, begun at `as_of`. `None` means that the instance has gone.
     Inspected {
-        node: NodeId,
-        vm: u64,
-        found: Option<VmFact>,
+        target: InstanceTarget,
+        as_of: Time,
+        found: Option<InstanceFact>,
     },
-    /// An attempt has ended, and exactly `vms` exist. `taken` nodes' names belong to foreign VMs.
+    /// A request has ended, and exactly `instances` exist. The names of `taken` nodes belong to foreign instances.
     Created {
-        attempt: Serial,
-        vms: &'a [VmFact],
+        request: RequestId,
+        instances: &'a [InstanceFact],
         failure: Option<Failure>,
         taken: &'a [NodeId],
     },
     /// The answer to a delete.
     Deleted {
-        node: NodeId,
-        zone: ZoneId,
+        target: InstanceTarget,
         failure: Option<Failure>,
     },
-    Reservation {
+    Stock {
         as_of: Time,
-        id: ReservationId,
-        state: ReservationState,
+        id: StockId,
+        state: StockState,
     },
     /// Times from RUNNING to registration that earlier runs measured, oldest first.
     PastBoots {
         pool: PoolId,
         boots: &'a [Span],
     },
-    /// The answer to a sweep: whether all that should go has gone.
-    Swept {
+    /// The answer to a garbage collection: whether all that should go has gone.
+    Collected {
+        provider: ProviderId,
         clean: bool,
     },
     Reload(Arc<Policy>),
     ResetBreaker(PoolId),
-    /// Every job that is running on a node of ours, as a reading begun at `as_of` gave them.
+    /// Every job that runs on a node of ours, and the watched jobs that have ended, as of a reading begun at `as_of`.
     Jobs {
         as_of: Time,
-        jobs: &'a [RunningJob],
+        running: &'a [RunningJob],
+        ended: &'a [EndedJob],
     },
     Operate(Operation),
-    /// A budget forbids the pool new VMs that cost money, or allows them again.
+    /// A budget forbids the pool new metered instances, or allows them again.
     Capped {
         pool: PoolId,
         reason: Option<Arc<str>>,
@@ -115,13 +121,33 @@ pub enum Power {
     PoweringDown,
 }
 
+/// What Slurm gives as the reason for a node's state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DrainReason {
+    Empty,
+    Ours,
+    /// What `scontrol reboot` leaves. While the reboot is `pending`, Slurm means to lift the drain itself.
+    Reboot {
+        pending: bool,
+    },
+    /// The instance has less than the node's line says.
+    Mismatch,
+    HealthCheck,
+    /// Slurm has lost touch with slurmd.
+    LostContact,
+    /// The node could not start or end a job.
+    JobFault,
+    /// Any other text.
+    Other(DrainReasonId),
+}
+
 /// Who drained or downed a node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Mark {
+pub enum DrainOwner {
     #[default]
     None,
     Ours,
-    /// Slurm did, for a fault that a new VM mends.
+    /// Slurm did, for a fault that a new instance ends.
     Slurm,
     /// Slurm did, because the VM is smaller than the node's line says.
     Mismatch,
@@ -129,7 +155,7 @@ pub enum Mark {
     Reboot,
     /// The agent did, because a health check failed.
     Unhealthy,
-    Admin(NoteId),
+    Admin(DrainReasonId),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -141,7 +167,7 @@ pub struct NodeView {
     pub started_job: bool,
     pub down: bool,
     pub drain: bool,
-    pub mark: Mark,
+    pub drain_owner: DrainOwner,
     pub unresponsive: bool,
     /// It will be suspended once it is idle.
     pub stopping: bool,
@@ -188,7 +214,7 @@ pub enum NodeAddress {
     Name,
 }
 
-/// What is too dear to read for every node on every poll.
+/// What is too expensive to read for every node on every poll.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Detail {
     pub last_busy: Option<Time>,
@@ -200,9 +226,11 @@ pub struct Detail {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Job {
     pub id: JobId,
+    /// For a component of a heterogeneous job, the id of the whole. Only a reading gives it.
+    pub leader: Option<JobId>,
     pub nodes: Vec<NodeId>,
     /// The resume file does not give these; a reading does.
-    pub terms: Option<Terms>,
+    pub constraints: Option<JobConstraints>,
 }
 
 #[derive(Clone, Debug)]
@@ -214,41 +242,70 @@ pub struct RunningJob {
     pub requeueable: bool,
 }
 
+#[derive(Clone, Debug)]
+pub struct EndedJob {
+    pub id: JobId,
+    /// Ours among the nodes that it ran on. Empty if Slurm has forgotten the job.
+    pub nodes: Vec<NodeId>,
+    pub failed: bool,
+    pub requeueable: bool,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Terms {
+pub struct JobConstraints {
     /// Its partition gives each job fresh VMs.
     pub exclusive: bool,
     pub requeueable: bool,
     pub limit: Option<Span>,
 }
 
+/// One observation of an instance.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct VmFact {
+pub struct InstanceFact {
+    /// The node whose name it has.
     pub node: NodeId,
-    pub zone: ZoneId,
-    /// The cloud's id, which tells a VM from an earlier one of the same name.
+    pub location: LocationId,
+    /// The provider's id, which it never gives to another instance.
     pub id: u64,
     pub status: VmStatus,
     pub address: Option<Ipv4Addr>,
-    pub capacity: Capacity,
-    pub reservation: Option<ReservationId>,
-    pub placement: Option<Serial>,
+    pub class: &'static CapacityClass,
+    pub stock: Option<StockId>,
+    pub placement: Option<RequestId>,
     pub created_at: Time,
+    /// Its latest start, by the provider's clock.
     pub started_at: Option<Time>,
     pub expires_at: Option<Time>,
-    /// `None` for a VM that we did not make.
-    pub template: Option<TemplateId>,
-    /// `None` until a reading of the VM gives it.
+    /// `None` for an instance that we did not make.
+    pub revision: Option<RevisionId>,
+    /// `None` until a reading of the instance gives it.
     pub machine_type: Option<MachineTypeId>,
     pub maintenance: Option<Maintenance>,
 }
 
-/// An attempt of an earlier run whose end is not known, from the journal or from the cloud.
+/// A request whose end is not known: all that is needed to find it again.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct OpenAttempt {
-    pub serial: Serial,
+pub struct OpenRequest {
+    pub id: RequestId,
     pub nodes: Vec<NodeId>,
-    pub zone: ZoneId,
-    pub capacity: Capacity,
+    pub location: LocationId,
+    pub class: &'static CapacityClass,
     pub sent_at: Time,
+}
+
+impl InstanceFact {
+    pub fn target(&self) -> InstanceTarget {
+        InstanceTarget { node: self.node, location: self.location, id: self.id, class: self.class }
+    }
+}
+
+impl JobConstraints {
+    /// What satisfies both.
+    pub(super) fn and(self, other: JobConstraints) -> JobConstraints {
+        JobConstraints {
+            exclusive: self.exclusive || other.exclusive,
+            requeueable: self.requeueable && other.requeueable,
+            limit: self.limit.zip(other.limit).map(|(a, b)| a.max(b)),
+        }
+    }
 }

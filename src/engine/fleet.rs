@@ -1,7 +1,7 @@
 //! Names to integers and back. An id never changes its meaning, not even when the policy does.
 
 use crate::names::{bare_name, split_node, without_domain};
-use crate::policy::ReservationRef;
+use crate::provider::{ProviderId, Stock};
 
 /// Nodes beyond a pool's size can still be named, up to this index, so that they can be retired.
 const MAX_INDEX: u32 = 65_535;
@@ -12,39 +12,40 @@ pub struct NodeId(pub u32);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PoolId(pub u16);
 
+/// A place in which a job's nodes can work together, such as a zone, at one provider.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ZoneId(pub u16);
+pub struct LocationId(pub u16);
 
-/// One reservation of the policy, in one zone.
+/// One stock of the policy, in one location.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ReservationId(pub u16);
+pub struct StockId(pub u16);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct JobId(pub u32);
 
-/// An instance template, by its bare name.
+/// What instances are made from, such as a template, by its bare name. A rollout moves nodes to a new one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct TemplateId(pub u16);
+pub struct RevisionId(pub u16);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct MachineTypeId(u16);
 
 /// Stands for the text of someone else's drain, which the driver keeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct NoteId(pub u32);
+pub struct DrainReasonId(pub u32);
 
-/// Numbers attempts and placement policies. It grows with time, so a restart never repeats one.
-pub type Serial = u64;
+/// Numbers requests and placement groups. It grows with time, so a restart never repeats one.
+pub type RequestId = u64;
 
 #[derive(Debug, Default)]
 pub struct Fleet {
     cluster: String,
     pools: Vec<(String, Vec<Option<NodeId>>)>,
     nodes: Vec<(PoolId, u32)>,
-    zones: Vec<String>,
+    locations: Vec<(ProviderId, String)>,
     machine_types: Vec<String>,
-    templates: Vec<String>,
-    reservations: Vec<(ReservationRef, ZoneId)>,
+    revisions: Vec<String>,
+    stocks: Vec<(Stock, LocationId)>,
 }
 
 fn intern<T: PartialEq>(items: &mut Vec<T>, item: T) -> u16 {
@@ -76,8 +77,11 @@ impl Fleet {
         })
     }
 
-    pub(super) fn add_zone(&mut self, name: &str) -> ZoneId {
-        self.zone(name).unwrap_or_else(|| ZoneId(intern(&mut self.zones, name.to_owned())))
+    pub(super) fn add_location(&mut self, provider: ProviderId, name: &str) -> LocationId {
+        let known = self.locations.iter().position(|known| known.0 == provider && known.1 == name);
+        LocationId(
+            known.map_or_else(|| intern(&mut self.locations, (provider, name.to_owned())), |at| at as u16),
+        )
     }
 
     pub(super) fn add_machine_type(&mut self, name: &str) -> MachineTypeId {
@@ -89,25 +93,25 @@ impl Fleet {
         &self.machine_types[usize::from(machine_type.0)]
     }
 
-    pub(super) fn add_template(&mut self, path: &str) -> TemplateId {
-        self.template(path)
-            .unwrap_or_else(|| TemplateId(intern(&mut self.templates, bare_name(path).to_owned())))
+    pub(super) fn add_revision(&mut self, path: &str) -> RevisionId {
+        self.revision(path)
+            .unwrap_or_else(|| RevisionId(intern(&mut self.revisions, bare_name(path).to_owned())))
     }
 
-    pub fn template(&self, path: &str) -> Option<TemplateId> {
-        self.templates.iter().position(|known| known == bare_name(path)).map(|index| TemplateId(index as u16))
+    pub fn revision(&self, path: &str) -> Option<RevisionId> {
+        self.revisions.iter().position(|known| known == bare_name(path)).map(|index| RevisionId(index as u16))
     }
 
-    pub fn templates(&self) -> impl Iterator<Item = &str> {
-        self.templates.iter().map(String::as_str)
+    pub fn revisions(&self) -> impl Iterator<Item = &str> {
+        self.revisions.iter().map(String::as_str)
     }
 
-    pub fn template_name(&self, template: TemplateId) -> &str {
-        &self.templates[usize::from(template.0)]
+    pub fn revision_name(&self, revision: RevisionId) -> &str {
+        &self.revisions[usize::from(revision.0)]
     }
 
-    pub(super) fn add_reservation(&mut self, reference: &ReservationRef, zone: ZoneId) -> ReservationId {
-        ReservationId(intern(&mut self.reservations, (reference.clone(), zone)))
+    pub(super) fn add_stock(&mut self, stock: Stock, location: LocationId) -> StockId {
+        StockId(intern(&mut self.stocks, (stock, location)))
     }
 
     /// The pool and index that a name stands for. A domain after the host name is ignored.
@@ -125,16 +129,12 @@ impl Fleet {
         self.pools.iter().position(|(known, _)| known == name).map(|index| PoolId(index as u16))
     }
 
-    pub fn zone(&self, name: &str) -> Option<ZoneId> {
-        self.zones.iter().position(|known| known == name).map(|index| ZoneId(index as u16))
-    }
-
     pub fn node_count(&self) -> usize {
         self.nodes.len()
     }
 
-    pub fn zone_count(&self) -> usize {
-        self.zones.len()
+    pub fn location_count(&self) -> usize {
+        self.locations.len()
     }
 
     /// A pool's nodes, by index.
@@ -156,13 +156,17 @@ impl Fleet {
         &self.pools[usize::from(pool.0)].0
     }
 
-    pub fn zone_name(&self, zone: ZoneId) -> &str {
-        &self.zones[usize::from(zone.0)]
+    pub fn location_name(&self, location: LocationId) -> &str {
+        &self.locations[usize::from(location.0)].1
     }
 
-    pub fn reservation(&self, id: ReservationId) -> (&ReservationRef, ZoneId) {
-        let (reference, zone) = &self.reservations[usize::from(id.0)];
-        (reference, *zone)
+    pub fn provider_of(&self, location: LocationId) -> ProviderId {
+        self.locations[usize::from(location.0)].0
+    }
+
+    pub fn stock(&self, id: StockId) -> (&Stock, LocationId) {
+        let (stock, location) = &self.stocks[usize::from(id.0)];
+        (stock, *location)
     }
 }
 

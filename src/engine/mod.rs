@@ -1,242 +1,199 @@
-//! The decisions: `(now, event) → actions`. No I/O, no clock, no iteration over a hash map.
+//! The decisions: `(now, event) → actions`. No I/O, no clock, no iteration over a hash map, no provider's name.
 //!
-//! An event updates what is known and marks what it touched. Each marked node, pool and demand is then
-//! reviewed against that knowledge alone, so a lost, late or repeated event changes nothing for good.
-//! Whatever could harm a job waits for a reading of Slurm, and is decided in the step that brings it.
+//! An event updates what is known and marks what it changed as dirty. Each dirty node, pool and demand is then
+//! reconciled against that knowledge alone, so a lost, late or repeated event changes nothing for good.
+//! Whatever could harm a job needs a [`nodes::Fresh`] reading of Slurm. `docs/architecture.md` defines the terms.
 
-mod absence;
 mod action;
-mod address;
-mod attempt;
-mod block;
-mod breaker;
-mod cooldown;
-mod demand;
-mod duplicate;
+mod capacity;
+mod disruption;
 mod event;
-mod exposure;
-mod faulty;
 mod fleet;
-mod idle;
-mod inventory;
-mod ladder;
-mod maintenance;
-mod memory;
-mod node;
-mod observe;
+mod instances;
+mod invariants;
+mod jobs;
+mod nodes;
 mod operator;
 mod outbox;
-mod placement;
+mod outlook;
+mod persistent;
 mod pool;
-mod powered_off;
-mod powered_on;
-mod powering_up;
+mod providers;
+mod reconcile;
 mod record;
-mod repair;
-mod reservation;
-mod review;
-mod rollout;
-mod settle;
 mod snapshot;
-mod spares;
-mod stragglers;
-mod upkeep;
-mod vm;
+#[cfg(test)]
+mod tests;
+mod timers;
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, BinaryHeap, VecDeque};
-use std::net::Ipv4Addr;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
-
-pub use action::{Action, Command, Create, Fence, JobOrder, Premise, Purpose, VmTarget};
-pub use breaker::{BreakerCause, OpenBreaker};
+pub use action::{
+    Action, Command, Create, InstanceTarget, JobOrder, Premise, ReservationPurpose, SlurmReservation,
+};
+pub use capacity::{BreakerCause, IdleModel, OpenBreaker};
+pub use disruption::{MaintenanceStartMode, Rollout, RolloutState, RolloutStep, SiteWindow};
 pub use event::{
-    Detail, Event, Exemption, Job, LineFit, Mark, NodeAddress, NodeView, OpenAttempt, Power, Reading,
-    RunningJob, Terms, VmFact,
+    Detail, DrainOwner, DrainReason, EndedJob, Event, Exemption, InstanceFact, Job, JobConstraints, LineFit,
+    NodeAddress, NodeView, OpenRequest, Power, Reading, RunningJob,
 };
-pub use exposure::{Exposure, SiteWindow, is_at_risk};
 pub use fleet::{
-    Fleet, JobId, MachineTypeId, NodeId, NoteId, PoolId, ReservationId, Serial, TemplateId, ZoneId,
+    DrainReasonId, Fleet, JobId, LocationId, MachineTypeId, NodeId, PoolId, RequestId, RevisionId, StockId,
 };
-pub use idle::Lessons;
-pub use maintenance::Urge;
-pub use memory::{Memory, VmMemory};
+pub use jobs::{JobAtRisk, is_at_risk};
+pub use nodes::BOOTS_REMEMBERED;
 pub use operator::Operation;
-pub use record::{Note, Outcome, Record, Remark, StopReason, What};
-pub use rollout::{Rollout, RolloutState, RolloutStep};
-pub use snapshot::{MaintenanceStage, NodeState, ReservationStatus};
-pub use stragglers::BOOTS_REMEMBERED;
+pub use persistent::{InstanceState, PersistentState};
+pub use record::{AttemptDetail, EventKind, Outcome, Record, RecordKind, StopReason};
+pub use snapshot::{MaintenanceStage, NodeState, StockStatus};
 #[cfg(test)]
-pub use {record::Try, snapshot::PoolStatus};
+pub use {record::AttemptRecord, snapshot::PoolStatus};
 
 use crate::policy::{Policy, Pool};
+use crate::provider::{Catalog, ProviderId};
 use crate::time::Time;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Timer {
-    Node(NodeId),
-    Demand(demand::DemandId),
-    /// Ask again how an attempt ended.
-    Attempt(Serial),
-    Pool(PoolId),
-    Upkeep(PoolId),
-    SiteWindows,
-    /// Read the running jobs.
-    Jobs,
-    Duplicates,
-    Sweep,
-}
+/// A debug build checks the invariants after every step, unless the fleet is so large that it would crawl.
+const MAX_CHECKED_NODES: usize = 64;
 
 #[derive(Debug)]
 pub struct Engine {
     policy: Arc<Policy>,
+    catalog: Arc<dyn Catalog>,
     fleet: Fleet,
     now: Time,
-    nodes: Vec<node::Node>,
+
+    providers: Vec<providers::ProviderState>,
     pools: Vec<pool::PoolState>,
-    reservations: Vec<reservation::Slots>,
-    demands: BTreeMap<demand::DemandId, demand::Demand>,
-    attempts: BTreeMap<Serial, attempt::Attempt>,
-    cooldowns: cooldown::Cooldowns,
-    placements: placement::Placements,
-    duplicates: BTreeMap<(NodeId, ZoneId), duplicate::Duplicate>,
-    /// Nodes by the time at which their VMs expire.
-    expiries: BTreeMap<Time, BTreeSet<NodeId>>,
-    /// Host maintenance that has not begun.
-    notices: BTreeMap<NodeId, crate::cloud::Maintenance>,
-    watch: exposure::Watch,
+    nodes: Vec<nodes::Node>,
+    instances: instances::Instances,
+    jobs: jobs::Jobs,
+    stocks: Vec<capacity::Slots>,
+    demands: BTreeMap<capacity::DemandId, capacity::Demand>,
+    requests: BTreeMap<RequestId, capacity::Request>,
+    cooldowns: capacity::Cooldowns,
+    placements: capacity::Placements,
+    windows: disruption::Windows,
     paused_since: Option<Time>,
-    /// What an earlier run knew of VMs, until the inventory shows them.
-    recalled: Vec<(NodeId, VmMemory)>,
-    address_holders: FxHashMap<Ipv4Addr, NodeId>,
-    requeues: demand::Requeues,
-    last_serial: Serial,
+    last_request: RequestId,
     last_demand: u64,
 
     /// Some pool has a `min_idle`. Without one, a job's start or end need not look at its pool.
     any_spares: bool,
-    /// The same, for a learned idle timeout.
+    /// Some pool learns its idle timeout. Without one, a job's start or end teaches nothing.
     any_learner: bool,
-    has_inventory: bool,
-    /// Good listings so far.
-    listings: u32,
     /// When the latest reading of Slurm began.
-    read_at: Time,
+    read_at: Option<Time>,
     /// This step brought a reading that is recent enough to act on.
     reading_is_fresh: bool,
 
-    timers: BinaryHeap<Reverse<(Time, Timer)>>,
-    dirty_nodes: Vec<NodeId>,
-    dirty_pools: Vec<PoolId>,
-    dirty_upkeep: Vec<PoolId>,
-    dirty_demands: VecDeque<demand::DemandId>,
-    awaiting_reading: Vec<NodeId>,
-    /// Nodes that need a VM and are in no demand yet.
-    unassigned: Vec<NodeId>,
-    fences_changed: bool,
-    memory_changed: bool,
+    timers: timers::Timers,
+    dirty: reconcile::Dirty,
+    reservations_changed: bool,
+    persistent_changed: bool,
     out: outbox::Outbox,
 }
 
 impl Engine {
-    pub fn new(policy: Arc<Policy>) -> Engine {
+    pub fn new(policy: Arc<Policy>, catalog: Arc<dyn Catalog>) -> Engine {
         let mut engine = Engine {
             policy: policy.clone(),
+            providers: catalog.providers().into_iter().map(providers::ProviderState::new).collect(),
+            catalog,
             fleet: Fleet::new(&policy.cluster),
             now: Time::LONG_AGO,
-            nodes: Vec::new(),
             pools: Vec::new(),
-            reservations: Vec::new(),
+            nodes: Vec::new(),
+            instances: Default::default(),
+            jobs: Default::default(),
+            stocks: Vec::new(),
             demands: BTreeMap::new(),
-            attempts: BTreeMap::new(),
-            cooldowns: cooldown::Cooldowns::default(),
-            placements: placement::Placements::default(),
-            duplicates: BTreeMap::new(),
-            expiries: BTreeMap::new(),
-            notices: BTreeMap::new(),
-            watch: exposure::Watch::default(),
+            requests: BTreeMap::new(),
+            cooldowns: Default::default(),
+            placements: Default::default(),
+            windows: Default::default(),
             paused_since: None,
-            recalled: Vec::new(),
-            dirty_upkeep: Vec::new(),
-            address_holders: FxHashMap::default(),
-            requeues: demand::Requeues::default(),
-            last_serial: 0,
+            last_request: 0,
             last_demand: 0,
             any_spares: false,
             any_learner: false,
-            has_inventory: false,
-            listings: 0,
-            read_at: Time::LONG_AGO,
+            read_at: None,
             reading_is_fresh: false,
-            timers: BinaryHeap::new(),
-            dirty_nodes: Vec::new(),
-            dirty_pools: Vec::new(),
-            dirty_demands: VecDeque::new(),
-            awaiting_reading: Vec::new(),
-            unassigned: Vec::new(),
-            fences_changed: true,
-            memory_changed: false,
-            out: outbox::Outbox::default(),
+            timers: Default::default(),
+            dirty: Default::default(),
+            reservations_changed: true,
+            persistent_changed: false,
+            out: Default::default(),
         };
         engine.configure(policy);
         engine
     }
 
     /// Takes in one event, and appends what should be done to `actions`.
+    ///
+    /// `now` must follow real time. When the wall clock is stepped, the driver starts a new engine.
     pub fn step(&mut self, now: Time, event: Event<'_>, actions: &mut Vec<Action>) {
         self.now = self.now.max(now);
         self.reading_is_fresh = false;
         match event {
             Event::Tick => {}
-            Event::Resume { at, nodes, jobs } => self.hear_resume(at, nodes, jobs),
-            Event::Suspend { at, nodes } => self.hear_suspend(at, nodes),
-            Event::Slurm(reading) => self.read(&reading),
+            Event::Resume { at, nodes, jobs } => self.observe_resume(at, nodes, jobs),
+            Event::Suspend { at, nodes } => self.observe_suspend(at, nodes),
+            Event::Slurm(reading) => self.observe_slurm(&reading),
             Event::ResumeTimeout { pool, timeout } => self.set_resume_timeout(pool, timeout),
-            Event::Inventory { vms, open } => self.take_inventory(vms, open),
-            Event::Listing { as_of, vms, unreachable } => self.take_listing(as_of, vms, unreachable),
-            Event::Inspected { node, vm, found } => self.take_inspection(node, vm, found),
-            Event::Created { attempt, vms, failure, taken } => self.settle(attempt, vms, failure, taken),
-            Event::Deleted { node, zone, failure } => self.take_deletion(node, zone, failure),
-            Event::Reservation { as_of, id, state } => self.take_reservation(as_of, id, state),
+            Event::Jobs { as_of, running, ended } => self.observe_jobs(as_of, running, ended),
+            Event::Inventory { provider, instances, open } => {
+                self.observe_inventory(provider, instances, open)
+            }
+            Event::Listing { provider, as_of, instances, unreachable } => {
+                self.observe_listing(provider, as_of, instances, unreachable)
+            }
+            Event::Unreachable(provider) => self.set_reachable(provider, false),
+            Event::Inspected { target, as_of, found } => self.observe_inspection(target, as_of, found),
+            Event::Created { request, instances, failure, taken } => {
+                self.complete_request(request, instances, failure, taken)
+            }
+            Event::Deleted { target, failure } => self.complete_deletion(target, failure),
+            Event::Stock { as_of, id, state } => self.observe_stock(as_of, id, state),
+            Event::Collected { provider, clean } => self.complete_collection(provider, clean),
             Event::PastBoots { pool, boots } => {
                 boots.iter().for_each(|boot| self.pools[pool].boot_times.add(*boot))
             }
-            Event::Swept { clean } => self.take_sweep(clean),
             Event::Reload(policy) => {
-                self.cooldowns = cooldown::Cooldowns::default();
+                self.cooldowns = Default::default();
                 self.configure(policy);
             }
             Event::ResetBreaker(pool) => {
                 self.close_breaker(pool, "an operator reset it");
-                self.excuse_sickness(pool);
+                self.approve_repairs(pool);
             }
-            Event::Jobs { as_of, jobs } => self.take_jobs(as_of, jobs),
             Event::Operate(operation) => self.operate(operation),
             Event::Capped { pool, reason } => self.set_cap(pool, reason),
         }
         if self.is_ready() {
             self.fire_timers();
-            self.review_all();
-            self.publish_fences();
+            self.reconcile();
+            self.publish_reservations();
             self.drop_stale_timers();
         }
         self.out.flush(actions);
+        if self.nodes.len() <= MAX_CHECKED_NODES {
+            debug_assert_eq!(self.check_invariants(), Ok(()));
+        }
     }
 
-    /// When to send [`Event::Tick`], if no other event comes first.
-    pub fn next_deadline(&self) -> Option<Time> {
-        self.timers.peek().filter(|_| self.is_ready()).map(|Reverse((at, _))| *at)
-    }
-
-    /// Whether both the cloud and Slurm have been read.
+    /// Whether Slurm and at least one provider have been read. Nothing is done before that.
     pub fn is_ready(&self) -> bool {
-        self.has_inventory && self.read_at > Time::LONG_AGO
+        self.read_at.is_some() && self.providers.iter().any(|provider| provider.has_inventory)
     }
 
     pub fn fleet(&self) -> &Fleet {
         &self.fleet
+    }
+
+    pub fn catalog(&self) -> &Arc<dyn Catalog> {
+        &self.catalog
     }
 
     pub fn pool(&self, pool: PoolId) -> &Arc<Pool> {
@@ -249,73 +206,20 @@ impl Engine {
         Some(self.add_node(pool, index))
     }
 
-    pub fn zone_named(&mut self, name: &str) -> ZoneId {
-        self.fleet.add_zone(name)
+    pub fn location_named(&mut self, provider: ProviderId, name: &str) -> LocationId {
+        self.fleet.add_location(provider, name)
     }
 
-    pub fn template_named(&mut self, name: &str) -> TemplateId {
-        self.fleet.add_template(name)
+    pub fn revision_named(&mut self, name: &str) -> RevisionId {
+        self.fleet.add_revision(name)
     }
 
     pub fn machine_type_named(&mut self, name: &str) -> MachineTypeId {
         self.fleet.add_machine_type(name)
     }
 
-    fn next_serial(&mut self) -> Serial {
-        self.last_serial = (self.last_serial + 1).max(self.now.millis().max(0) as u64 * 1024);
-        self.last_serial
-    }
-
-    fn set_timer(&mut self, at: Time, timer: Timer) {
-        self.timers.push(Reverse((at, timer)));
-    }
-
-    /// Nodes and demands keep only their earliest timer; the heap may hold later ones that they dropped.
-    fn is_current(&self, at: Time, timer: Timer) -> bool {
-        match timer {
-            Timer::Node(id) => self.nodes[id].wake_at == at,
-            Timer::Demand(id) => self.demands.get(&id).is_some_and(|demand| demand.wake_at == at),
-            Timer::Upkeep(id) => self.pools[id].upkeep.wake_at == at,
-            Timer::Jobs => self.watch.read_at == at,
-            Timer::Attempt(_) | Timer::Pool(_) | Timer::SiteWindows | Timer::Duplicates | Timer::Sweep => {
-                true
-            }
-        }
-    }
-
-    fn fire_timers(&mut self) {
-        while let Some(&Reverse((at, timer))) = self.timers.peek().filter(|Reverse((at, _))| *at <= self.now)
-        {
-            self.timers.pop();
-            if !self.is_current(at, timer) {
-                continue;
-            }
-            match timer {
-                Timer::Node(id) => {
-                    self.nodes[id].wake_at = Time::NEVER;
-                    self.touch(id);
-                }
-                Timer::Demand(id) => {
-                    self.demands.entry(id).and_modify(|demand| demand.wake_at = Time::NEVER);
-                    self.touch_demand(id);
-                }
-                Timer::Attempt(serial) => self.follow(serial),
-                Timer::Pool(id) => self.touch_pool(id),
-                Timer::Upkeep(id) => {
-                    self.pools[id].upkeep.wake_at = Time::NEVER;
-                    self.touch_upkeep(id);
-                }
-                Timer::SiteWindows => self.review_site_windows(),
-                Timer::Jobs => self.ask_for_jobs(),
-                Timer::Duplicates => self.out.read_slurm = true,
-                Timer::Sweep => self.sweep(),
-            }
-        }
-    }
-
-    fn drop_stale_timers(&mut self) {
-        while self.timers.peek().is_some_and(|&Reverse((at, timer))| !self.is_current(at, timer)) {
-            self.timers.pop();
-        }
+    fn next_request_id(&mut self) -> RequestId {
+        self.last_request = (self.last_request + 1).max(self.now.millis().max(0) as u64 * 1024);
+        self.last_request
     }
 }

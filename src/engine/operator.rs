@@ -3,12 +3,9 @@
 use std::sync::Arc;
 
 use super::Engine;
-use super::exposure::SiteWindow;
+use super::disruption::{MaintenanceStartMode, RolloutStep, SiteWindow};
 use super::fleet::{NodeId, PoolId};
-use super::maintenance::Urge;
-use super::record::Note;
-use super::rollout::RolloutStep;
-use crate::machines::Capacity;
+use super::record::EventKind;
 use crate::policy::upkeep::Share;
 use crate::time::Time;
 
@@ -16,14 +13,14 @@ pub(super) const PAUSED: &str = "paused by an operator; `ebbtide unpause` ends t
 
 #[derive(Clone, Debug)]
 pub enum Operation {
-    /// Stop all changes in the cloud, or allow them again.
+    /// Stop all changes at the providers, or allow them again.
     Pause(bool),
     /// Leave these nodes as they are until then. `None` releases them.
     Hold(Vec<NodeId>, Option<Time>),
     /// Start these nodes' maintenance, whatever the hour and the pool's `response`.
     StartMaintenance {
         nodes: Vec<NodeId>,
-        urge: Urge,
+        mode: MaintenanceStartMode,
         max_unavailable: Option<Share>,
     },
     Schedule(SiteWindow),
@@ -33,21 +30,20 @@ pub enum Operation {
 
 impl Engine {
     pub(super) fn operate(&mut self, operation: Operation) {
-        self.memory_changed = true;
+        self.persistent_changed = true;
         match operation {
             Operation::Pause(pause) if pause != self.paused_since.is_some() => {
                 self.paused_since = pause.then_some(self.now);
-                (0..self.pools.len() as u16).for_each(|pool| self.start_afresh(PoolId(pool)));
-                self.doubt_duplicates();
-                self.schedule_sweep();
+                self.pool_ids().for_each(|pool| self.start_afresh(pool));
+                self.provider_ids().for_each(|provider| self.schedule_collection(provider));
                 self.out.read_slurm = true;
             }
             Operation::Pause(_) => {}
             Operation::Hold(nodes, until) => nodes.into_iter().for_each(|id| self.hold(id, until)),
-            Operation::StartMaintenance { nodes, urge, max_unavailable } => {
+            Operation::StartMaintenance { nodes, mode, max_unavailable } => {
                 for id in nodes {
-                    self.urge_maintenance(id, urge);
-                    self.pools[self.nodes[id].pool].upkeep.urged_limit = max_unavailable;
+                    self.request_maintenance(id, mode);
+                    self.pools[self.nodes[id].pool].disruptions.requested_limit = max_unavailable;
                 }
             }
             Operation::Schedule(window) => self.schedule_window(window),
@@ -59,9 +55,9 @@ impl Engine {
     fn hold(&mut self, id: NodeId, until: Option<Time>) {
         match (self.nodes[id].held_until, until) {
             (_, Some(until)) => {
-                self.note(id, Note::Held, format!("left as it is until {}", until.to_second()))
+                self.note(id, EventKind::Held, format!("left as it is until {}", until.to_second()))
             }
-            (Some(_), None) => self.note(id, Note::Released, "its hold is over"),
+            (Some(_), None) => self.note(id, EventKind::Released, "its hold is over"),
             (None, None) => {}
         }
         self.set_hold(id, until);
@@ -69,39 +65,35 @@ impl Engine {
 
     pub(super) fn set_hold(&mut self, id: NodeId, until: Option<Time>) {
         self.nodes[id].held_until = until;
-        self.memory_changed = true;
-        self.touch(id);
-        self.touch_pool(self.nodes[id].pool);
-        self.touch_upkeep(self.nodes[id].pool);
+        self.persistent_changed = true;
+        self.mark_dirty(id);
+        self.mark_pool_dirty(self.nodes[id].pool);
+        self.mark_disruptions_dirty(self.nodes[id].pool);
     }
 
     pub(super) fn expire_hold(&mut self, id: NodeId) {
-        if self.nodes[id].held_until.is_some_and(|until| self.due(id, until)) {
+        if self.nodes[id].held_until.is_some_and(|until| self.poll_time(id, until)) {
             self.hold(id, None);
         }
     }
 
-    /// Whether the node's VM must be left as it is.
+    /// Whether the node's instances must be left as it is.
     pub(super) fn is_frozen(&self, id: NodeId) -> bool {
         self.paused_since.is_some() || self.nodes[id].held_until.is_some() || self.is_in_site_window(id)
     }
 
     pub(super) fn set_cap(&mut self, pool: PoolId, reason: Option<Arc<str>>) {
-        let state = &mut self.pools[pool];
-        let pays = state.config.rungs.iter().any(|rung| rung.kind != Capacity::Reservation);
-        let reason = reason.filter(|_| pays);
-        if std::mem::replace(&mut state.capped, reason.clone()).is_some() != reason.is_some() {
+        if std::mem::replace(&mut self.pools[pool].capped, reason.clone()).is_some() != reason.is_some() {
             self.start_afresh(pool);
         }
     }
 
     /// What the pool may do has changed, so nothing that it was waiting for is taken for granted.
     fn start_afresh(&mut self, pool: PoolId) {
-        self.restart_waiting_ladders(pool);
-        self.touch_pool(pool);
-        self.touch_upkeep(pool);
-        for id in self.fleet.nodes_of(pool).collect::<Vec<_>>() {
-            self.touch(id);
-        }
+        // A demand with a request under way carries on with it.
+        self.restart_demands(pool, |demand| demand.request.is_none());
+        self.mark_pool_dirty(pool);
+        self.mark_disruptions_dirty(pool);
+        self.mark_nodes_dirty(pool);
     }
 }

@@ -1,59 +1,62 @@
 //! What the engine keeps for one pool, and how a policy becomes that.
 
+use std::mem::replace;
 use std::sync::Arc;
 
 use super::Engine;
-use super::block::Block;
-use super::breaker::BreakerState;
-use super::fleet::{MachineTypeId, NodeId, PoolId, ReservationId, ZoneId, index_by};
-use super::idle::Learner;
-use super::node::{Node, Role};
-use super::reservation::Slots;
-use crate::machines::Capacity;
+use super::capacity::{Block, BreakerState, Ladder, Learner, Offering};
+use super::disruption::DisruptionState;
+use super::fleet::{LocationId, NodeId, PoolId, StockId, index_by};
+use super::nodes::{BootTimes, Node, Role};
 use crate::policy::{Policy, Pool};
 use crate::time::{Span, Time};
 
 #[derive(Debug)]
 pub(super) struct PoolState {
     pub config: Arc<Pool>,
-    pub rungs: Arc<[RungPlan]>,
-    /// Every partition that it is in gives each job fresh VMs.
+    pub ladder: Arc<Ladder>,
+    /// Every partition that it is in gives each job new instances.
     pub exclusive: bool,
-    pub many_zones: bool,
     pub resume_timeout: Span,
     /// Slurm lists at least one of its nodes.
     pub known_to_slurm: bool,
-    /// VMs that any job may get, by zone.
-    pub anchors: Vec<u32>,
+    /// How many instances any job may get, by location.
+    pub reusable: Vec<u32>,
     pub block: Block,
     pub breaker: BreakerState,
-    /// When the last idle VM that costs money is due to go.
-    pub paid_idle_until: Time,
-    pub boot_times: super::stragglers::BootTimes,
+    /// When the last idle instance that is metered is due to go.
+    pub metered_idle_until: Option<Time>,
+    pub boot_times: BootTimes,
     pub learner: Option<Box<Learner>>,
-    pub spares_change_at: Time,
-    pub upkeep: super::upkeep::UpkeepState,
-    /// Why it may have no new VM that costs money.
+    pub spares_change_at: Option<Time>,
+    pub disruptions: DisruptionState,
+    /// Why it may have no new metered instance.
     pub capped: Option<Arc<str>>,
     pub dirty: bool,
 }
 index_by!(PoolId, PoolState);
 
-/// A rung of the policy, in ids.
-#[derive(Debug, PartialEq)]
-pub(super) struct RungPlan {
-    pub machine_type: MachineTypeId,
-    pub sources: Vec<Source>,
-}
-
-/// One zone of a rung, with the rung's reservation there.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Source {
-    pub zone: ZoneId,
-    pub reservation: Option<ReservationId>,
-}
-
 impl PoolState {
+    fn new(config: Arc<Pool>, ladder: Arc<Ladder>, resume_timeout: Span) -> PoolState {
+        PoolState {
+            config,
+            ladder,
+            exclusive: false,
+            resume_timeout,
+            known_to_slurm: false,
+            reusable: Vec::new(),
+            block: Block::default(),
+            breaker: BreakerState::default(),
+            metered_idle_until: None,
+            boot_times: BootTimes::default(),
+            learner: None,
+            spares_change_at: None,
+            disruptions: DisruptionState::default(),
+            capped: None,
+            dirty: false,
+        }
+    }
+
     pub fn role_of(&self, index: u32) -> Role {
         match index {
             _ if index < self.config.static_count => Role::Static,
@@ -62,136 +65,100 @@ impl PoolState {
         }
     }
 
-    /// The zone with most of its reusable VMs, if it has any.
-    pub fn home_zone(&self) -> Option<ZoneId> {
-        let (zone, count) = self.anchors.iter().enumerate().rev().max_by_key(|(_, count)| **count)?;
-        (*count > 0).then_some(ZoneId(zone as u16))
+    pub fn reusable_in(&self, location: LocationId) -> u32 {
+        self.reusable.get(usize::from(location.0)).copied().unwrap_or(0)
     }
 
-    pub fn reservations(&self) -> impl Iterator<Item = ReservationId> + '_ {
-        self.rungs.iter().flat_map(|rung| &rung.sources).filter_map(|source| source.reservation)
+    /// The location with most of its reusable instances, if it has any.
+    pub fn home(&self) -> Option<LocationId> {
+        let (location, count) = self.reusable.iter().enumerate().rev().max_by_key(|(_, count)| **count)?;
+        (*count > 0).then_some(LocationId(location as u16))
     }
 
-    pub fn keeps_idle(&self, reservation: ReservationId) -> bool {
-        let mut rungs = self.rungs.iter().zip(&self.config.rungs);
-        rungs.any(|(plan, rung)| {
-            rung.keep_idle && plan.sources.iter().any(|s| s.reservation == Some(reservation))
-        })
+    pub fn offerings(&self) -> impl Iterator<Item = &Offering> {
+        self.ladder.rungs.iter().flatten()
     }
 
-    /// Whether a Spot VM must be kept from every job but the one that it was made for.
-    pub fn guards_spot(&self) -> bool {
-        self.config.mixes_spot() && !self.config.reuse
+    /// The cap that it is under. A pool that pays for nothing is under none.
+    pub fn cap(&self) -> Option<&Arc<str>> {
+        self.capped.as_ref().filter(|_| self.offerings().any(|offering| offering.class.is_metered()))
     }
 
-    /// Whether the ladder must know a job's terms, or all of its nodes, before it chooses.
-    pub fn needs_terms(&self) -> bool {
-        self.config.mixes_spot()
-            || self.config.has(Capacity::FlexStart)
-            || self.config.placement.is_some()
-            || (self.many_zones && self.home_zone().is_some())
+    pub fn stocks(&self) -> impl Iterator<Item = StockId> + '_ {
+        self.offerings().filter_map(|offering| offering.stock)
+    }
+
+    pub fn keeps_idle(&self, stock: StockId) -> bool {
+        self.offerings().any(|offering| offering.keep_idle && offering.stock == Some(stock))
+    }
+
+    /// Whether an interruptible instance must be kept from every job but the one that it was made for.
+    pub fn guards_interruptible(&self) -> bool {
+        self.ladder.mixes_interruptible && !self.config.reuse
     }
 }
 
-/// Whether VMs of one machine type get the same CPUs under both.
+/// Whether instances of one machine type get the same CPUs under both.
 pub(super) fn same_cores(a: &Pool, b: &Pool) -> bool {
     (a.threads_per_core, a.visible_cores) == (b.threads_per_core, b.visible_cores)
 }
 
 impl Engine {
+    pub(super) fn pool_ids(&self) -> impl Iterator<Item = PoolId> + use<> {
+        (0..self.pools.len() as u16).map(PoolId)
+    }
+
     /// Takes on a policy. A pool that it no longer names shrinks to nothing.
     pub(super) fn configure(&mut self, policy: Arc<Policy>) {
+        self.policy = policy.clone();
         for pool in self.pools.iter_mut().filter(|pool| policy.pool(&pool.config.name).is_none()) {
-            pool.config = Arc::new(Pool {
-                static_count: 0,
-                dynamic_max: 0,
-                min_idle: None,
-                ..Pool::clone(&pool.config)
-            });
+            let emptied =
+                Pool { static_count: 0, dynamic_max: 0, min_idle: None, ..Pool::clone(&pool.config) };
+            pool.config = Arc::new(emptied);
         }
-        for (index, config) in policy.pools.iter().enumerate() {
+        for (index, stated) in policy.pools.iter().enumerate() {
+            let id = self.configure_pool(stated);
             let mut homes = policy.partitions.iter().filter(|home| home.pools.contains(&index)).peekable();
-            let exclusive = homes.peek().is_some() && homes.all(|home| home.exclusive);
-            let config = self.pool_in_force(config);
-            self.configure_pool(&config, exclusive, policy.slurm.resume_timeout);
+            self.pools[id].exclusive = homes.peek().is_some() && homes.all(|home| home.exclusive);
         }
-        for index in 0..self.nodes.len() {
-            let id = NodeId(index as u32);
-            let (pool, place) = self.fleet.place_of(id);
-            self.nodes[id].role = self.pools[pool].role_of(place);
-            self.touch(id);
+        for id in (0..self.nodes.len() as u32).map(NodeId) {
+            let (pool, index) = self.fleet.place_of(id);
+            self.nodes[id].role = self.pools[pool].role_of(index);
+            self.mark_dirty(id);
         }
         self.any_spares = policy.pools.iter().any(|pool| pool.min_idle.is_some());
         self.any_learner = policy.pools.iter().any(|pool| pool.auto_idle.is_some());
-        self.fences_changed = true;
-        self.policy = policy;
+        self.reservations_changed = true;
     }
 
-    fn configure_pool(&mut self, config: &Pool, exclusive: bool, resume_timeout: Span) {
+    /// Takes on one pool as the policy states it, and leaves the others as they are.
+    pub(super) fn configure_pool(&mut self, stated: &Pool) -> PoolId {
+        let config = Arc::new(self.pool_in_force(stated));
         let id = self.fleet.add_pool(&config.name);
-        let mut rungs = Vec::new();
-        for rung in &config.rungs {
-            let mut sources = Vec::new();
-            for zone in &rung.zones {
-                let zone = self.fleet.add_zone(zone);
-                let reservation =
-                    rung.reservation.as_ref().map(|name| self.fleet.add_reservation(name, zone));
-                if reservation.is_some_and(|id| usize::from(id.0) == self.reservations.len()) {
-                    self.reservations.push(Slots::default());
-                }
-                sources.push(Source { zone, reservation });
-            }
-            self.fleet.add_template(&rung.template);
-            rungs.push(RungPlan { machine_type: self.fleet.add_machine_type(&rung.machine_type), sources });
+        let ladder = Arc::new(self.compile_ladder(&config));
+        if usize::from(id.0) == self.pools.len() {
+            self.pools.push(PoolState::new(config.clone(), ladder.clone(), self.policy.slurm.resume_timeout));
         }
-        let learned = self.pools.get_mut(usize::from(id.0)).and_then(|old| old.learner.take());
-        let first_zone = rungs[0].sources[0].zone;
-        let mut state = PoolState {
-            config: Arc::new(config.clone()),
-            many_zones: rungs.iter().flat_map(|rung| &rung.sources).any(|source| source.zone != first_zone),
-            rungs: rungs.into(),
-            exclusive,
-            resume_timeout,
-            known_to_slurm: false,
-            anchors: Vec::new(),
-            block: Block::default(),
-            breaker: BreakerState::default(),
-            paid_idle_until: Time::LONG_AGO,
-            boot_times: Default::default(),
-            learner: Learner::for_pool(config, learned),
-            spares_change_at: Time::NEVER,
-            upkeep: Default::default(),
-            capped: None,
-            dirty: false,
-        };
-        if let Some(old) = self.pools.get_mut(usize::from(id.0)) {
-            // An edit may have mended what blocked the pool, so only what the policy cannot change stays.
-            state.resume_timeout = old.resume_timeout;
-            state.known_to_slurm = old.known_to_slurm;
-            state.anchors = std::mem::take(&mut old.anchors);
-            if old.config.rungs == config.rungs && old.config.datasets == config.datasets {
-                state.boot_times = std::mem::take(&mut old.boot_times);
-            }
-            state.breaker = std::mem::take(&mut old.breaker);
-            (state.upkeep, state.capped) = (std::mem::take(&mut old.upkeep), old.capped.take());
-            let ladder_changed = old.config.rungs != config.rungs;
-            let cores_changed = !same_cores(&old.config, config);
-            *old = state;
-            self.touch_pool(id);
-            if cores_changed {
-                self.outdate_vms(id);
-            }
-            if ladder_changed {
-                self.restart_ladders(id);
-            }
-        } else {
-            self.pools.push(state);
-            self.touch_pool(id);
+        let pool = &mut self.pools[id];
+        let old = replace(&mut pool.config, config.clone());
+        pool.learner = Learner::for_pool(&config, &ladder, pool.learner.take());
+        (pool.ladder, pool.metered_idle_until) = (ladder, None);
+        if old.rungs != config.rungs || old.datasets != config.datasets {
+            pool.boot_times = BootTimes::default();
         }
-        self.touch_upkeep(id);
+        self.lift_block(id);
+        self.mark_pool_dirty(id);
+        if !same_cores(&old, &config) {
+            self.outdate_instances(id);
+        }
+        if old.rungs != config.rungs {
+            self.restart_ladders(id);
+        }
+        self.mark_disruptions_dirty(id);
         for index in 0..config.size() {
             self.add_node(id, index);
         }
+        id
     }
 
     pub(super) fn add_node(&mut self, pool: PoolId, index: u32) -> NodeId {

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use super::fleet::{Fleet, JobId, NodeId, PoolId, ReservationId, Serial, ZoneId};
-use crate::machines::Capacity;
+use super::Engine;
+use super::fleet::{Fleet, JobId, LocationId, NodeId, PoolId, RequestId, StockId};
+use crate::provider::Label;
 use crate::time::{Span, Time};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -11,30 +12,30 @@ pub struct Record {
     pub pool: PoolId,
     pub nodes: Vec<NodeId>,
     pub jobs: Vec<JobId>,
-    pub what: What,
+    pub kind: RecordKind,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum What {
-    Attempt(Try),
+pub enum RecordKind {
+    Attempt(AttemptRecord),
     Registered { boot: Span },
     PowerDown(StopReason),
     Delete(StopReason),
     Deleted,
-    Note(Note, Arc<str>),
+    Event(EventKind, Arc<str>),
 }
 
 /// A step on the ladder: a request, its end, or a rung passed over.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Try {
+pub struct AttemptRecord {
     /// `None` if no request was sent.
-    pub serial: Option<Serial>,
+    pub request: Option<RequestId>,
     pub rung: usize,
-    pub capacity: Capacity,
-    pub reservation: Option<ReservationId>,
-    pub zone: ZoneId,
+    pub label: Label,
+    pub stock: Option<StockId>,
+    pub location: LocationId,
     pub outcome: Outcome,
-    pub remark: Remark,
+    pub detail: AttemptDetail,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,14 +44,14 @@ pub enum Outcome {
     Created,
     Stockout,
     Quota,
-    ReservationFull,
+    StockFull,
     Timeout,
     Cancelled,
     ConfigError,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Remark {
+pub enum AttemptDetail {
     None,
     Text(Arc<str>),
     QueuedUntil(Time),
@@ -60,7 +61,7 @@ pub enum Remark {
     },
     CoolingUntil(Time),
     /// USD per VM-hour above the pool's first choice.
-    Dearer(f64),
+    ExtraCost(f64),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,6 +82,9 @@ pub enum StopReason {
     Straggler,
     TooShortLived,
     Preemptible,
+    /// Its job's other part cannot be had now, or not in this location.
+    Discarded,
+    CannotReset,
     Maintenance,
     Rollout,
     Age,
@@ -91,7 +95,7 @@ pub enum StopReason {
 
 /// The kinds of rarer records.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Note {
+pub enum EventKind {
     Started,
     Adopted,
     Skipped,
@@ -135,7 +139,7 @@ impl Outcome {
             Self::Created => "created",
             Self::Stockout => "stockout",
             Self::Quota => "quota",
-            Self::ReservationFull => "reservation_full",
+            Self::StockFull => "reservation_full",
             Self::Timeout => "timeout",
             Self::Cancelled => "cancelled",
             Self::ConfigError => "config_error",
@@ -148,7 +152,7 @@ impl Outcome {
             Self::Created => "created",
             Self::Stockout => "out of stock",
             Self::Quota => "over quota",
-            Self::ReservationFull => "no room",
+            Self::StockFull => "no room",
             Self::Timeout => "timed out",
             Self::Cancelled => "withdrawn",
             Self::ConfigError => "configuration error",
@@ -156,24 +160,24 @@ impl Outcome {
     }
 }
 
-impl Try {
+impl AttemptRecord {
     /// What was asked of whom, such as `reservation h4d-res in us-central1-a`.
     pub fn source(&self, fleet: &Fleet) -> String {
-        let name = self.reservation.map(|id| format!(" {}", fleet.reservation(id).0)).unwrap_or_default();
-        format!("{}{name} in {}", self.capacity, fleet.zone_name(self.zone))
+        let name = self.stock.map(|id| format!(" {}", fleet.stock(id).0)).unwrap_or_default();
+        format!("{}{name} in {}", self.label, fleet.location_name(self.location))
     }
 
     pub fn result(&self) -> String {
         let phrase = self.outcome.phrase();
-        match &self.remark {
-            Remark::None => phrase.to_owned(),
-            Remark::Text(text) => format!("{phrase}: {text}"),
-            Remark::QueuedUntil(until) => format!("queued; will give up at {}", until.to_second()),
-            Remark::TooFew { free, needed } => format!("{phrase}: {free} free, {needed} needed"),
-            Remark::CoolingUntil(until) => {
+        match &self.detail {
+            AttemptDetail::None => phrase.to_owned(),
+            AttemptDetail::Text(text) => format!("{phrase}: {text}"),
+            AttemptDetail::QueuedUntil(until) => format!("queued; will give up at {}", until.to_second()),
+            AttemptDetail::TooFew { free, needed } => format!("{phrase}: {free} free, {needed} needed"),
+            AttemptDetail::CoolingUntil(until) => {
                 format!("{phrase} just now; not asked before {}", until.to_second())
             }
-            Remark::Dearer(extra) => {
+            AttemptDetail::ExtraCost(extra) => {
                 format!("{phrase}, at {extra:+.2} USD per VM-hour against the first choice")
             }
         }
@@ -192,7 +196,7 @@ impl StopReason {
             Self::Faulty => "Slurm drained it for a fault",
             Self::Failed => "its node was failed",
             Self::Suspended => "Slurm suspended its node",
-            Self::NotSuspended => super::powered_on::STUCK_REASON,
+            Self::NotSuspended => super::nodes::STUCK_REASON,
             Self::Stale => "it is older than Slurm's latest resume request",
             Self::Stopped => "it has stopped",
             Self::Unwanted => "its node no longer needs it",
@@ -200,7 +204,9 @@ impl StopReason {
                 "it is booting far slower than the pool's p95, while the rest of its job waits"
             }
             Self::TooShortLived => "it would expire under a job that has joined its node",
-            Self::Preemptible => "it is a Spot VM, and a job that cannot be requeued has joined its node",
+            Self::Preemptible => "it can be preempted, and a job that cannot be requeued has joined its node",
+            Self::Discarded => "the rest of its job cannot be had with it now",
+            Self::CannotReset => "it must boot again, and its provider cannot reset it",
             Self::Maintenance => "it is idle, and maintenance has been announced for its host",
             Self::Rollout => "a rollout replaces it",
             Self::Age => "it has reached the pool's max_age",
@@ -211,63 +217,63 @@ impl StopReason {
     }
 }
 
-impl What {
+impl RecordKind {
     /// The `kind` that `ebbtide events` shows.
-    pub fn kind(&self) -> &'static str {
+    pub fn name(&self) -> &'static str {
         match self {
-            What::Attempt(_) => "attempt",
-            What::Registered { .. } => "registered",
-            What::PowerDown(_) => "power_down",
-            What::Delete(_) => "delete",
-            What::Deleted => "deleted",
-            What::Note(note, _) => match note {
-                Note::Started => "started",
-                Note::Adopted => "adopted",
-                Note::Skipped => "skipped",
-                Note::Waiting => "waiting",
-                Note::Renewed => "renewed",
-                Note::Reset => "reset",
-                Note::Withdrawn => "withdrawn",
-                Note::Failed => "failed",
-                Note::Lost => "lost",
-                Note::Faulty => "faulty",
-                Note::Orphan => "orphan",
-                Note::DeleteFailed => "delete_failed",
-                Note::Drained => "drained",
-                Note::Resumed => "resumed",
-                Note::DrainRestored => "drain_restored",
-                Note::Blocked => "blocked",
-                Note::Unblocked => "unblocked",
-                Note::BreakerOpen => "breaker_open",
-                Note::BreakerClosed => "breaker_closed",
-                Note::MaintenanceAnnounced => "maintenance_announced",
-                Note::MaintenanceStarted => "maintenance_started",
-                Note::MaintenanceBegun => "maintenance_begun",
-                Note::MaintenanceOver => "maintenance_over",
-                Note::JobAtRisk => "job_at_risk",
-                Note::Signalled => "signalled",
-                Note::Requeued => "requeued",
-                Note::Evicted => "evicted",
-                Note::Rollout => "rollout",
-                Note::RolloutHalted => "rollout_halted",
-                Note::Unhealthy => "unhealthy",
-                Note::HealthAlarm => "health_alarm",
-                Note::HostReported => "host_reported",
-                Note::Held => "held",
-                Note::Released => "released",
+            RecordKind::Attempt(_) => "attempt",
+            RecordKind::Registered { .. } => "registered",
+            RecordKind::PowerDown(_) => "power_down",
+            RecordKind::Delete(_) => "delete",
+            RecordKind::Deleted => "deleted",
+            RecordKind::Event(note, _) => match note {
+                EventKind::Started => "started",
+                EventKind::Adopted => "adopted",
+                EventKind::Skipped => "skipped",
+                EventKind::Waiting => "waiting",
+                EventKind::Renewed => "renewed",
+                EventKind::Reset => "reset",
+                EventKind::Withdrawn => "withdrawn",
+                EventKind::Failed => "failed",
+                EventKind::Lost => "lost",
+                EventKind::Faulty => "faulty",
+                EventKind::Orphan => "orphan",
+                EventKind::DeleteFailed => "delete_failed",
+                EventKind::Drained => "drained",
+                EventKind::Resumed => "resumed",
+                EventKind::DrainRestored => "drain_restored",
+                EventKind::Blocked => "blocked",
+                EventKind::Unblocked => "unblocked",
+                EventKind::BreakerOpen => "breaker_open",
+                EventKind::BreakerClosed => "breaker_closed",
+                EventKind::MaintenanceAnnounced => "maintenance_announced",
+                EventKind::MaintenanceStarted => "maintenance_started",
+                EventKind::MaintenanceBegun => "maintenance_begun",
+                EventKind::MaintenanceOver => "maintenance_over",
+                EventKind::JobAtRisk => "job_at_risk",
+                EventKind::Signalled => "signalled",
+                EventKind::Requeued => "requeued",
+                EventKind::Evicted => "evicted",
+                EventKind::Rollout => "rollout",
+                EventKind::RolloutHalted => "rollout_halted",
+                EventKind::Unhealthy => "unhealthy",
+                EventKind::HealthAlarm => "health_alarm",
+                EventKind::HostReported => "host_reported",
+                EventKind::Held => "held",
+                EventKind::Released => "released",
             },
         }
     }
 
     /// Whether an admin should hear of it.
     pub fn is_trouble(&self) -> bool {
-        use Note::{
+        use EventKind::{
             Blocked, BreakerOpen, DeleteFailed, Evicted, Failed, Faulty, HealthAlarm, Lost, Orphan,
             RolloutHalted, Unhealthy,
         };
         matches!(
             self,
-            What::Note(
+            RecordKind::Event(
                 Failed
                     | Faulty
                     | Lost
@@ -286,11 +292,48 @@ impl What {
 
     pub fn reason(&self, fleet: &Fleet) -> String {
         match self {
-            What::Attempt(step) => format!("{}: {}", step.source(fleet), step.result()),
-            What::Registered { boot } => format!("slurmd answered {} after the VM started", boot.rough()),
-            What::PowerDown(reason) | What::Delete(reason) => reason.text(),
-            What::Deleted => "the VM is gone".to_owned(),
-            What::Note(_, text) => text.to_string(),
+            RecordKind::Attempt(step) => format!("{}: {}", step.source(fleet), step.result()),
+            RecordKind::Registered { boot } => {
+                format!("slurmd answered {} after the VM started", boot.rough())
+            }
+            RecordKind::PowerDown(reason) | RecordKind::Delete(reason) => reason.text(),
+            RecordKind::Deleted => "the VM is gone".to_owned(),
+            RecordKind::Event(_, text) => text.to_string(),
         }
+    }
+}
+
+impl Engine {
+    pub(super) fn record(&mut self, id: NodeId, kind: RecordKind) {
+        let node = &self.nodes[id];
+        self.out.record_node(node.pool, id, node.waiting_job(), kind);
+    }
+
+    pub(super) fn note(&mut self, id: NodeId, kind: EventKind, text: impl Into<Arc<str>>) {
+        self.record(id, RecordKind::Event(kind, text.into()));
+    }
+
+    pub(super) fn record_for(&mut self, pool: PoolId, nodes: &[NodeId], kind: RecordKind) {
+        let claims = nodes.iter().filter_map(|id| self.nodes[*id].job_claim());
+        let mut jobs: Vec<JobId> = claims.map(|claim| claim.component).collect();
+        jobs.dedup();
+        // Users know a heterogeneous job by its leader's id.
+        let leader = nodes.first().and_then(|id| self.nodes[*id].job_claim()).map(|claim| claim.job);
+        jobs.extend(leader.filter(|leader| !jobs.contains(leader)));
+        self.out.record(Record { pool, nodes: nodes.to_vec(), jobs, kind });
+    }
+
+    pub(super) fn note_for(
+        &mut self,
+        pool: PoolId,
+        nodes: &[NodeId],
+        kind: EventKind,
+        text: impl Into<Arc<str>>,
+    ) {
+        self.record_for(pool, nodes, RecordKind::Event(kind, text.into()));
+    }
+
+    pub(super) fn note_pool(&mut self, pool: PoolId, kind: EventKind, text: impl Into<Arc<str>>) {
+        self.note_for(pool, &[], kind, text);
     }
 }

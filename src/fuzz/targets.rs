@@ -4,8 +4,8 @@ use super::{run, run_on_text};
 use crate::agent::report::Report;
 use crate::policy::Policy;
 use crate::policy::metadata::Config;
-use crate::sim::trace;
 use crate::slurm::{hostlist, resume_file};
+use crate::trace;
 use crate::world::CloudFile;
 
 macro_rules! sample {

@@ -8,8 +8,8 @@ use super::partition::{self, DEFAULT_SECS, Partition};
 use super::scope::Scope;
 use super::settings::{Findings, Settings};
 use super::{MAX_PARTS, fates, nodeset};
-use crate::gce::TemplateFacts;
 use crate::machines::Capacity;
+use crate::provider::gce::TemplateFacts;
 
 const PREFIX: &str = "schedmd-slurm-gcp-v6-";
 const DEFAULT_MACHINE_TYPE: &str = "c2-standard-60";

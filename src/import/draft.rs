@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use toml_edit::{Array, DocumentMut, InlineTable, Item, Table, Value};
 
-use crate::gce::TemplateFacts;
 use crate::machines::{self, Capacity};
+use crate::provider::gce::TemplateFacts;
 use crate::time::Span;
 
 #[derive(Default)]

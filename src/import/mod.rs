@@ -17,7 +17,7 @@ use std::path::Path;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use crate::gce::TemplateFacts;
+use crate::provider::gce::TemplateFacts;
 use draft::{Draft, PoolDraft};
 
 /// Of a blueprint's modules, and of the generated file's nodesets or partitions.

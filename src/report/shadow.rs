@@ -10,7 +10,7 @@ use crate::time::Time;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Deed {
+pub enum ShadowAction {
     Create,
     Delete,
     PowerUp,
@@ -39,15 +39,15 @@ pub struct Side {
 
 #[derive(Debug, Serialize)]
 pub struct Comparison {
-    pub action: Deed,
+    pub action: ShadowAction,
     pub verdict: Verdict,
     pub nodes: Vec<String>,
     pub would: Option<Side>,
     pub happened: Option<Side>,
 }
 
-impl Deed {
-    pub const ALL: [Deed; 8] = [
+impl ShadowAction {
+    pub const ALL: [ShadowAction; 8] = [
         Self::Create,
         Self::Delete,
         Self::PowerUp,
@@ -73,7 +73,7 @@ impl Deed {
 
     /// Slurm and people do these all day, so one that we did not want says nothing of the other manager.
     fn is_everyday(self) -> bool {
-        matches!(self, Deed::PowerUp | Deed::Drain | Deed::Resume)
+        matches!(self, ShadowAction::PowerUp | ShadowAction::Drain | ShadowAction::Resume)
     }
 }
 
@@ -84,11 +84,11 @@ pub fn source(capacity: Capacity, zone: &str) -> String {
 
 /// `entries` are in order of time. What happens to a node answers our latest wish for the same.
 pub fn compare(entries: &[Entry]) -> Vec<Comparison> {
-    let mut wishes: BTreeMap<(Deed, &str), usize> = BTreeMap::new();
-    let mut pairs: Vec<(Deed, Option<usize>, Option<usize>, &str)> = Vec::new();
+    let mut wishes: BTreeMap<(ShadowAction, &str), usize> = BTreeMap::new();
+    let mut pairs: Vec<(ShadowAction, Option<usize>, Option<usize>, &str)> = Vec::new();
     for (index, entry) in entries.iter().enumerate() {
         let Some((side, name)) = entry.kind.split_once('_') else { continue };
-        let Some(deed) = Deed::ALL.into_iter().find(|deed| deed.name() == name) else { continue };
+        let Some(deed) = ShadowAction::ALL.into_iter().find(|deed| deed.name() == name) else { continue };
         for node in &entry.nodes {
             match (side, wishes.remove(&(deed, node))) {
                 ("would", earlier) => {
@@ -116,7 +116,7 @@ pub fn compare(entries: &[Entry]) -> Vec<Comparison> {
         });
         let (would, happened) = (side(would), side(happened));
         let verdict = match (&would, &happened) {
-            (Some(ours), Some(theirs)) if action == Deed::Create && ours.detail != theirs.detail => {
+            (Some(ours), Some(theirs)) if action == ShadowAction::Create && ours.detail != theirs.detail => {
                 Verdict::Differs
             }
             (Some(_), Some(_)) => Verdict::Same,

@@ -6,7 +6,10 @@ use tokio::time::Instant;
 
 use super::Service;
 use super::slurm_worker::{Order, Work, reservation_prefix};
-use crate::engine::{Action, Command, Fence, NodeId, Note, Outcome, Purpose, Record, Remark, What};
+use crate::engine::{
+    Action, AttemptDetail, Command, EventKind, NodeId, Outcome, Record, RecordKind, ReservationPurpose,
+    SlurmReservation,
+};
 use crate::report::{AttemptEntry, Entry};
 use crate::slurm::{Reservation, conf, hostlist};
 use crate::time::Time;
@@ -14,8 +17,8 @@ use crate::time::Time;
 /// Each deletion ends by itself, but those of one turn make one event.
 fn join_deletions(actions: &mut Vec<Action>) {
     actions.dedup_by(|next, kept| match (next, kept) {
-        (Action::Record(next), Action::Record(kept)) if kept.what == What::Deleted => {
-            let alike = (&next.what, next.pool, &next.jobs) == (&kept.what, kept.pool, &kept.jobs);
+        (Action::Record(next), Action::Record(kept)) if kept.kind == RecordKind::Deleted => {
+            let alike = (&next.kind, next.pool, &next.jobs) == (&kept.kind, kept.pool, &kept.jobs);
             if alike {
                 kept.nodes.append(&mut next.nodes);
             }
@@ -24,7 +27,7 @@ fn join_deletions(actions: &mut Vec<Action>) {
         _ => false,
     });
     for action in actions {
-        if let Action::Record(Record { what: What::Deleted, nodes, .. }) = action {
+        if let Action::Record(Record { kind: RecordKind::Deleted, nodes, .. }) = action {
             nodes.sort_unstable();
         }
     }
@@ -38,9 +41,10 @@ impl Service {
         for action in &actions {
             match action {
                 Action::Record(record) => self.record(record),
-                Action::Create(crate::engine::Create { attempt, .. }) | Action::Follow(attempt) => {
-                    self.batch.closed.retain(|serial| *serial != attempt.serial);
-                    self.batch.opened.push(self.attempt_of(attempt).into());
+                Action::Create(crate::engine::Create { request, .. }) | Action::Resolve(request) => {
+                    self.batch.closed.retain(|id| *id != request.id);
+                    let provider = self.engine.fleet().provider_of(request.location);
+                    self.batch.opened.push(self.intent(provider, self.request_of(request)));
                 }
                 _ => {}
             }
@@ -72,25 +76,24 @@ impl Service {
                 });
                 self.slurm.send(Work::Addresses(named.collect()));
             }
-            Action::Fences(fences) => self
-                .slurm
-                .send(Work::Reservations(fences.iter().map(|fence| self.reservation(fence)).collect())),
+            Action::SlurmReservations(reservations) => self.slurm.send(Work::Reservations(
+                reservations.iter().map(|reservation| self.reservation(reservation)).collect(),
+            )),
             Action::ReadSlurm { details } => self.slurm.send(Work::Read { details: self.names(&details) }),
-            Action::ReadJobs => self.slurm.send(Work::ReadJobs),
+            Action::ReadJobs { watched } => {
+                self.slurm.send(Work::ReadJobs(watched.iter().map(|job| job.0).collect()))
+            }
             Action::Job(job, order) => self.slurm.send(Work::Job(job.0, order)),
-            Action::StartMaintenance(target) => self.start_maintenance(target),
-            Action::ReportFaulty(target) => self.report_faulty(target),
-            Action::Start(target) => self.start_vm(target),
             Action::Create(create) => self.create(&create),
-            Action::Follow(open) => self.follow(&open),
+            Action::Resolve(open) => self.resolve(&open),
             Action::Withdraw(serial) => {
                 self.withdrawals.entry(serial).and_modify(|sender| _ = sender.send_replace(true));
             }
             Action::Delete(targets) => targets.into_iter().for_each(|target| self.delete(target)),
             Action::Inspect(target) => self.inspect(target),
-            Action::Reset(target) => self.reset(target),
+            Action::Act(target, verb) => self.act_on(target, verb),
             Action::ReadConsole(target) => self.read_console(target),
-            Action::Sweep { before, keep } => self.sweep(before, keep),
+            Action::CollectGarbage { provider, before, keep } => self.collect_garbage(provider, before, keep),
         }
     }
 
@@ -126,39 +129,44 @@ impl Service {
         conf::placeholder(self.policy.pools.iter().take_while(|pool| pool.name != name).count(), index)
     }
 
-    fn reservation(&self, fence: &Fence) -> Reservation {
-        let from = fence.from.secs();
-        let name = match fence.purpose {
-            Purpose::Expiry => format!("expiry_{from}"),
-            Purpose::Maintenance => format!("maintenance_{from}_{}", fence.until.secs()),
-            Purpose::Site(id) => format!("window{id}_{from}"),
+    fn reservation(&self, reservation: &SlurmReservation) -> Reservation {
+        let from = reservation.from.secs();
+        let name = match reservation.purpose {
+            ReservationPurpose::Expiry => format!("expiry_{from}"),
+            ReservationPurpose::Maintenance => format!("maintenance_{from}_{}", reservation.until.secs()),
+            ReservationPurpose::Site(id) => format!("window{id}_{from}"),
         };
         let name = reservation_prefix(&self.policy) + &name;
-        Reservation { name, from: fence.from, until: fence.until, nodes: self.names(&fence.nodes) }
+        Reservation {
+            name,
+            from: reservation.from,
+            until: reservation.until,
+            nodes: self.names(&reservation.nodes),
+        }
     }
 
     fn record(&mut self, record: &Record) {
         self.follow_boots(record);
         self.account_for(record);
         let fleet = self.engine.fleet();
-        let attempt = if let What::Attempt(step) = &record.what { Some(step) } else { None };
+        let attempt = if let RecordKind::Attempt(step) = &record.kind { Some(step) } else { None };
         let entry = Entry {
             at: Time::now(),
-            kind: self.kind_of(&record.what),
+            kind: self.kind_of(&record.kind),
             pool: Some(fleet.pool_name(record.pool).to_owned()),
             nodes: record.nodes.iter().map(|node| fleet.node_name(*node)).collect(),
             jobs: record.jobs.iter().map(|job| job.0).collect(),
             reason: self.reason_for(record),
             attempt: attempt.map(|step| AttemptEntry {
-                serial: step.serial,
-                capacity: step.capacity,
-                zone: fleet.zone_name(step.zone).to_owned(),
+                serial: step.request,
+                capacity: step.label,
+                zone: fleet.location_name(step.location).to_owned(),
                 outcome: step.outcome.name().to_owned(),
             }),
         };
-        self.annotate(&record.what, &entry);
-        self.counters.count(&record.what, &entry);
-        if record.what.is_trouble() {
+        self.annotate(&record.kind, &entry);
+        self.counters.count(&record.kind, &entry);
+        if record.kind.is_trouble() {
             tracing::warn!(
                 kind = entry.kind,
                 pool = entry.pool,
@@ -173,13 +181,17 @@ impl Service {
     }
 
     /// Puts the gist in the jobs' comments. A job whose first request simply works gets none.
-    fn annotate(&mut self, what: &What, entry: &Entry) {
+    fn annotate(&mut self, what: &RecordKind, entry: &Entry) {
         let jobs: Vec<u32> = match what {
-            What::Attempt(step) if step.outcome == Outcome::Created => {
+            RecordKind::Attempt(step) if step.outcome == Outcome::Created => {
                 entry.jobs.iter().copied().filter(|job| self.annotated.remove(job)).collect()
             }
-            What::Attempt(step) if step.outcome == Outcome::Pending && step.remark == Remark::None => return,
-            What::Attempt(_) | What::Note(Note::Waiting | Note::Withdrawn, _) => {
+            RecordKind::Attempt(step)
+                if step.outcome == Outcome::Pending && step.detail == AttemptDetail::None =>
+            {
+                return;
+            }
+            RecordKind::Attempt(_) | RecordKind::Event(EventKind::Waiting | EventKind::Withdrawn, _) => {
                 // Jobs that were cancelled are never removed.
                 if self.annotated.len() > 100_000 {
                     self.annotated.clear();

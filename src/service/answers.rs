@@ -6,14 +6,15 @@ use serde::Serialize;
 
 use super::Service;
 use super::listener::{Call, Reply};
-use crate::cloud::ReservationState;
 use crate::control::{
     Attempt, Blocked, NodeStatus, PolicyStatus, PoolStatus, Request, ReservationStatus, Role, Status, Why,
 };
 use crate::engine::{Event, NodeId, NodeState, PoolId};
 use crate::policy::Pool;
+use crate::provider::StockState;
 use crate::report::Entry;
 use crate::store::journal::{Journal, Query};
+use crate::store::spool::Hook;
 use crate::time::Time;
 
 const MAX_WHY_EVENTS: u32 = 500;
@@ -24,7 +25,7 @@ pub(super) fn json(value: &impl Serialize) -> Reply {
 
 impl Service {
     pub(super) fn trusts(&self, uid: u32) -> bool {
-        [Some(0), Some(rustix::process::geteuid().as_raw()), self.health.slurm_uid].contains(&Some(uid))
+        [Some(0), Some(rustix::process::geteuid().as_raw()), self.slurm_uid].contains(&Some(uid))
     }
 
     pub(super) fn answer(&mut self, call: Call) -> Reply {
@@ -100,8 +101,8 @@ impl Service {
             ready: self.engine.is_ready(),
             paused: self.engine.paused_since().is_some(),
             policy: PolicyStatus { applied: self.policy.digest.clone(), ..PolicyStatus::default() },
-            slurm_error: self.health.slurm_error.clone(),
-            cloud_error: self.health.cloud_error.clone(),
+            slurm_error: self.slurm_error.clone(),
+            cloud_error: self.links.iter().find_map(|link| link.error.clone()),
             pools,
             nodes,
             memory_unsaved: self.memory_unsaved,
@@ -112,15 +113,15 @@ impl Service {
 
     fn pool_status(&self, id: PoolId, pool: &Pool) -> PoolStatus {
         let (fleet, known) = (self.engine.fleet(), self.engine.pool_status(id));
-        let reservation = |found: &crate::engine::ReservationStatus| {
-            let (reference, zone) = fleet.reservation(found.id);
+        let reservation = |found: &crate::engine::StockStatus| {
+            let (reference, zone) = fleet.stock(found.id);
             let (state, total, free) = match found.state {
-                ReservationState::Ready { total, free, .. } => ("ready", Some(total), Some(free)),
-                ReservationState::Inactive => ("inactive", None, None),
-                ReservationState::Missing => ("missing", None, None),
-                ReservationState::Unknown => ("unknown", None, None),
+                StockState::Ready { total, free, .. } => ("ready", Some(total), Some(free)),
+                StockState::Inactive => ("inactive", None, None),
+                StockState::Missing => ("missing", None, None),
+                StockState::Unknown => ("unknown", None, None),
             };
-            let (name, zone) = (reference.to_string(), fleet.zone_name(zone).to_owned());
+            let (name, zone) = (reference.to_string(), fleet.location_name(zone).to_owned());
             ReservationStatus { name, zone, state: state.to_owned(), total, free, ours: found.ours }
         };
         PoolStatus {
@@ -140,7 +141,7 @@ impl Service {
             breaker: self.memory.breakers.get(&pool.name).cloned(),
             rollout: known.rollout,
             health_alarm: known.health_alarm,
-            reservations: known.reservations.iter().map(reservation).collect(),
+            reservations: known.stocks.iter().map(reservation).collect(),
         }
     }
 
@@ -151,10 +152,10 @@ impl Service {
             pool: fleet.pool_name(fleet.place_of(node).0).to_owned(),
             state: known.state,
             is_static: known.is_static,
-            zone: known.vm.map(|(zone, _)| fleet.zone_name(zone).to_owned()),
-            capacity: known.vm.map(|(_, capacity)| capacity),
+            zone: known.instance.map(|instance| fleet.location_name(instance.location).to_owned()),
+            capacity: known.instance.map(|instance| instance.class.label),
             address: known.address,
-            block: known.vm.and(self.blocks.get(&node).cloned()),
+            block: known.instance.and(self.blocks.get(&node).cloned()),
             expires_at: known.expires_at,
             job: known.job.map(|job| job.0),
             drain: known.drain.map(|note| self.notes.text(note).to_owned()),
@@ -162,7 +163,7 @@ impl Service {
             maintenance_at: self.engine.maintenance_of(node).and_then(|(_, notice)| Some(notice?.starts)),
             old_template: known
                 .outdated
-                .then(|| known.template.map_or("unknown", |id| fleet.template_name(id)).to_owned()),
+                .then(|| known.revision.map_or("unknown", |id| fleet.revision_name(id)).to_owned()),
             old_machine_type: known.old_machine_type.map(|id| fleet.machine_type_name(id).to_owned()),
             old_line: known.old_line,
             kept: known.kept,
@@ -262,12 +263,12 @@ impl Outlook {
         else {
             return Ok(entries);
         };
-        let mut entries = journal.events(&Query { node: Some(node), ..query })?;
-        let is_hook = |entry: &Entry, program: &str| entry.kind == "hook" && entry.reason.ends_with(program);
-        let last_start = entries.iter().rposition(|entry| is_hook(entry, "ebbtide-resume")).unwrap_or(0);
-        let stop_before = entries[..last_start].iter().rposition(|entry| is_hook(entry, "ebbtide-suspend"));
+        let (mut entries, hooks): (Vec<Entry>, Vec<Option<Hook>>) =
+            journal.events_with_hooks(&Query { node: Some(node), ..query })?.into_iter().unzip();
+        let last_start = hooks.iter().rposition(|hook| *hook == Some(Hook::Resume)).unwrap_or(0);
+        let stop_before = hooks[..last_start].iter().rposition(|hook| *hook == Some(Hook::Suspend));
         let start = stop_before.map_or(0, |at| {
-            at + entries[at..].iter().position(|e| is_hook(e, "ebbtide-resume")).unwrap_or(0)
+            at + hooks[at..].iter().position(|hook| *hook == Some(Hook::Resume)).unwrap_or(0)
         });
         Ok(entries.split_off(start))
     }

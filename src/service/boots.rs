@@ -11,8 +11,9 @@ use super::slurm_worker::Work;
 use super::{Message, Service};
 use crate::agent::report::{OWN_MARKS, Report};
 use crate::control::NodeStaging;
-use crate::engine::{BOOTS_REMEMBERED, Event, NodeId, NodeState, Note, Outcome, Record, VmFact, What};
-use crate::machines::Capacity;
+use crate::engine::{
+    BOOTS_REMEMBERED, Event, EventKind, InstanceFact, NodeId, NodeState, Outcome, Record, RecordKind,
+};
 use crate::report::Entry;
 use crate::report::{AgentTimes, Boot};
 use crate::time::{Span, Time};
@@ -28,7 +29,7 @@ pub(super) struct Boots {
     /// Nodes that wait for a VM: since when, and when the latest request was sent.
     wanted: HashMap<NodeId, (Time, Time)>,
     /// What the cloud said of new VMs, until their record is opened.
-    pub arrivals: HashMap<NodeId, VmFact>,
+    pub arrivals: HashMap<NodeId, InstanceFact>,
     open: HashMap<NodeId, Tracked>,
     /// Those of `open` that may yet register. Every turn of the service looks at them.
     unregistered: BTreeSet<NodeId>,
@@ -72,23 +73,23 @@ impl Service {
         let now = Time::now();
         let mut reads = 0..READS_PER_POLL;
         for &node in &record.nodes {
-            match &record.what {
-                What::Attempt(step) if step.outcome == Outcome::Created => {
+            match &record.kind {
+                RecordKind::Attempt(step) if step.outcome == Outcome::Created => {
                     self.open_boot(node, step.rung, record.nodes.len())
                 }
-                What::Attempt(step) if step.outcome == Outcome::Pending || step.serial.is_none() => {
+                RecordKind::Attempt(step) if step.outcome == Outcome::Pending || step.request.is_none() => {
                     self.boots.wanted.entry(node).or_insert((now, now)).1 = now;
                 }
-                What::Registered { boot } => {
+                RecordKind::Registered { boot } => {
                     self.amend(node, |record| {
                         record.running_at.get_or_insert(now - *boot);
                         record.registered_at.get_or_insert(now);
                     });
                     self.read_report(node);
                 }
-                What::Note(note @ (Note::Failed | Note::Lost), _) => {
+                RecordKind::Event(note @ (EventKind::Failed | EventKind::Lost), _) => {
                     self.boots.wanted.remove(&node);
-                    let lost = *note == Note::Lost;
+                    let lost = *note == EventKind::Lost;
                     self.amend(node, |boot| {
                         boot.failed = boot.registered_at.is_none();
                         (boot.lost, boot.ended_at) =
@@ -99,15 +100,15 @@ impl Service {
                         self.read_report(node);
                     }
                 }
-                What::Delete(reason) => self.amend(node, |boot| {
+                RecordKind::Delete(reason) => self.amend(node, |boot| {
                     boot.deleting_at = Some(now);
                     boot.failed |= *reason == crate::engine::StopReason::Straggler;
                 }),
-                What::Deleted => self.amend(node, |boot| _ = boot.ended_at.get_or_insert(now)),
+                RecordKind::Deleted => self.amend(node, |boot| _ = boot.ended_at.get_or_insert(now)),
                 _ => {}
             }
         }
-        if matches!(record.what, What::Registered { .. }) {
+        if matches!(record.kind, RecordKind::Registered { .. }) {
             self.slurm.send(Work::Read { details: self.names(&record.nodes) });
         }
     }
@@ -116,9 +117,9 @@ impl Service {
         let Some(fact) = self.boots.arrivals.remove(&node) else { return };
         let (wanted_at, sent_at) =
             self.boots.wanted.remove(&node).unwrap_or((fact.created_at, fact.created_at));
-        let granted_at = match fact.capacity {
-            Capacity::FlexStart => (together > 1).then_some(fact.created_at),
-            _ => Some(sent_at),
+        let granted_at = match fact.class.queue {
+            Some(_) => (together > 1).then_some(fact.created_at),
+            None => Some(sent_at),
         };
         let fleet = self.engine.fleet();
         let pool = self.engine.pool(fleet.place_of(fact.node).0);
@@ -126,8 +127,8 @@ impl Service {
             vm: fact.id,
             node: fleet.node_name(fact.node),
             pool: pool.name.clone(),
-            zone: fleet.zone_name(fact.zone).to_owned(),
-            capacity: fact.capacity,
+            zone: fleet.location_name(fact.location).to_owned(),
+            capacity: fact.class.label,
             template: pool.rungs.get(rung).map_or(&pool.template, |rung| &rung.template).clone(),
             wanted_at,
             granted_at,
@@ -171,18 +172,18 @@ impl Service {
 
     /// Returns whether an answer is coming.
     fn read_report(&mut self, node: NodeId) -> bool {
-        let Some((zone, _)) = self.engine.node_status(node).vm else { return false };
+        let Some(target) = self.engine.node_status(node).instance else { return false };
         if let Some(tracked) = self.boots.open.get_mut(&node) {
             tracked.asked_at = Time::now();
         }
-        let (zone, name) =
-            (self.engine.fleet().zone_name(zone).to_owned(), self.engine.fleet().node_name(node));
-        self.spawn(async move |client| {
-            let report = match client.guest_attribute(&zone, &name, crate::agent::report::ATTRIBUTE).await {
-                Ok(Some(text)) => Report::parse(&text).map_err(|error| error.to_string()),
-                Ok(None) => Err("its agent has not reported".to_owned()),
-                Err(failure) => Err(failure.message.to_string()),
-            };
+        let (provider, at) = self.locate(target);
+        self.spawn(async move {
+            let report =
+                match provider.guest_report(&at.location, &at.name, crate::agent::report::ATTRIBUTE).await {
+                    Ok(Some(text)) => Report::parse(&text).map_err(|error| error.to_string()),
+                    Ok(None) => Err("its agent has not reported".to_owned()),
+                    Err(failure) => Err(failure.message.to_string()),
+                };
             Some(Message::Report(node, report))
         });
         true

@@ -15,8 +15,8 @@ use super::answers::json;
 use super::listener::Reply;
 use super::{Message, Service};
 use crate::control::console::{MAX_NODES, NOT_TRUSTED, NodeConsole, Source, withheld};
-use crate::engine::{PoolId, VmTarget};
-use crate::gce;
+use crate::engine::{InstanceTarget, PoolId};
+use crate::provider::Provider;
 use crate::report::Entry;
 use crate::store::consoles::{Consoles, Saved};
 use crate::store::memory::Console;
@@ -72,7 +72,7 @@ impl ConsoleReads {
     }
 }
 
-async fn fetch(client: &gce::Client, zone: String, node: &str) -> Result<Saved, String> {
+async fn fetch(client: &dyn Provider, zone: String, node: &str) -> Result<Saved, String> {
     let text =
         client.console(&zone, node, usize::MAX).await.map_err(|failure| failure.message.to_string())?;
     Ok(Saved::new(zone, Time::now(), &text))
@@ -87,20 +87,20 @@ impl Service {
         Consoles::new(&self.policy.state_dir)
     }
 
-    pub(super) fn read_console(&mut self, target: VmTarget) {
+    pub(super) fn read_console(&mut self, target: InstanceTarget) {
         let (fleet, store) = (self.engine.fleet(), self.console_store());
         let pool = fleet.place_of(target.node).0;
         if !self.console_reads.admit(pool, Time::now()) {
             return;
         }
-        let (zone, node) = (fleet.zone_name(target.zone).to_owned(), fleet.node_name(target.node));
+        let (client, crate::provider::InstanceRef { location: zone, name: node, .. }) = self.locate(target);
         let (reading, ended) = oneshot::channel();
         self.console_reads.under_way.insert(target.id, ended);
         let (turns, deadline) = (self.console_reads.turns.clone(), Instant::now() + SAVE_TIMEOUT);
-        self.spawn(async move |client| {
+        self.spawn(async move {
             let save = async {
                 let _turn = turns.acquire().await;
-                let (console, name) = (fetch(&client, zone, &node).await?, node.clone());
+                let (console, name) = (fetch(&*client, zone, &node).await?, node.clone());
                 let stored = spawn_blocking(move || store.save(&name, &console)).await;
                 stored
                     .unwrap_or_else(|error| Err(error.into()))
@@ -112,7 +112,7 @@ impl Service {
         });
     }
 
-    pub(super) fn take_console(&mut self, target: VmTarget, result: Result<(), String>) {
+    pub(super) fn take_console(&mut self, target: InstanceTarget, result: Result<(), String>) {
         self.console_reads.under_way.remove(&target.id);
         let fleet = self.engine.fleet();
         let (pool, node) = (fleet.place_of(target.node).0, fleet.node_name(target.node));
@@ -161,29 +161,30 @@ impl Service {
         let fleet = self.engine.fleet();
         let show = |name: String| {
             let node = fleet.node(&name);
-            let vm = node.and_then(|node| self.engine.node_status(node).vm).filter(|_| !only_saved);
-            let zone = vm.map(|(zone, _)| fleet.zone_name(zone).to_owned());
-            show_console(self.cloud.clone(), self.console_store(), name, node.is_some(), zone)
+            let instance =
+                node.and_then(|node| self.engine.node_status(node).instance).filter(|_| !only_saved);
+            let live =
+                instance.map(|target| self.locate(target)).map(|(provider, at)| (provider, at.location));
+            show_console(self.console_store(), name, node.is_some(), live)
         };
         let consoles = join_all(names.into_iter().map(show));
         tokio::spawn(async move { reply.send(json(&consoles.await)) });
     }
 }
 
-/// The live console if the node has a VM in `zone` that answers, and else the saved one.
+/// The live console if the node has a VM that answers, and else the saved one.
 async fn show_console(
-    client: gce::Client,
     store: Consoles,
     node: String,
     known: bool,
-    zone: Option<String>,
+    live: Option<(Arc<dyn Provider>, String)>,
 ) -> NodeConsole {
     let name = node.clone();
     let stored = spawn_blocking(move || store.load(&name)).await.unwrap_or_else(|error| Err(error.into()));
     let mut shown = NodeConsole::from_store(node, stored);
     shown.known |= known;
-    let Some(zone) = zone else { return shown };
-    match timeout(LIVE_TIMEOUT, fetch(&client, zone, &shown.node))
+    let Some((client, zone)) = live else { return shown };
+    match timeout(LIVE_TIMEOUT, fetch(&*client, zone, &shown.node))
         .await
         .unwrap_or_else(|_| no_answer(LIVE_TIMEOUT))
     {

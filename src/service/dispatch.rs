@@ -5,6 +5,7 @@ use super::slurm_worker::Work;
 use super::{Message, Service};
 use crate::control;
 use crate::engine::Event;
+use crate::provider::ProviderId;
 
 impl Service {
     pub(super) fn receive(&mut self, message: Message) {
@@ -29,39 +30,45 @@ impl Service {
             Message::Query(request, reply) => drop(reply.send(self.begin_query(request))),
             Message::StateDir(finding) => self.take_finding(finding),
             Message::Reload => drop(self.reload()),
-            Message::Stop | Message::Duty(_) => {}
+            Message::Stop | Message::Leadership(_) => {}
             Message::Overview(reply) => drop(reply.send(self.overview())),
             Message::Slurm(Ok(snapshot)) => self.take_snapshot(&snapshot),
             Message::Slurm(Err(error)) => {
                 self.prologs.release_all();
-                self.set_health("Slurm", Some(error));
+                self.set_slurm_health(Some(error));
             }
             Message::Requeued(jobs) => self.prologs.release(&jobs),
-            Message::RunningJobs(as_of, jobs) => self.take_running_jobs(as_of, jobs),
-            Message::Inventory(inventory) => self.take_inventory(inventory),
-            Message::Listing(as_of, Ok(listing)) => self.take_listing(as_of, listing),
-            Message::Listing(_, Err(failure)) => {
-                self.set_health("Compute Engine", Some(failure.message.to_string()))
+            Message::Jobs(as_of, running, watched) => self.take_jobs(as_of, running, watched),
+            Message::Inventory(provider, inventory) => self.take_inventory(provider, inventory),
+            Message::Listing(provider, as_of, listing) => self.take_listing(provider, as_of, listing),
+            Message::Unreachable(provider, failure) => {
+                self.set_provider_health(provider, Some(failure.message.to_string()));
+                self.step(Event::Unreachable(provider));
             }
-            Message::Inspected(target, vm) => {
-                let found = vm.and_then(|vm| self.fact(&vm));
-                self.step(Event::Inspected { node: target.node, vm: target.id, found });
-            }
-            Message::Created(serial, outcome) => self.take_outcome(serial, outcome),
-            Message::Deleted(target, failure) => {
-                self.step(Event::Deleted { node: target.node, zone: target.zone, failure })
-            }
-            Message::Reservation(as_of, id, state) => self.step(Event::Reservation { as_of, id, state }),
-            Message::Money(message) => self.take_money(message),
-            Message::Swept(clean) => self.step(Event::Swept { clean }),
+            Message::Inspected(target, as_of, found) => self.take_inspection(target, as_of, found),
+            Message::Created(provider, request, outcome) => self.take_outcome(provider, request, outcome),
+            Message::Deleted(target, failure) => self.step(Event::Deleted { target, failure }),
+            Message::Stock(as_of, id, state) => self.step(Event::Stock { as_of, id, state }),
+            Message::Billing(message) => self.take_money(message),
+            Message::Collected(provider, clean) => self.step(Event::Collected { provider, clean }),
             Message::Console(target, result) => self.take_console(target, result),
         }
     }
 
+    pub(super) fn set_slurm_health(&mut self, error: Option<String>) {
+        let before = std::mem::replace(&mut self.slurm_error, error.clone());
+        self.log_health("Slurm", before, error);
+    }
+
+    pub(super) fn set_provider_health(&mut self, provider: ProviderId, error: Option<String>) {
+        let before = std::mem::replace(&mut self.links[usize::from(provider.0)].error, error.clone());
+        let name = self.engine.provider_name(provider).to_owned();
+        self.log_health(&name, before, error);
+    }
+
     /// Logs a change, not every failed poll.
-    pub(super) fn set_health(&mut self, what: &str, error: Option<String>) {
-        let slot = if what == "Slurm" { &mut self.health.slurm_error } else { &mut self.health.cloud_error };
-        match (std::mem::replace(slot, error.clone()), error) {
+    fn log_health(&mut self, what: &str, before: Option<String>, error: Option<String>) {
+        match (before, error) {
             (None, Some(error)) => {
                 tracing::error!(%error, "{what} cannot be read");
                 self.log(

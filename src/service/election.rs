@@ -19,7 +19,7 @@ const LONGEST_ROUND: Duration = Duration::from_secs(5);
 const ROUNDS_TO_LAPSE: u32 = 5;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Duty {
+pub(super) enum Leadership {
     Act(Term),
     /// With the reason, for people.
     StandBy(String),
@@ -42,7 +42,7 @@ pub(super) struct Election {
     controllers: Controllers,
     /// The other service's lease, and since when it has looked so. No two machines' clocks are compared.
     watched: Option<(Lease, Instant)>,
-    pub duty: Duty,
+    pub role: Leadership,
 }
 
 pub(super) fn host_name() -> String {
@@ -53,9 +53,9 @@ impl Election {
     pub fn new(policy: Arc<Policy>) -> Election {
         let client = Client::new(&policy);
         let controllers = Controllers::of(&Site::read(&client.conf_path()));
-        let duty = Duty::StandBy("it has only just started".into());
-        let mut election = Election { policy, client, controllers, watched: None, duty };
-        election.duty = election.unopposed().unwrap_or(election.duty);
+        let role = Leadership::StandBy("it has only just started".into());
+        let mut election = Election { policy, client, controllers, watched: None, role };
+        election.role = election.unopposed().unwrap_or(election.role);
         election
     }
 
@@ -71,37 +71,37 @@ impl Election {
             if controllers.count() > 0 {
                 self.controllers = controllers;
             }
-            let duty = match self.unopposed() {
-                Some(duty) => duty,
+            let role = match self.unopposed() {
+                Some(role) => role,
                 None => self.contest().await,
             };
-            if duty != self.duty {
-                self.duty = duty.clone();
-                let _ = service.send(Message::Duty(duty));
+            if role != self.role {
+                self.role = role.clone();
+                let _ = service.send(Message::Leadership(role));
             }
             tokio::time::sleep(self.round()).await;
         }
     }
 
-    fn unopposed(&self) -> Option<Duty> {
+    fn unopposed(&self) -> Option<Leadership> {
         let shared_dir = self.policy.serving.shared_dir.as_ref().unwrap_or(&self.policy.state_dir).clone();
-        (self.controllers.count() < 2 || self.policy.serving.shadow).then_some(Duty::Act(Term {
+        (self.controllers.count() < 2 || self.policy.serving.shadow).then_some(Leadership::Act(Term {
             shared_dir,
             controller: None,
             predecessor: None,
         }))
     }
 
-    async fn contest(&mut self) -> Duty {
+    async fn contest(&mut self) -> Leadership {
         let host = host_name();
         let Some(own) = self.controllers.position_of(&host) else {
-            return Duty::StandBy(format!(
+            return Leadership::StandBy(format!(
                 "no SlurmctldHost line names this host, {host}; run the service on each controller"
             ));
         };
         let beside_slurms = self.controllers.state_location.as_ref().map(|dir| dir.join("ebbtide"));
         let Some(shared_dir) = self.policy.serving.shared_dir.clone().or(beside_slurms) else {
-            return Duty::StandBy(
+            return Leadership::StandBy(
                 "slurm.conf has no StateSaveLocation; set `shared_dir` in the policy".into(),
             );
         };
@@ -110,29 +110,30 @@ impl Election {
         let theirs = block_in_place(|| Lease::read(&shared_dir)).filter(|lease| lease.controller != name);
         let still_held = self.is_held(theirs.as_ref());
         let acting = theirs.is_none()
-            && matches!(&self.duty, Duty::Act(term) if term.shared_dir == shared_dir && term.controller.is_some());
+            && matches!(&self.role, Leadership::Act(term) if term.shared_dir == shared_dir && term.controller.is_some());
         match (in_charge, &theirs) {
             (Some(other), _) if other != own => {
-                Duty::StandBy(format!("the controller in charge is {}", self.controllers.name(other)))
+                Leadership::StandBy(format!("the controller in charge is {}", self.controllers.name(other)))
             }
             // slurmctld may only be restarting, and nothing is done while it cannot be read.
-            (None, _) if acting => self.duty.clone(),
-            (None, _) => Duty::StandBy("no slurmctld is in charge".into()),
-            (Some(_), Some(lease)) if still_held => {
-                Duty::StandBy(format!("it takes over once the service on {} has stopped", lease.controller))
-            }
+            (None, _) if acting => self.role.clone(),
+            (None, _) => Leadership::StandBy("no slurmctld is in charge".into()),
+            (Some(_), Some(lease)) if still_held => Leadership::StandBy(format!(
+                "it takes over once the service on {} has stopped",
+                lease.controller
+            )),
             (Some(_), _) => {
                 match block_in_place(|| {
                     fs::create_dir_all(&shared_dir).and_then(|()| Lease::renew(&shared_dir, &name))
                 }) {
                     // A full disk must not stop the cluster.
-                    _ if acting => self.duty.clone(),
-                    Ok(()) => Duty::Act(Term {
+                    _ if acting => self.role.clone(),
+                    Ok(()) => Leadership::Act(Term {
                         shared_dir,
                         controller: Some(name),
                         predecessor: theirs.map(|lease| (lease.controller, lease.renewed_at)),
                     }),
-                    Err(error) => Duty::StandBy(format!(
+                    Err(error) => Leadership::StandBy(format!(
                         "it cannot write to {} ({error}); give that to Slurm's user and add it to the unit's \
                      ReadWritePaths, or set `shared_dir` in the policy",
                         shared_dir.display()

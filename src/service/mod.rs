@@ -1,22 +1,24 @@
-//! The live driver: one loop that feeds the engine facts from Slurm and the cloud, and carries out its actions.
+//! The live driver: one loop that feeds the engine facts from Slurm and the providers, and carries out its actions.
 //!
 //! It decides nothing. Slow work runs in tasks that report back by message, so the loop never waits on them.
 
 mod actions;
 mod answers;
+mod billing;
 mod boots;
-mod cloud;
-mod cloud_facts;
+mod clock;
 mod consoles;
 mod dispatch;
 mod election;
-mod job_orders;
+mod leadership;
 mod listener;
-mod memory;
-mod money;
 mod notify;
+mod operations;
+mod persistent;
 mod policy_file;
 mod prologs;
+mod provider_facts;
+mod providers;
 mod queries;
 mod self_drains;
 mod shadow;
@@ -26,11 +28,10 @@ mod slurm_worker;
 mod startup;
 mod state_dir;
 mod storage;
+mod stored;
 mod strays;
 pub mod teardown;
-mod terms;
 mod transition;
-mod upkeep;
 mod views;
 mod web;
 
@@ -41,10 +42,9 @@ use std::time::Duration;
 
 use tokio::sync::{mpsc, oneshot, watch};
 
-use crate::cloud::{Failure, ReservationState};
-use crate::engine::{Action, Engine, Event, NodeId, PoolId, ReservationId, Serial, VmTarget};
-use crate::gce;
+use crate::engine::{Action, Engine, Event, InstanceTarget, NodeId, PoolId, RequestId, StockId};
 use crate::policy::Policy;
+use crate::provider::{self, Failure, ProviderId, StockState};
 use crate::store::journal::{Batch, Journal};
 use crate::store::memory::{Console, MemoryFile};
 use crate::store::spool::Spool;
@@ -61,21 +61,23 @@ enum Message {
     StateDir(state_dir::Finding),
     Reload,
     Stop,
-    Duty(election::Duty),
+    Leadership(election::Leadership),
     Overview(oneshot::Sender<queries::Deferred<web::overview::Overview>>),
     Slurm(Result<slurm_reader::Snapshot, String>),
     /// Nodes of these jobs were failed.
     Requeued(Vec<u32>),
-    RunningJobs(Time, Vec<crate::slurm::RunRow>),
-    Inventory(gce::Inventory),
-    Listing(Time, Result<gce::Listing, Failure>),
-    Inspected(VmTarget, Option<gce::Vm>),
-    Created(Serial, gce::Outcome),
-    Deleted(VmTarget, Option<Failure>),
-    Reservation(Time, ReservationId, ReservationState),
-    Swept(bool),
-    Money(money::Message),
-    Console(VmTarget, Result<(), String>),
+    /// The running jobs, and what Slurm knows of the watched ones.
+    Jobs(Time, Vec<crate::slurm::RunRow>, Vec<(u32, Option<crate::slurm::JobRow>)>),
+    Inventory(ProviderId, provider::Inventory),
+    Listing(ProviderId, Time, provider::Listing),
+    Unreachable(ProviderId, Failure),
+    Inspected(InstanceTarget, Time, Option<provider::Instance>),
+    Created(ProviderId, RequestId, provider::Outcome),
+    Deleted(InstanceTarget, Option<Failure>),
+    Stock(Time, StockId, StockState),
+    Collected(ProviderId, bool),
+    Billing(billing::Message),
+    Console(InstanceTarget, Result<(), String>),
     Report(NodeId, Result<crate::agent::report::Report, String>),
 }
 
@@ -86,8 +88,8 @@ struct Service {
     policy: Arc<Policy>,
     engine: Engine,
     sender: Sender,
-    cloud: gce::Client,
-    cloud_poll: watch::Sender<cloud::Poll>,
+    /// By provider id.
+    links: Vec<providers::Link>,
     slurm: slurm_worker::Handle,
     spool: Spool,
     journal: Journal,
@@ -108,31 +110,24 @@ struct Service {
     shadow: shadow::Shadow,
     counters: web::metrics::Counters,
     boots: boots::Boots,
-    upkeep: upkeep::Upkeep,
-    money: money::Money,
+    upkeep: operations::Upkeep,
+    billing: billing::Billing,
     notifier: notify::Notifier,
     /// Slurm's name for a node, where it has a domain that the VM's name lacks.
     slurm_names: HashMap<NodeId, String>,
     /// Each VM's physical block, where the cloud tells.
     blocks: HashMap<NodeId, String>,
-    /// Ends a queued attempt.
-    withdrawals: HashMap<Serial, watch::Sender<bool>>,
+    /// Withdraws a queued request.
+    withdrawals: HashMap<RequestId, watch::Sender<bool>>,
     /// Jobs whose comment tells of a setback, and is brought up to date when their VMs come.
     annotated: HashSet<u32>,
     consoles: BTreeMap<PoolId, Console>,
     console_reads: consoles::ConsoleReads,
     self_drains: self_drains::SelfDrains,
-    health: Health,
+    slurm_error: Option<String>,
+    slurm_uid: Option<u32>,
     /// What has been logged once and need not be again.
     warned: HashSet<String>,
-}
-
-#[derive(Debug, Default)]
-struct Health {
-    has_inventory: bool,
-    slurm_error: Option<String>,
-    cloud_error: Option<String>,
-    slurm_uid: Option<u32>,
 }
 
 /// It is fed from the main loop, so that systemd notices if that hangs.
@@ -153,24 +148,36 @@ impl Watchdog {
 
 impl Service {
     /// Returns the next duty, or `None` when told to stop.
-    async fn run(&mut self, inbox: &mut mpsc::UnboundedReceiver<Message>) -> Option<election::Duty> {
-        let mut watchdog = Watchdog::ready();
+    async fn run(
+        &mut self,
+        inbox: &mut mpsc::UnboundedReceiver<Message>,
+        term: &election::Term,
+    ) -> Option<election::Leadership> {
+        let (mut watchdog, mut clock) = (Watchdog::ready(), clock::ClockWatch::start());
         let mut messages = Vec::new();
         loop {
             let pause = self
                 .engine
                 .next_deadline()
                 .map_or(Duration::from_secs(3600), |at| (at - Time::now()).to_std());
-            tokio::select! {
-                _ = inbox.recv_many(&mut messages, 1024) => {}
-                () = tokio::time::sleep(pause) => self.step(Event::Tick),
-                () = watchdog.feed() => {}
+            let is_due = tokio::select! {
+                _ = inbox.recv_many(&mut messages, 1024) => false,
+                () = tokio::time::sleep(pause) => true,
+                () = watchdog.feed() => false,
+            };
+            if let Some(step) = clock.step() {
+                self.log("clock", clock::describe(step));
+                messages.drain(..).for_each(|message| drop(self.sender.send(message)));
+                return Some(election::Leadership::Act(election::Term { predecessor: None, ..term.clone() }));
+            }
+            if is_due {
+                self.step(Event::Tick);
             }
             let mut next = None;
             for message in messages.drain(..) {
                 match message {
                     Message::Stop => return None,
-                    Message::Duty(duty) => next = Some(duty),
+                    Message::Leadership(role) => next = Some(role),
                     message => self.receive(message),
                 }
             }

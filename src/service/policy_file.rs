@@ -9,8 +9,8 @@ use std::sync::{Arc, Once};
 use anyhow::Context;
 
 use super::election::Term;
+use super::leadership::Host;
 use super::state_dir::Lock;
-use super::terms::Host;
 use super::{Service, storage, transition};
 use crate::control::PolicyStatus;
 use crate::engine::Event;
@@ -260,10 +260,9 @@ impl Service {
             })?;
         (self.policy, self.policy_file) = new.put_in_force(&path);
         self.log("policy", format!("version {} is in force", self.policy.digest));
-        self.cloud = self.cloud.with_policy(self.policy.clone());
         self.step(Event::Reload(self.policy.clone()));
         self.slurm.reconfigure(&self.policy);
-        self.aim_cloud_poll();
+        self.reconfigure_providers();
         Ok(())
     }
 

@@ -33,7 +33,7 @@ pub(super) struct Prologs {
     /// The latest reading, by node.
     views: Vec<NodeView>,
     /// Slurm fails a job whose prolog outlasts `PrologEpilogTimeout`.
-    pub patience: Option<Span>,
+    pub timeout: Option<Span>,
     pub hurried: bool,
 }
 
@@ -92,7 +92,7 @@ impl Prologs {
             let coming =
                 |node: &NodeId| matches!(self.view(*node).power, Power::Requested | Power::PoweringUp);
             let waits = jobs.binary_search(&waiter.job).is_ok() && waiter.nodes.iter().any(coming);
-            let in_time = self.patience.is_none_or(|patience| as_of < waiter.since + patience);
+            let in_time = self.timeout.is_none_or(|timeout| as_of < waiter.since + timeout);
             (as_of <= waiter.since || waits) && in_time && !waiter.release.is_closed()
         });
         self.waiting = waiting;

@@ -5,63 +5,67 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::election::{Duty, Term};
+use super::election::{Leadership, Term};
 use super::{Message, Service};
-use crate::cloud::{Failure, FailureClass, VmStatus};
-use crate::engine::{Action, Event, NodeId, NodeView, Note, Outcome, Power, Serial, VmTarget, What};
-use crate::gce;
+use crate::engine::{
+    Action, Event, EventKind, InstanceTarget, NodeId, NodeView, Outcome, Power, RecordKind, RequestId,
+};
+use crate::provider::{self, Instance, ProviderId};
+use crate::provider::{Failure, FailureClass, VmStatus};
 use crate::report::Entry;
-use crate::report::shadow::{Deed, source};
+use crate::report::shadow::{ShadowAction, source};
 use crate::time::Time;
 
 #[derive(Default)]
 pub(super) struct Shadow {
     /// The engine's requests that the other manager has yet to match.
-    creates: BTreeMap<Serial, Vec<NodeId>>,
-    deletes: Vec<VmTarget>,
+    creates: BTreeMap<RequestId, (ProviderId, Vec<NodeId>)>,
+    deletes: Vec<InstanceTarget>,
     /// What the engine has been shown, by id. `None` until the first listing.
-    vms: Option<HashMap<u64, (NodeId, gce::Vm)>>,
+    vms: Option<HashMap<u64, (NodeId, Instance)>>,
     /// New VMs that it has not been shown, and when each was first listed.
     unshown: HashMap<u64, Time>,
     /// What it has asked of Slurm for a node since that last changed. It asks again and again.
-    asked: HashMap<NodeId, Deed>,
+    asked: HashMap<NodeId, ShadowAction>,
     views: HashMap<NodeId, NodeView>,
     read_at: Option<Time>,
 }
 
-fn deed_of(what: &What) -> Option<Deed> {
+fn deed_of(what: &RecordKind) -> Option<ShadowAction> {
     Some(match what {
-        What::Attempt(step) if step.outcome == Outcome::Pending && step.serial.is_some() => Deed::Create,
-        What::Delete(_) => Deed::Delete,
-        What::PowerDown(_) => Deed::PowerDown,
-        What::Note(Note::Started, _) => Deed::PowerUp,
-        What::Note(Note::Failed, _) => Deed::Fail,
-        What::Note(Note::Drained | Note::DrainRestored, _) => Deed::Drain,
-        What::Note(Note::Resumed, _) => Deed::Resume,
-        What::Note(Note::Reset, _) => Deed::Reset,
+        RecordKind::Attempt(step) if step.outcome == Outcome::Pending && step.request.is_some() => {
+            ShadowAction::Create
+        }
+        RecordKind::Delete(_) => ShadowAction::Delete,
+        RecordKind::PowerDown(_) => ShadowAction::PowerDown,
+        RecordKind::Event(EventKind::Started, _) => ShadowAction::PowerUp,
+        RecordKind::Event(EventKind::Failed, _) => ShadowAction::Fail,
+        RecordKind::Event(EventKind::Drained | EventKind::DrainRestored, _) => ShadowAction::Drain,
+        RecordKind::Event(EventKind::Resumed, _) => ShadowAction::Resume,
+        RecordKind::Event(EventKind::Reset, _) => ShadowAction::Reset,
         _ => return None,
     })
 }
 
-fn deeds_between(old: NodeView, new: NodeView) -> impl Iterator<Item = (Deed, &'static str)> {
+fn deeds_between(old: NodeView, new: NodeView) -> impl Iterator<Item = (ShadowAction, &'static str)> {
     let up = |view: NodeView| matches!(view.power, Power::PoweringUp | Power::On);
     let closed = |view: NodeView| view.down || view.drain;
     let deeds = [
-        (!old.down && new.down, Deed::Fail, "Slurm shows it down"),
-        (!old.drain && new.drain, Deed::Drain, "Slurm shows it drained"),
-        (closed(old) && !closed(new), Deed::Resume, "Slurm shows it back in service"),
-        (!up(old) && up(new), Deed::PowerUp, "Slurm started it"),
-        (up(old) && !up(new), Deed::PowerDown, "Slurm suspended it"),
+        (!old.down && new.down, ShadowAction::Fail, "Slurm shows it down"),
+        (!old.drain && new.drain, ShadowAction::Drain, "Slurm shows it drained"),
+        (closed(old) && !closed(new), ShadowAction::Resume, "Slurm shows it back in service"),
+        (!up(old) && up(new), ShadowAction::PowerUp, "Slurm started it"),
+        (up(old) && !up(new), ShadowAction::PowerDown, "Slurm suspended it"),
     ];
     deeds.into_iter().filter_map(|(happened, deed, text)| happened.then_some((deed, text)))
 }
 
 impl Service {
     /// A record's kind, which in shadow mode says that it was not done.
-    pub(super) fn kind_of(&self, what: &What) -> String {
+    pub(super) fn kind_of(&self, what: &RecordKind) -> String {
         deed_of(what)
             .filter(|_| self.policy.serving.shadow)
-            .map_or_else(|| what.kind().to_owned(), Deed::would)
+            .map_or_else(|| what.name().to_owned(), ShadowAction::would)
     }
 
     /// Takes out of the records what they have said before.
@@ -71,8 +75,8 @@ impl Service {
         }
         actions.retain_mut(|action| {
             let Action::Record(record) = action else { return true };
-            let Some(deed) =
-                deed_of(&record.what).filter(|deed| !matches!(deed, Deed::Create | Deed::Delete))
+            let Some(deed) = deed_of(&record.kind)
+                .filter(|deed| !matches!(deed, ShadowAction::Create | ShadowAction::Delete))
             else {
                 return true;
             };
@@ -85,15 +89,22 @@ impl Service {
     pub(super) fn withhold(&mut self, action: Action) -> Option<Action> {
         match action {
             _ if !self.policy.serving.shadow => return Some(action),
-            Action::ReadSlurm { .. } | Action::ReadJobs | Action::Inspect(_) | Action::ReadConsole(_) => {
+            Action::ReadSlurm { .. }
+            | Action::ReadJobs { .. }
+            | Action::Inspect(_)
+            | Action::ReadConsole(_) => {
                 return Some(action);
             }
-            Action::Create(crate::engine::Create { attempt, .. }) | Action::Follow(attempt) => {
-                self.shadow.creates.insert(attempt.serial, attempt.nodes);
+            Action::Create(crate::engine::Create { request, .. }) | Action::Resolve(request) => {
+                self.shadow
+                    .creates
+                    .insert(request.id, (self.engine.fleet().provider_of(request.location), request.nodes));
             }
             Action::Withdraw(serial) => self.answer_create(serial),
             Action::Delete(targets) => self.shadow.deletes.extend(targets),
-            Action::Sweep { .. } => drop(self.sender.send(Message::Swept(true))),
+            Action::CollectGarbage { provider, .. } => {
+                drop(self.sender.send(Message::Collected(provider, true)))
+            }
             _ => {}
         }
         None
@@ -116,12 +127,12 @@ impl Service {
             let revived = view.power == Power::On && old.power != Power::On;
             if revived && self.shadow.deletes.iter().any(|target| target.node == node) {
                 let term = Term { shared_dir: self.shared_dir.clone(), controller: None, predecessor: None };
-                let _ = self.sender.send(Message::Duty(Duty::Act(term)));
+                let _ = self.sender.send(Message::Leadership(Leadership::Act(term)));
             }
         }
         for ((deed, text), nodes) in seen {
             self.note_seen(deed, text.to_owned(), &nodes);
-            if deed == Deed::PowerDown {
+            if deed == ShadowAction::PowerDown {
                 // Slurm called the other manager's hook, and would have called ours.
                 self.step(Event::Suspend { at: as_of, nodes: &nodes });
             }
@@ -129,7 +140,7 @@ impl Service {
     }
 
     /// Comes before the engine gets the listing, and keeps back VMs that would forestall its own decision.
-    pub(super) fn watch_cloud(&mut self, listed: &mut Vec<gce::Vm>, unreachable: &[String]) {
+    pub(super) fn watch_cloud(&mut self, listed: &mut Vec<Instance>, unreachable: &[String]) {
         if !self.policy.serving.shadow {
             return;
         }
@@ -147,7 +158,7 @@ impl Service {
                     self.shadow.unshown.insert(vm.id, since);
                     return false;
                 }
-                seen.entry((Deed::Create, source(vm.capacity, &vm.zone))).or_default().push(node);
+                seen.entry((ShadowAction::Create, source(vm.capacity, &vm.zone))).or_default().push(node);
             }
             vms.insert(vm.id, (node, vm.clone()));
             true
@@ -156,7 +167,7 @@ impl Service {
             if unreachable.contains(&vm.zone) {
                 vms.insert(id, (node, vm));
             } else {
-                seen.entry((Deed::Delete, "the VM is gone".to_owned())).or_default().push(node);
+                seen.entry((ShadowAction::Delete, "the VM is gone".to_owned())).or_default().push(node);
             }
         }
         for target in self.shadow.deletes.extract_if(.., |target| !vms.contains_key(&target.id)) {
@@ -175,24 +186,28 @@ impl Service {
                     .get(node)
                     .is_some_and(|view| !matches!(view.power, Power::PoweringUp | Power::On))
         };
-        let ended = self.shadow.creates.iter().filter(|(_, nodes)| nodes.iter().all(settled));
+        let ended = self.shadow.creates.iter().filter(|(_, (_, nodes))| nodes.iter().all(settled));
         for serial in ended.map(|(serial, _)| *serial).collect::<Vec<_>>() {
             self.answer_create(serial);
         }
     }
 
-    fn answer_create(&mut self, serial: Serial) {
-        let Some(mut nodes) = self.shadow.creates.remove(&serial) else { return };
+    fn answer_create(&mut self, serial: RequestId) {
+        let Some((at, mut nodes)) = self.shadow.creates.remove(&serial) else { return };
         nodes.sort_unstable();
         let known = self.shadow.vms.iter().flat_map(HashMap::values);
-        let vms: Vec<gce::Vm> =
+        let vms: Vec<Instance> =
             known.filter(|(node, _)| nodes.binary_search(node).is_ok()).map(|(_, vm)| vm.clone()).collect();
         let failure = (vms.len() < nodes.len())
             .then(|| Failure::new(FailureClass::Cancelled, "the other manager made no VM"));
-        let _ = self.sender.send(Message::Created(serial, gce::Outcome { vms, failure, taken: Vec::new() }));
+        let _ = self.sender.send(Message::Created(
+            at,
+            serial,
+            provider::Outcome { vms, failure, taken: Vec::new() },
+        ));
     }
 
-    fn note_seen(&mut self, deed: Deed, reason: String, nodes: &[NodeId]) {
+    fn note_seen(&mut self, deed: ShadowAction, reason: String, nodes: &[NodeId]) {
         let nodes: BTreeSet<&NodeId> = nodes.iter().collect();
         let nodes = nodes.into_iter().map(|node| self.engine.fleet().node_name(*node)).collect();
         let (at, kind) = (Time::now(), deed.seen());

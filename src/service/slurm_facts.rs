@@ -1,6 +1,6 @@
 //! Turns hook calls and readings of Slurm, which speak in names, into the engine's events, which speak in ids.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::Service;
@@ -8,8 +8,8 @@ use super::slurm_reader::Snapshot;
 use super::slurm_worker::Work;
 use super::views::{add_job, line_fit, view_of};
 use crate::engine::{
-    Detail, Event, Exemption, Job, JobId, Mark, NodeAddress, NodeId, NodeView, Note, NoteId, Power, Reading,
-    Record, StopReason, Terms, What,
+    Detail, DrainOwner, DrainReasonId, Event, EventKind, Exemption, Job, JobConstraints, JobId, NodeAddress,
+    NodeId, NodeView, Power, Reading, Record, RecordKind, StopReason,
 };
 use crate::report::Entry;
 use crate::slurm::conf::is_placeholder;
@@ -22,7 +22,7 @@ pub(super) struct SlurmFacts {
     /// `sinfo` omits a node of ours.
     omitted: bool,
     /// The reason with which Slurm last drained or downed each node.
-    faults: HashMap<NodeId, NoteId>,
+    faults: HashMap<NodeId, DrainReasonId>,
 }
 
 impl Service {
@@ -35,7 +35,7 @@ impl Service {
 
     pub(super) fn read_spool(&mut self) {
         // A suspension says something only about a VM that the engine already knows.
-        if !self.health.has_inventory {
+        if !self.has_inventory() {
             return;
         }
         let files = self.spool.pending().unwrap_or_default();
@@ -54,10 +54,16 @@ impl Service {
         let listed =
             request.resume_file.as_deref().and_then(|text| resume_file::parse(text).ok()).unwrap_or_default();
         let job = |job: &resume_file::ResumedJob| {
-            Arc::new(Job { id: JobId(job.job_id), nodes: self.nodes_in(&job.nodes), terms: None })
+            Arc::new(Job {
+                id: JobId(job.job_id),
+                leader: None,
+                nodes: self.nodes_in(&job.nodes),
+                constraints: None,
+            })
         };
         let jobs: Vec<Arc<Job>> = listed.iter().map(job).collect();
         let foreign = if nodes.is_empty() { ", for nodes of no pool" } else { "" };
+        self.batch.hooks.push((self.batch.entries.len(), request.hook));
         self.enter(Entry {
             at: request.at,
             kind: "hook".into(),
@@ -78,20 +84,26 @@ impl Service {
         let survey = &snapshot.survey;
         let mut views = match self.views_of(snapshot) {
             Ok(views) => views,
-            Err(error) => return self.set_health("Slurm", Some(error.to_string())),
+            Err(error) => return self.set_slurm_health(Some(error.to_string())),
         };
-        self.set_health("Slurm", None);
+        self.set_slurm_health(None);
         self.note_self_drains(&survey.rows);
         if !self.covers_our_nodes(survey, &views) {
             return self.slurm.send(Work::Read { details: snapshot.named.iter().cloned().collect() });
         }
         let waiting: Vec<JobRow> = survey.jobs.iter().filter(|job| job.is_configuring()).cloned().collect();
         let mut jobs = Vec::new();
-        for job in &waiting {
+        // A component whose own nodes are up still says where the rest of its job must be.
+        let leaders: HashSet<u32> = waiting.iter().filter_map(|job| job.leader).collect();
+        let is_sibling =
+            |job: &&JobRow| !job.is_configuring() && job.leader.is_some_and(|id| leaders.contains(&id));
+        for job in waiting.iter().chain(survey.jobs.iter().filter(is_sibling)) {
             let exclusive =
                 self.policy.partition(&job.partition).is_some_and(|partition| partition.exclusive);
-            let terms = Some(Terms { exclusive, requeueable: job.requeueable, limit: job.limit });
-            jobs.push(Arc::new(Job { id: JobId(job.id), nodes: self.nodes_in(&job.nodes), terms }));
+            let constraints =
+                Some(JobConstraints { exclusive, requeueable: job.requeueable, limit: job.limit });
+            let (id, leader) = (JobId(job.id), job.leader.map(JobId));
+            jobs.push(Arc::new(Job { id, leader, nodes: self.nodes_in(&job.nodes), constraints }));
         }
         let mut details = Vec::new();
         for found in &survey.details {
@@ -117,7 +129,7 @@ impl Service {
         }
         self.prologs.review(survey.as_of, views, &waiting);
         // The engine starts with its first reading, and by then it must have heard what the last run left.
-        if !self.health.has_inventory {
+        if !self.has_inventory() {
             return;
         }
         self.watch_slurm(survey.as_of, &nodes);
@@ -139,7 +151,8 @@ impl Service {
             if snapshot.exemptions.covers(&row.state) {
                 view.exemption = Exemption::State;
             }
-            let fault = (view.blamed || view.mark == Mark::Slurm).then(|| self.notes.intern(&row.reason));
+            let fault = (view.blamed || view.drain_owner == DrainOwner::Slurm)
+                .then(|| self.notes.intern(&row.reason));
             let mut fit = None;
             hostlist::for_each(&row.nodes, |name| {
                 let Some(node) = self.engine.node_named(name) else { return };
@@ -169,7 +182,9 @@ impl Service {
             // As in Slurm, a count is of nodes that can take jobs, and busy ones are counted first.
             if let Some(count) = set.count {
                 nodes.retain(|&at| {
-                    views[at].power == Power::On && !views[at].stopping && views[at].mark == Mark::None
+                    views[at].power == Power::On
+                        && !views[at].stopping
+                        && views[at].drain_owner == DrainOwner::None
                 });
                 nodes.sort_by_key(|&at| !views[at].busy);
                 nodes.truncate(count);
@@ -185,7 +200,7 @@ impl Service {
         let matters = |(node, view): (NodeId, &NodeView)| {
             view.power == Power::Unknown && {
                 let known = self.engine.node_status(node);
-                known.known_to_slurm || known.vm.is_some() || !known.is_surplus
+                known.known_to_slurm || known.instance.is_some() || !known.is_surplus
             }
         };
         let is_unlisted =
@@ -199,13 +214,13 @@ impl Service {
 
     /// Adds Slurm's own words to a record of a fault that Slurm found.
     pub(super) fn reason_for(&self, record: &Record) -> String {
-        let reason = record.what.reason(self.engine.fleet());
+        let reason = record.kind.reason(self.engine.fleet());
         let of_node = |node: &NodeId| self.slurm_facts.faults.get(node).copied();
-        let said = match &record.what {
-            What::PowerDown(StopReason::Faulty)
-            | What::Delete(StopReason::Faulty)
-            | What::Note(Note::Faulty, _) => record.nodes.iter().find_map(of_node),
-            What::Note(Note::Failed | Note::Unhealthy, _) => {
+        let said = match &record.kind {
+            RecordKind::PowerDown(StopReason::Faulty)
+            | RecordKind::Delete(StopReason::Faulty)
+            | RecordKind::Event(EventKind::Faulty, _) => record.nodes.iter().find_map(of_node),
+            RecordKind::Event(EventKind::Failed | EventKind::Unhealthy, _) => {
                 return self.with_cause(&reason, record.nodes.iter().copied());
             }
             _ => None,
@@ -227,7 +242,7 @@ impl Service {
             self.step(Event::ResumeTimeout { pool: id, timeout });
         }
         // One more poll may pass before the prolog is let go.
-        self.prologs.patience =
+        self.prologs.timeout =
             settings.prolog_timeout().map(|limit| limit * 4 / 5 - policy.slurm.poll_interval);
         // Hooks run as Slurm's user, who must be able to write to the spool of a service that runs as root.
         let uid = settings
@@ -236,6 +251,6 @@ impl Service {
         if uid.is_some() && rustix::process::geteuid().is_root() {
             let _ = std::os::unix::fs::chown(self.spool.dir(), uid, None);
         }
-        self.health.slurm_uid = uid;
+        self.slurm_uid = uid;
     }
 }

@@ -7,7 +7,6 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::job_orders::JobOrders;
 use super::slurm_reader::Reader;
 use super::{Message, Sender};
 use crate::engine::{JobId, JobOrder, Premise};
@@ -23,7 +22,7 @@ const HURRIED_POLL: Duration = Duration::from_millis(400);
 /// The most that a stream of requests for readings is slowed to.
 const MAX_READ_GAP: Duration = Duration::from_millis(300);
 /// After this long, Slurm's own wait for a requeued job is over anyway.
-const RESTART_PATIENCE: Span = Span::from_mins(2);
+const RESTART_TIMEOUT: Span = Span::from_mins(2);
 
 pub(super) enum Order {
     SetState { state: &'static str, reason: Option<String> },
@@ -37,7 +36,8 @@ pub(super) enum Work {
     Addresses(Vec<(String, Ipv4Addr)>),
     Reservations(Vec<Reservation>),
     Annotate(Vec<u32>, String),
-    ReadJobs,
+    /// Read the running jobs, and these whatever their state.
+    ReadJobs(Vec<u32>),
     Job(u32, JobOrder),
     Read {
         details: Vec<String>,
@@ -73,8 +73,8 @@ impl Handle {
             reservations_due: false,
             comments: BTreeMap::new(),
             restarts: BTreeMap::new(),
-            jobs_wanted: false,
-            job_orders: JobOrders::default(),
+            jobs_wanted: None,
+            job_orders: Vec::new(),
             reader: Reader::default(),
         };
         tokio::spawn(worker.run(inbox));
@@ -109,8 +109,9 @@ struct Worker {
     comments: BTreeMap<u32, String>,
     /// Requeued jobs: when they may start, and when we stop trying to say so.
     restarts: BTreeMap<u32, (Time, Time)>,
-    jobs_wanted: bool,
-    job_orders: JobOrders,
+    /// Present while a reading of the jobs is wanted, with the watched ones.
+    jobs_wanted: Option<Vec<u32>>,
+    job_orders: Vec<(u32, JobOrder)>,
     reader: Reader,
 }
 
@@ -118,7 +119,7 @@ impl Worker {
     async fn run(mut self, mut inbox: mpsc::UnboundedReceiver<Work>) {
         let (mut last_read, mut cost, mut gap) = (None::<Instant>, Duration::ZERO, Duration::ZERO);
         loop {
-            // A large cluster's reading is dear, so hurrying never takes more than a fifth of the time.
+            // A large cluster's reading is expensive, so hurrying never takes more than a fifth of the time.
             let hurried = self.hurry || !self.restarts.is_empty();
             let interval =
                 if hurried { HURRIED_POLL.max(cost * 4).min(self.interval) } else { self.interval };
@@ -179,12 +180,12 @@ impl Worker {
                 self.comments.extend(jobs.into_iter().map(|job| (job, text.clone())));
                 self.details.get_or_insert_default();
             }
-            Work::ReadJobs => {
-                self.jobs_wanted = true;
+            Work::ReadJobs(watched) => {
+                self.jobs_wanted = Some(watched);
                 self.details.get_or_insert_default();
             }
             Work::Job(job, order) => {
-                self.job_orders.queue.push((job, order));
+                self.job_orders.push((job, order));
                 self.details.get_or_insert_default();
             }
             Work::Read { details } => self.details.get_or_insert_default().extend(details),
@@ -263,7 +264,7 @@ impl Worker {
             self.comments.remove(&job.id);
             // With `requeue_on_resume_failure`, Slurm also requeues a batch job that forbids it.
             if job.batch {
-                self.restart_soon(job.id, not_before);
+                self.restart_soon(job.leader.unwrap_or(job.id), not_before);
             }
         }
         let _ = self.service.send(Message::Requeued(jobs.iter().map(|job| job.id).collect()));
@@ -272,7 +273,7 @@ impl Worker {
     fn restart_soon(&mut self, job: u32, not_before: Option<Time>) {
         let now = Time::now();
         // A launch in the same second as the kill would be taken for the old one.
-        self.restarts.insert(job, (not_before.unwrap_or(now + Span::from_secs(1)), now + RESTART_PATIENCE));
+        self.restarts.insert(job, (not_before.unwrap_or(now + Span::from_secs(1)), now + RESTART_TIMEOUT));
     }
 
     async fn push_addresses(&mut self) {
@@ -304,17 +305,11 @@ impl Worker {
             report(result);
         }
         // After the reservations, so that no job starts unseen behind the reading, or returns to where it was.
-        for job in self.job_orders.carry_out(&self.client).await {
-            self.restart_soon(job, None);
+        for (job, order) in std::mem::take(&mut self.job_orders) {
+            self.order_job(job, order).await;
         }
-        if std::mem::take(&mut self.jobs_wanted) {
-            let as_of = Time::now();
-            report(
-                self.client
-                    .running_jobs()
-                    .await
-                    .map(|jobs| _ = self.service.send(Message::RunningJobs(as_of, jobs))),
-            );
+        if let Some(watched) = self.jobs_wanted.take() {
+            report(self.read_jobs(watched).await);
         }
         let mut by_text: BTreeMap<String, Vec<u32>> = BTreeMap::new();
         for (job, text) in std::mem::take(&mut self.comments) {
@@ -326,6 +321,30 @@ impl Worker {
         }
     }
 
+    async fn order_job(&mut self, job: u32, order: JobOrder) {
+        let result = match &order {
+            JobOrder::Warn(text) => self.client.warn_job(job, text).await,
+            JobOrder::Signal(name) => self.client.signal_job(job, name).await,
+            JobOrder::Requeue => self.client.requeue_job(job).await,
+        };
+        match result {
+            Err(error) => tracing::warn!(job, %error, "a command about a job failed"),
+            Ok(()) if order == JobOrder::Requeue => self.restart_soon(job, None),
+            Ok(()) => {}
+        }
+    }
+
+    async fn read_jobs(&self, watched: Vec<u32>) -> Result<(), Error> {
+        let as_of = Time::now();
+        let running = self.client.running_jobs().await?;
+        let rows =
+            if watched.is_empty() { Vec::new() } else { self.client.recent_jobs_among(&watched).await? };
+        let watched =
+            watched.into_iter().map(|id| (id, rows.iter().find(|row| row.id == id).cloned())).collect();
+        let _ = self.service.send(Message::Jobs(as_of, running, watched));
+        Ok(())
+    }
+
     /// Slurm imposes its wait when a requeued job has finished completing, so ours is set after that.
     async fn restart_jobs(&mut self) -> Result<(), Error> {
         let now = Time::now();
@@ -335,13 +354,13 @@ impl Worker {
         }
         let jobs = self.client.jobs_among(&self.restarts.keys().copied().collect::<Vec<_>>()).await?;
         let mut ready: BTreeMap<Time, Vec<u32>> = BTreeMap::new();
-        self.restarts.retain(|id, (start, _)| match jobs.iter().find(|job| job.id == *id) {
-            Some(job) if job.state == "COMPLETING" => true,
-            Some(job) if job.state == "PENDING" => {
-                ready.entry((*start).max(now).to_second()).or_default().push(*id);
-                false
-            }
-            _ => false,
+        self.restarts.retain(|id, (start, _)| {
+            // Each component of a heterogeneous job has a wait of its own.
+            let components = || jobs.iter().filter(|job| job.id == *id || job.leader == Some(*id));
+            let is_completing = components().any(|job| job.state == "COMPLETING");
+            let pending = components().filter(|job| job.state == "PENDING" && !is_completing);
+            ready.entry((*start).max(now).to_second()).or_default().extend(pending.map(|job| job.id));
+            is_completing
         });
         for (start, ids) in ready {
             self.client.start_jobs_at(&ids, start).await?;

@@ -5,14 +5,14 @@ use std::path::Path;
 use anyhow::Context;
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::mpsc;
 
 use super::election::{Election, Term};
+use super::leadership::Host;
 use super::state_dir::StateDir;
-use super::terms::Host;
-use super::{Message, Sender, Service, cloud, policy_file, slurm_worker, storage, web};
+use super::{Message, Sender, Service, policy_file, slurm_worker, storage, web};
 use crate::engine::Engine;
-use crate::gce;
+use crate::provider;
 use crate::store::journal::Journal;
 use crate::store::spool::Spool;
 
@@ -34,11 +34,11 @@ pub fn serve(policy_path: &Path, shadow: bool) -> anyhow::Result<()> {
     let counters = web::metrics::Counters::default();
     tokio::spawn(web::serve(policy.serving.http.clone(), counters.clone(), sender.clone()));
     let election = Election::new(policy.clone());
-    let duty = election.duty.clone();
+    let role = election.role.clone();
     tokio::spawn(election.run(sender.clone()));
     drop(inside_front);
 
-    let result = Host { policy_file, policy, sender, inbox, counters, early: Default::default() }.run(duty);
+    let result = Host { policy_file, policy, sender, inbox, counters, early: Default::default() }.run(role);
     let _ = sd_notify::notify(&[sd_notify::NotifyState::Stopping]);
     front.shutdown_background();
     result
@@ -60,13 +60,12 @@ fn forward_signals(sender: &Sender) -> anyhow::Result<()> {
 impl Service {
     pub(super) fn start(host: &Host, term: &Term) -> anyhow::Result<Service> {
         let (policy, sender, dir) = (&host.policy, &host.sender, &host.policy.state_dir);
-        let client = gce::Client::new(policy.clone())?;
+        let providers = provider::connect(policy)?;
         let mut service = Service {
             policy_file: host.policy_file.clone(),
-            engine: Engine::new(policy.clone()),
+            engine: Engine::new(policy.clone(), provider::catalog()),
             sender: sender.clone(),
-            cloud_poll: watch::Sender::new(cloud::Poll::new(&client, policy, Vec::new())),
-            cloud: client,
+            links: Vec::new(),
             slurm: slurm_worker::Handle::start(policy, sender.clone()),
             journal: Journal::open(dir)?,
             memory: storage::load_memory(dir, term)?,
@@ -85,7 +84,7 @@ impl Service {
             counters: host.counters.clone(),
             boots: Default::default(),
             upkeep: Default::default(),
-            money: Default::default(),
+            billing: Default::default(),
             notifier: Default::default(),
             slurm_names: Default::default(),
             blocks: Default::default(),
@@ -94,12 +93,12 @@ impl Service {
             consoles: Default::default(),
             console_reads: Default::default(),
             self_drains: Default::default(),
-            health: Default::default(),
+            slurm_error: None,
+            slurm_uid: None,
             warned: Default::default(),
         };
         service.recall();
-        service.aim_cloud_poll();
-        tokio::spawn(cloud::poll(service.cloud_poll.subscribe(), sender.clone()));
+        service.link(providers);
         service.log("service", format!("started, with version {} of the policy", policy.digest));
         service.log_refusal();
         service.store_policy();

@@ -191,7 +191,7 @@ impl Service {
         if matches!(finding, Finding::Restored) {
             self.report_restored("the lock, the spool or a socket", &self.policy.state_dir.clone());
             if rustix::process::geteuid().is_root() {
-                let _ = std::os::unix::fs::chown(self.spool.dir(), self.health.slurm_uid, None);
+                let _ = std::os::unix::fs::chown(self.spool.dir(), self.slurm_uid, None);
             }
             self.read_spool();
         }

@@ -2,14 +2,14 @@
 
 use super::Service;
 use crate::control::Stray;
-use crate::gce;
 use crate::names::split_node;
+use crate::provider::Instance;
 use crate::report::Entry;
 use crate::time::Time;
 
 impl Service {
     /// Takes in a listing, which says nothing of the zones that are `unreachable`.
-    pub(super) fn note_strays(&mut self, vms: &[gce::Vm], unreachable: &[String]) {
+    pub(super) fn note_strays(&mut self, vms: &[Instance], unreachable: &[String]) {
         let mut strays: Vec<Stray> = vms.iter().filter_map(|vm| self.as_stray(vm)).collect();
         let key = |stray: &Stray| (stray.name.clone(), stray.zone.clone());
         let is_new = |stray: &&Stray| self.strays.binary_search_by_key(&key(stray), key).is_err();
@@ -34,7 +34,7 @@ impl Service {
         self.strays = strays;
     }
 
-    fn as_stray(&mut self, vm: &gce::Vm) -> Option<Stray> {
+    fn as_stray(&mut self, vm: &Instance) -> Option<Stray> {
         let pool = split_node(&self.policy.cluster, &vm.name).map(|(pool, _)| pool);
         let is_named = pool.is_some_and(|pool| self.policy.pool(pool).is_some());
         if is_named && self.engine.node_named(&vm.name).is_some() {

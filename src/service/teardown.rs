@@ -12,10 +12,10 @@ use tokio::task::JoinSet;
 
 use super::slurm_worker::reservation_prefix;
 use super::views::{Notes, add_job, view_of};
-use crate::cloud::{Failure, VmStatus};
-use crate::engine::{Engine, Mark, NodeId, NodeView, NoteId, Power};
-use crate::gce;
+use crate::engine::{DrainOwner, DrainReasonId, Engine, NodeId, NodeView, Power};
 use crate::policy::Policy;
+use crate::provider::gce;
+use crate::provider::{Failure, VmStatus};
 use crate::slurm::{self, guard, hostlist};
 
 /// A suspension clears a drain, which must be back before the node is.
@@ -56,7 +56,7 @@ pub struct Teardown {
     names: Engine,
     notes: Notes,
     /// Someone's own reason for a drain outlives ours.
-    reasons: HashMap<NodeId, NoteId>,
+    reasons: HashMap<NodeId, DrainReasonId>,
     nodes: BTreeMap<NodeId, (String, NodeView)>,
     vms: Vec<(NodeId, gce::Vm)>,
     listed_at: Instant,
@@ -70,7 +70,7 @@ fn cloud_error(failure: Failure) -> anyhow::Error {
 }
 
 fn is_closed(view: NodeView) -> bool {
-    view.drain && matches!(view.mark, Mark::Admin(_) | Mark::Mismatch)
+    view.drain && matches!(view.drain_owner, DrainOwner::Admin(_) | DrainOwner::Mismatch)
 }
 
 fn is_off(view: NodeView) -> bool {
@@ -85,7 +85,7 @@ impl Teardown {
             force,
             slurm: Some(slurm::Client::new(&policy)),
             cloud: gce::Client::new(policy.clone())?,
-            names: Engine::new(policy.clone()),
+            names: Engine::new(policy.clone(), crate::provider::catalog()),
             policy,
             notes: Notes::default(),
             reasons: HashMap::new(),
@@ -181,8 +181,9 @@ impl Teardown {
         {
             if self.sent.insert(vm.id) {
                 let (cloud, vm) = (self.cloud.clone(), vm.clone());
-                self.deleting
-                    .spawn(async move { (vm.id, cloud.delete(&vm.zone, &vm.name, vm.capacity).await) });
+                self.deleting.spawn(async move {
+                    (vm.id, crate::provider::Provider::delete(&cloud, &vm.reference()).await)
+                });
             }
         }
         if swept || self.listed_at.elapsed() >= self.policy.cloud.poll_interval.to_std() {
@@ -226,7 +227,7 @@ impl Teardown {
             hostlist::for_each(&row.nodes, |name| {
                 let Some(node) = self.names.node_named(name) else { return };
                 nodes.insert(node, (name.to_owned(), view));
-                if let Mark::Admin(note) = view.mark {
+                if let DrainOwner::Admin(note) = view.drain_owner {
                     self.reasons.insert(node, note);
                 }
             })?;
@@ -301,7 +302,9 @@ impl Teardown {
     ) -> anyhow::Result<()> {
         for (step, names) in steps {
             match step {
-                Step::Drain(note) => slurm.restore_drain(&names, self.notes.text(NoteId(note))).await?,
+                Step::Drain(note) => {
+                    slurm.restore_drain(&names, self.notes.text(DrainReasonId(note))).await?
+                }
                 Step::Fail => drop(slurm.fail(&names, "the cluster is being torn down").await?),
                 Step::Suspend => slurm.set_state(&names, "power_down", None).await?,
                 Step::StopBooting => slurm.set_state(&names, "power_down_force", None).await?,

@@ -10,16 +10,16 @@ use tokio::time::timeout;
 use super::Service;
 use super::views::{Notes, view_of};
 use crate::engine::{NodeId, NodeState, Power};
-use crate::gce;
 use crate::names::{split_node, without_domain};
 use crate::policy::{Policy, last_good};
-use crate::report::cost::Stint;
+use crate::provider::gce;
+use crate::report::cost::UsageInterval;
 use crate::slurm::{self, hostlist};
 use crate::store::FileId;
 use crate::store::journal::Journal;
 use crate::time::{Span, Time};
 
-/// Well within systemd's patience with a start, and the watchdog's.
+/// Well within systemd's timeout for a start, and the watchdog's.
 const PATIENCE: Duration = Duration::from_secs(20);
 const RETRY_FOR: Duration = Duration::from_secs(5);
 /// After this, a request in the journal shows in the cloud or has come to nothing.
@@ -120,7 +120,9 @@ impl InUse {
         let intents = journal.intents().unwrap_or_default().into_iter();
         self.vms.extend(intents.filter(|intent| intent.sent_at >= since).flat_map(|intent| intent.nodes));
         if self.cloud_error.is_some() {
-            self.vms.extend(journal.unfinished::<Stint>().unwrap_or_default().into_iter().map(|vm| vm.node));
+            self.vms.extend(
+                journal.unfinished::<UsageInterval>().unwrap_or_default().into_iter().map(|vm| vm.node),
+            );
         }
     }
 }
@@ -170,7 +172,8 @@ async fn read_cloud(policy: &Policy) -> Result<gce::Inventory, String> {
 
 /// The cluster of the VMs that the ledger last saw running.
 pub(super) fn cluster_in_ledger(state_dir: &Path) -> Option<String> {
-    let Stint { node, pool, .. } = Journal::open_read_only(state_dir).ok()?.unfinished().ok()?.pop()?;
+    let UsageInterval { node, pool, .. } =
+        Journal::open_read_only(state_dir).ok()?.unfinished().ok()?.pop()?;
     Some(node.rsplit_once('-')?.0.strip_suffix(&format!("-{pool}"))?.to_owned())
 }
 
@@ -181,8 +184,8 @@ impl Service {
             return None;
         }
         let mut in_use = InUse::default();
-        if !self.health.has_inventory {
-            let Some(error) = &self.health.cloud_error else {
+        if !self.has_inventory() {
+            let Some(error) = self.links.iter().find_map(|link| link.error.as_ref()) else {
                 return Some("no pool can be removed until Compute Engine has been read; try again".into());
             };
             in_use.cloud_error = Some(error.clone());

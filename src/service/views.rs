@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::engine::{LineFit, Mark, NodeView, NoteId, Power};
+use crate::engine::{DrainReason, DrainReasonId, LineFit, NodeView, Power};
 use crate::policy::{Pool, Rung};
 use crate::slurm::{Base, HEALTH_PREFIX, JobRow, NodeRow, REASON_PREFIX, Size};
 
@@ -52,24 +52,24 @@ pub(super) fn blames_vm(reason: &str) -> bool {
 #[derive(Default)]
 pub(super) struct Notes {
     texts: Vec<String>,
-    ids: HashMap<String, NoteId>,
+    ids: HashMap<String, DrainReasonId>,
 }
 
 impl Notes {
-    pub fn intern(&mut self, text: &str) -> NoteId {
+    pub fn intern(&mut self, text: &str) -> DrainReasonId {
         *self.ids.entry(text.to_owned()).or_insert_with(|| {
             self.texts.push(text.to_owned());
-            NoteId(self.texts.len() as u32 - 1)
+            DrainReasonId(self.texts.len() as u32 - 1)
         })
     }
 
-    pub fn text(&self, id: NoteId) -> &str {
+    pub fn text(&self, id: DrainReasonId) -> &str {
         &self.texts[id.0 as usize]
     }
 }
 
 pub(super) fn view_of(row: &NodeRow, notes: &mut Notes) -> NodeView {
-    let (state, reason) = (&row.state, row.reason.as_str());
+    let state = &row.state;
     let busy = state.base() == Base::Busy || state.has("completing");
     let power = match () {
         () if state.has("powering_up") => Power::PoweringUp,
@@ -80,35 +80,33 @@ pub(super) fn view_of(row: &NodeRow, notes: &mut Notes) -> NodeView {
         () if state.has("powered_down") => Power::Off,
         () => Power::On,
     };
-    let (down, drain) = (state.base() == Base::Down, state.has("drain") || state.has("fail"));
-    let among = |reasons: &[&str]| reasons.iter().any(|known| reason.starts_with(known));
-    let mark = match () {
-        () if !down && !drain => Mark::None,
-        // A person must give a reason. Resuming a node wipes it, but leaves the drain.
-        () if reason.is_empty() || among(&[REASON_PREFIX, "POWER_DOWN_ASAP"]) => Mark::Ours,
-        () if is_among(reason, REBOOTS) && (state.has("reboot_requested") || state.has("reboot_issued")) => {
-            Mark::Reboot
-        }
-        // A reconfiguration makes Slurm 22.05 forget to lift this drain after the reboot.
-        () if is_among(reason, REBOOTS) && !down => Mark::Ours,
-        () if state.has("invalid_reg") || is_mismatch(reason) => Mark::Mismatch,
-        () if among(&[HEALTH_PREFIX]) => Mark::Unhealthy,
-        () if is_among(reason, LOSSES) || is_among(reason, JOB_FAULTS) => Mark::Slurm,
-        () => Mark::Admin(notes.intern(reason)),
-    };
-    NodeView {
+    let flags = NodeView {
         power,
         busy,
-        down,
-        drain,
-        mark,
+        down: state.base() == Base::Down,
+        drain: state.has("drain") || state.has("fail"),
         unresponsive: state.has("not_responding"),
         stopping: state.has("power_down"),
         renewing: power == Power::PoweringUp && state.has("powered_down"),
         rebooting: matches!(power, Power::On | Power::PoweringUp) && state.has("reboot_issued"),
-        blamed: mark == Mark::Mismatch || blames_vm(reason),
-        wiped: reason.is_empty(),
         ..NodeView::default()
+    };
+    flags.with_reason(read_reason(row, notes))
+}
+
+fn read_reason(NodeRow { state, reason, .. }: &NodeRow, notes: &mut Notes) -> DrainReason {
+    let pending = state.has("reboot_requested") || state.has("reboot_issued");
+    match () {
+        () if reason.is_empty() => DrainReason::Empty,
+        () if reason.starts_with(REASON_PREFIX) || reason.starts_with("POWER_DOWN_ASAP") => DrainReason::Ours,
+        () if is_among(reason, REBOOTS) && (pending || state.base() != Base::Down) => {
+            DrainReason::Reboot { pending }
+        }
+        () if state.has("invalid_reg") || is_mismatch(reason) => DrainReason::Mismatch,
+        () if reason.starts_with(HEALTH_PREFIX) => DrainReason::HealthCheck,
+        () if is_among(reason, LOSSES) => DrainReason::LostContact,
+        () if is_among(reason, JOB_FAULTS) => DrainReason::JobFault,
+        () => DrainReason::Other(notes.intern(reason)),
     }
 }
 
@@ -140,6 +138,7 @@ pub(super) fn line_fit(line: Size, pool: &Pool) -> LineFit {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::engine::DrainOwner;
     use crate::slurm::State;
 
     fn view(state: &str, reason: &str) -> NodeView {
@@ -164,24 +163,27 @@ mod tests {
 
     #[test]
     fn a_leftover_reason_marks_nothing() {
-        assert_eq!(view("idle+cloud+powered_down", "bad disk").mark, Mark::None);
-        assert_eq!(view("idle+cloud+drain", "bad disk").mark, Mark::Admin(NoteId(0)));
-        assert_eq!(view("down+cloud+powered_down", "ResumeTimeout reached").mark, Mark::Slurm);
-        assert_eq!(view("idle+drain+invalid_reg", "Low RealMemory").mark, Mark::Mismatch);
+        assert_eq!(view("idle+cloud+powered_down", "bad disk").drain_owner, DrainOwner::None);
+        assert_eq!(view("idle+cloud+drain", "bad disk").drain_owner, DrainOwner::Admin(DrainReasonId(0)));
+        assert_eq!(view("down+cloud+powered_down", "ResumeTimeout reached").drain_owner, DrainOwner::Slurm);
+        assert_eq!(view("idle+drain+invalid_reg", "Low RealMemory").drain_owner, DrainOwner::Mismatch);
     }
 
     #[test]
     fn a_reboots_drain_is_never_an_admins() {
-        assert_eq!(view("mixed+cloud+drain+reboot_requested", "Reboot ASAP").mark, Mark::Reboot);
-        assert_eq!(view("idle+cloud+drain", "Reboot ASAP : reboot issued").mark, Mark::Ours);
+        assert_eq!(view("mixed+cloud+drain+reboot_requested", "Reboot ASAP").drain_owner, DrainOwner::Reboot);
+        assert_eq!(view("idle+cloud+drain", "Reboot ASAP : reboot issued").drain_owner, DrainOwner::Ours);
     }
 
     #[test]
     fn slurms_own_faults_are_told_from_notes_that_quote_them() {
         for reason in ["Prolog error", "Epilog error : Not responding", "Kill task failed (JobId=7 StepId=0)"]
         {
-            assert_eq!(view("idle+cloud+drain", reason).mark, Mark::Slurm, "{reason}");
+            assert_eq!(view("idle+cloud+drain", reason).drain_owner, DrainOwner::Slurm, "{reason}");
         }
-        assert_eq!(view("idle+cloud+drain", "Prolog error, looking into it").mark, Mark::Admin(NoteId(0)));
+        assert_eq!(
+            view("idle+cloud+drain", "Prolog error, looking into it").drain_owner,
+            DrainOwner::Admin(DrainReasonId(0))
+        );
     }
 }

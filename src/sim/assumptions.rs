@@ -1,10 +1,10 @@
 //! What a result takes for granted, in sentences for its reader.
 
-use super::job::Format;
 use super::summary::prices_of;
 use super::{Scheduler, Setup};
 use crate::machines::Capacity;
 use crate::report::html::number;
+use crate::trace::job::Format;
 use crate::world::{Delay, Event, Timing};
 
 const NO_SPOT: &str = "Preemption: assumed not to happen, as no Spot VM is bought.";
@@ -16,7 +16,7 @@ fn delay(delay: Delay) -> String {
     }
 }
 
-pub(super) fn of(setup: &Setup) -> Vec<String> {
+pub(crate) fn of(setup: &Setup) -> Vec<String> {
     let Setup { policy, cloud, trace, scheduler, .. } = setup;
     let buys = |kind| policy.pools.iter().any(|pool| pool.has(kind));
     let timing = cloud.timing.over(Timing::simulator());
@@ -80,7 +80,7 @@ pub(super) fn of(setup: &Setup) -> Vec<String> {
 }
 
 /// Those of several setups. A subject on which many differ is named, and not listed.
-pub(super) fn common<'a>(setups: impl Iterator<Item = &'a Setup>) -> Vec<String> {
+pub(crate) fn common<'a>(setups: impl Iterator<Item = &'a Setup>) -> Vec<String> {
     let mut subjects: Vec<(String, Vec<String>)> = Vec::new();
     for sentence in setups.flat_map(of) {
         let subject = sentence.split(':').next().unwrap_or_default();

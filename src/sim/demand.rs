@@ -2,16 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use super::job::{Job, Trace};
 use super::{Fate, Outcome, Scheduler};
 use crate::policy::Partition;
 use crate::time::Time;
+use crate::trace::job::{Job, Trace};
 
 /// A node, in the units of [`Work::size`].
-pub(super) const NODE: u32 = 1 << 10;
+pub(crate) const NODE: u32 = 1 << 10;
 
 /// A job that finished.
-pub(super) struct Work<'a> {
+pub(crate) struct Work<'a> {
     pub job: &'a Job,
     pub start: Time,
     pub partition: &'a Partition,
@@ -20,7 +20,7 @@ pub(super) struct Work<'a> {
 }
 
 impl Outcome {
-    pub(super) fn work(&self) -> impl Iterator<Item = Work<'_>> {
+    pub(crate) fn work(&self) -> impl Iterator<Item = Work<'_>> {
         let (setup, policy) = (&self.setup, &self.setup.policy);
         let default = &policy.partitions[policy.default_partition()];
         let route = |name: &str| {
@@ -45,7 +45,7 @@ impl Outcome {
 
 /// The same days with `factor` times the work: jobs are repeated or left out at even intervals, within each
 /// class of size.
-pub(super) fn scaled(trace: &Trace, factor: f64) -> Trace {
+pub(crate) fn scaled(trace: &Trace, factor: f64) -> Trace {
     let mut owed: BTreeMap<u32, f64> = BTreeMap::new();
     let mut jobs = Vec::new();
     for job in &trace.jobs {

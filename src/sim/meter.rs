@@ -7,8 +7,8 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use super::books::Books;
 use super::cluster::Cluster;
+use super::ledger::PoolLedger;
 use crate::engine::NodeId;
 use crate::machines::Capacity;
 use crate::policy::Policy;
@@ -32,7 +32,7 @@ struct Account {
 #[derive(Default)]
 pub(super) struct Meter {
     /// By pool.
-    pub books: Vec<Books>,
+    pub ledgers: Vec<PoolLedger>,
     pub boots: u64,
     accounts: FxHashMap<VmId, Account>,
     reserved: FxHashMap<(Zone, Name), Span>,
@@ -41,7 +41,7 @@ pub(super) struct Meter {
 
 impl Meter {
     pub fn new(policy: &Policy) -> Meter {
-        Meter { books: vec![Books::default(); policy.pools.len()], ..Meter::default() }
+        Meter { ledgers: vec![PoolLedger::default(); policy.pools.len()], ..Meter::default() }
     }
 
     pub fn open(
@@ -70,7 +70,7 @@ impl Meter {
                     usage,
                 },
             );
-            self.books[pool].running(tariff).change(at, 1);
+            self.ledgers[pool].running(tariff).change(at, 1);
             self.boots += 1;
         }
     }
@@ -118,8 +118,8 @@ impl Meter {
             partial,
             usage,
         };
-        self.books[pool].ledger.add_vm(life);
-        self.books[pool].running(tariff).change(end, -1);
+        self.ledgers[pool].ledger.add_vm(life);
+        self.ledgers[pool].running(tariff).change(end, -1);
     }
 
     /// Ends the bills of standing VMs, or of `all`.
@@ -160,8 +160,8 @@ impl Meter {
                 let each =
                     slots.stretches().map(|(during, count)| (during.end - during.start) * count as i64);
                 let slot_time = each.fold(Span::ZERO, |sum, span| sum + span);
-                self.books[pool].ledger.add_reservation(ReservationTerm { usd_per_hour, slot_time, used });
-                self.books[pool].slots.push((usd_per_hour, slots));
+                self.ledgers[pool].ledger.add_reservation(ReservationTerm { usd_per_hour, slot_time, used });
+                self.ledgers[pool].slots.push((usd_per_hour, slots));
             }
         }
     }

@@ -3,30 +3,34 @@
 
 pub(crate) mod actual;
 mod agenda;
-mod assumptions;
-mod books;
-mod client;
+pub(crate) mod assumptions;
 mod cluster;
-mod demand;
+pub(crate) mod demand;
 pub(crate) mod faults;
-pub mod job;
+pub(crate) mod ledger;
 mod meter;
-mod noise;
 mod outcome;
-pub(crate) mod pages;
-pub(crate) mod plan;
+mod provider;
 pub(crate) mod scenario;
 mod service;
 mod simulation;
-mod summary;
-pub(crate) mod sweep;
+mod slurm_link;
+pub(crate) mod summary;
 #[cfg(test)]
 mod tests;
 pub mod textbook;
-pub mod trace;
+mod transport;
 pub mod workload;
 
 pub(crate) use cluster::{Fate, Scheduler};
 pub(crate) use outcome::Outcome;
 pub(crate) use simulation::{Setup, SimError, Simulation};
 pub(crate) use summary::{Summary, side_by_side};
+
+// Released paths, whose items have moved.
+pub mod job {
+    pub use crate::trace::job::*;
+}
+pub mod trace {
+    pub use crate::trace::*;
+}

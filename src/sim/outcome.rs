@@ -7,14 +7,14 @@ use std::ops::Range;
 
 use serde::Serialize;
 
-use super::books::Books;
 use super::cluster::{Fate, JobResult};
-use super::job::Skip;
+use super::ledger::PoolLedger;
 use super::simulation::Setup;
 use super::summary::{Summary, prices_of};
 use crate::machines::Capacity;
 use crate::report::{Ledger, Part, Spread, csv_text, rounded};
 use crate::time::{Span, Time};
+use crate::trace::job::Skip;
 
 /// Shorter jobs count as this long in the bounded slowdown.
 const SLOWDOWN_FLOOR: Span = Span::from_secs(10);
@@ -26,7 +26,7 @@ pub struct Outcome {
     pub results: Vec<JobResult>,
     pub ledger: Ledger,
     /// By pool.
-    pub(super) books: Vec<Books>,
+    pub(crate) ledgers: Vec<PoolLedger>,
     /// From the first arrival to the last end: what reservations and commitments are billed for.
     pub period: Range<Time>,
     /// VMs started after the first arrival.

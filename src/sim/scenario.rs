@@ -14,12 +14,12 @@ use serde::Deserialize;
 use toml::{Table, Value};
 
 use super::cluster::{Scheduler, Settings};
-use super::job::{MAX_JOBS, Trace};
 use super::simulation::Setup;
-use super::sweep::Setting;
 use super::trace::{self, Options};
 use super::workload::{self, Workload};
+use crate::plan::sweep::Setting;
 use crate::policy::{Diagnostic, Loaded, Policy};
+use crate::trace::job::{MAX_JOBS, Trace};
 use crate::world::{CloudFile, CloudFileError, line_of};
 
 const MAX_FILE_BYTES: u64 = 4 << 20;

@@ -7,38 +7,36 @@ use std::mem::take;
 use std::sync::Arc;
 
 use super::agenda::Agenda;
-use super::client::{Answer, Call, Verb};
-use super::cluster::{Hook, Scheduler, next_beat};
-use super::noise::Glitch;
+use super::cluster::{Hook, next_beat};
+use super::provider::{Answer, Call};
 use super::simulation::{Setup, Simulation};
-use crate::cloud::FailureClass;
+use super::slurm_link::{SlurmLink, TakenReading};
+use super::transport::TransportFault;
 use crate::engine::{
-    Action, Engine, Event, Job, JobOrder, Memory, NodeId, NodeView, Note, OpenAttempt, Reading,
-    ReservationId, Serial, What,
+    Action, Engine, Event, EventKind, InstanceFact, OpenRequest, PersistentState, RecordKind, RequestId,
+    StockId,
 };
 use crate::policy::Policy;
+use crate::provider::{FailureClass, ProviderId, VmStatus};
 use crate::time::{Span, Time};
 use crate::world;
 
 /// The engine acts on no absence that it has seen in fewer listings.
 const LISTINGS_AFTER_SURPRISE: u32 = 3;
 const MAX_HOOK_DELAY: Span = Span::from_mins(3);
-const MAX_CALL_DELAY: Span = Span::from_secs(20);
-/// Past the age at which the engine still acts on a reading.
-const STALE_AFTER: Span = Span::from_secs(21);
+pub(super) const MAX_CALL_DELAY: Span = Span::from_secs(20);
 
-enum Message {
+pub(super) enum Message {
     Hook(Hook),
     Answer(Answer),
-    ReadJobs,
-    StaleReading { as_of: Time, views: Vec<(NodeId, NodeView)>, jobs: Vec<Arc<Job>> },
+    Reading(TakenReading),
 }
 
 /// What outlives a crash.
 #[derive(Default)]
 struct Journal {
-    open: BTreeMap<Serial, OpenAttempt>,
-    memory: Memory,
+    open: BTreeMap<RequestId, OpenRequest>,
+    state: PersistentState,
     spool: Vec<Hook>,
 }
 
@@ -51,47 +49,38 @@ pub(super) struct Service {
     /// When it next tries to start; `None` while it runs.
     starts_at: Option<Time>,
     journal: Journal,
-    inbox: Agenda<Message>,
-    slurm_interval: Span,
-    read_at: Time,
-    details: Vec<NodeId>,
+    pub inbox: Agenda<Message>,
+    pub slurm: SlurmLink,
     cloud_poll_at: Time,
-    last_read_at: Time,
     cloud_polled_at: Time,
     listings_owed: u32,
-    reservations: Vec<ReservationId>,
+    stocks: Vec<StockId>,
     /// Times at which a reservation changes and no VM does.
-    reservation_changes: Agenda<()>,
-    actions: Vec<Action>,
-    views: Vec<(NodeId, NodeView)>,
+    stock_changes: Agenda<()>,
+    pub actions: Vec<Action>,
 }
 
 impl Service {
     pub fn new(engine: Engine, setup: &Setup, start: Time) -> Service {
-        let mut reservation_changes = Agenda::default();
-        let terms = setup.cloud.reservation.iter().flat_map(|entry| [entry.begins, entry.ends]).flatten();
+        let mut stock_changes = Agenda::default();
+        let bounds = setup.cloud.reservation.iter().flat_map(|entry| [entry.begins, entry.ends]).flatten();
         let resizes =
             setup.cloud.event.iter().filter(|timed| matches!(timed.event, world::Event::Reservation { .. }));
-        terms.chain(resizes.map(|timed| timed.at)).for_each(|at| reservation_changes.add(start + at, ()));
-        let textbook = setup.scheduler != Scheduler::Slurm;
+        bounds.chain(resizes.map(|timed| timed.at)).for_each(|at| stock_changes.add(start + at, ()));
         Service {
-            reservations: engine.reservations_in_use(),
+            stocks: engine.stocks_in_use(),
             engine,
             policy: setup.policy.clone(),
             thorough: false,
             starts_at: Some(start),
             journal: Journal::default(),
             inbox: Agenda::default(),
-            slurm_interval: if textbook { Span::ZERO } else { setup.policy.slurm.poll_interval },
-            read_at: Time::NEVER,
-            details: Vec::new(),
+            slurm: SlurmLink::new(setup),
             cloud_poll_at: Time::NEVER,
-            last_read_at: Time::LONG_AGO,
             cloud_polled_at: Time::LONG_AGO,
             listings_owed: 0,
-            reservation_changes,
+            stock_changes,
             actions: Vec::new(),
-            views: Vec::new(),
         }
     }
 
@@ -101,7 +90,7 @@ impl Service {
 
     pub fn next_wake(&self) -> Time {
         self.starts_at.unwrap_or_else(|| {
-            let polls = self.read_at.min(self.cloud_poll_at).min(self.reservation_changes.next());
+            let polls = self.slurm.next_wake().min(self.cloud_poll_at).min(self.stock_changes.next());
             polls.min(self.inbox.next()).min(self.engine.next_deadline().unwrap_or(Time::NEVER))
         })
     }
@@ -111,7 +100,7 @@ impl Service {
         if surprise {
             self.listings_owed = LISTINGS_AFTER_SURPRISE;
         }
-        if surprise || self.thorough || !self.reservations.is_empty() {
+        if surprise || self.thorough || !self.stocks.is_empty() {
             let at = next_poll(now, self.cloud_polled_at, self.policy.cloud.poll_interval);
             self.cloud_poll_at = self.cloud_poll_at.min(at);
         }
@@ -119,24 +108,25 @@ impl Service {
 }
 
 /// A beat at this very instant counts, unless the poll has just been made.
-fn next_poll(now: Time, last: Time, interval: Span) -> Time {
+pub(super) fn next_poll(now: Time, last: Time, interval: Span) -> Time {
     next_beat(if last == now { now } else { now - Span::from_millis(1) }, interval).max(now)
 }
 
 impl Simulation {
     pub(super) fn spool(&mut self, hook: Hook) {
-        if self.noise.strikes(Glitch::LostHook) {
+        if self.transport.strikes(TransportFault::LostHook) {
             return;
         }
         if !self.service.is_running() {
             return self.service.journal.spool.push(hook);
         }
-        if self.noise.strikes(Glitch::RepeatedHook) {
-            self.service.inbox.add(self.now + self.noise.up_to(MAX_HOOK_DELAY), Message::Hook(hook.clone()));
+        if self.transport.strikes(TransportFault::RepeatedHook) {
+            self.service
+                .inbox
+                .add(self.now + self.transport.up_to(MAX_HOOK_DELAY), Message::Hook(hook.clone()));
         }
-        self.service
-            .inbox
-            .add(self.now + self.noise.delay(Glitch::LateHook, MAX_HOOK_DELAY), Message::Hook(hook));
+        let at = self.now + self.transport.delay(TransportFault::LateHook, MAX_HOOK_DELAY);
+        self.service.inbox.add(at, Message::Hook(hook));
     }
 
     /// One round of the service's loop. What it asks of Slurm is read in the next, once Slurm has moved.
@@ -145,21 +135,28 @@ impl Simulation {
         if self.service.starts_at.is_some_and(|at| at > now || !self.start_service()) {
             return;
         }
-        while self.service.reservation_changes.pop(now).is_some() {
+        if self.land_delayed() {
+            return;
+        }
+        while self.service.stock_changes.pop(now).is_some() {
             self.service.notice_cloud(now, false);
         }
         if self.service.cloud_poll_at <= now {
-            self.poll_cloud();
+            self.poll_providers();
         }
         for answer in self.client.answers.drain(..) {
-            let at = now + self.noise.delay(Glitch::LateAnswer, MAX_CALL_DELAY);
+            let at = now + self.transport.delay(TransportFault::LateAnswer, MAX_CALL_DELAY);
             self.service.inbox.add(at, Message::Answer(answer));
         }
         while let Some(message) = self.service.inbox.pop(now) {
-            self.deliver(message);
+            match message {
+                Message::Hook(hook) => self.deliver_hook(hook),
+                Message::Answer(answer) => self.deliver_answer(answer),
+                Message::Reading(reading) => self.deliver_reading(reading),
+            }
         }
         self.plan_reading();
-        if self.service.read_at <= now {
+        if self.service.slurm.next_wake() <= now {
             self.read_slurm();
         } else if self.service.engine.next_deadline().is_some_and(|at| at <= now) {
             self.tell(Event::Tick);
@@ -167,34 +164,49 @@ impl Simulation {
         self.plan_reading();
     }
 
-    fn plan_reading(&mut self) {
-        let service = &mut self.service;
-        if service.read_at == Time::NEVER && (self.cluster.has_changed() || service.thorough) {
-            let interval =
-                if service.thorough { service.policy.slurm.poll_interval } else { service.slurm_interval };
-            service.read_at = next_poll(self.now, service.last_read_at, interval);
-        }
-    }
-
     fn start_service(&mut self) -> bool {
-        let (service, now) = (&mut self.service, self.now);
-        let Some((vms, queued)) = self.client.inventory(now) else {
-            service.starts_at = Some(now + service.policy.cloud.poll_interval);
+        let providers = self.service.engine.provider_ids();
+        let inventories: Vec<_> = providers.map(|id| (id, self.client.inventory(self.now, id))).collect();
+        let service = &mut self.service;
+        if inventories.iter().all(|(_, inventory)| inventory.is_none()) {
+            service.starts_at = Some(self.now + service.policy.cloud.poll_interval);
             return false;
-        };
-        (service.starts_at, service.read_at) = (None, now);
-        for attempt in queued {
-            service.journal.open.entry(attempt.serial).or_insert(attempt);
         }
-        service.engine.restore(&service.journal.memory);
-        let open: Vec<_> = service.journal.open.values().cloned().collect();
-        self.tell(Event::Inventory { vms: &vms, open: &open });
-        self.poll_cloud();
+        service.starts_at = None;
+        service.slurm.read_now(self.now, Vec::new());
+        service.engine.restore(&service.journal.state);
+        inventories.into_iter().for_each(|(provider, inventory)| self.take_inventory(provider, inventory));
+        self.poll_providers();
         self.cluster.node_ids().for_each(|id| self.cluster.mark_changed(id));
         for hook in take(&mut self.service.journal.spool) {
-            self.service.inbox.add(now, Message::Hook(hook));
+            self.service.inbox.add(self.now, Message::Hook(hook));
         }
         true
+    }
+
+    fn take_inventory(
+        &mut self,
+        provider: ProviderId,
+        inventory: Option<(Vec<InstanceFact>, Vec<OpenRequest>)>,
+    ) {
+        let Some((mut instances, queued)) = inventory else { return self.tell(Event::Unreachable(provider)) };
+        let Service { journal, engine, .. } = &mut self.service;
+        for request in queued {
+            journal.open.entry(request.id).or_insert(request);
+        }
+        // The Compute Engine client knows of such a VM only from its operation, and takes it for the first rung's.
+        for fact in instances.iter_mut().filter(|fact| fact.status == VmStatus::Starting) {
+            if self.transport.strikes(TransportFault::GuessedInventory) {
+                let pool = engine.fleet().place_of(fact.node).0;
+                let class = engine.catalog().class(provider, engine.pool(pool).rungs[0].kind);
+                let stock = engine.stock_of(pool, 0, fact.location);
+                *fact =
+                    InstanceFact { class, stock, address: None, placement: None, revision: None, ..*fact };
+            }
+        }
+        let is_its = |request: &&OpenRequest| engine.fleet().provider_of(request.location) == provider;
+        let open: Vec<_> = journal.open.values().filter(is_its).cloned().collect();
+        self.tell(Event::Inventory { provider, instances: &instances, open: &open });
     }
 
     /// Kills the service. A new one starts after `downtime`, with or without what the old one stored.
@@ -202,117 +214,118 @@ impl Simulation {
         let service = &mut self.service;
         self.client.forget();
         // Slurm knows every node of the first policy, and the numbers must stay as they were.
-        let old = std::mem::replace(&mut service.engine, Engine::new(self.setup.policy.clone()));
-        old.fleet().templates().for_each(|name| _ = service.engine.template_named(name));
+        let new = Engine::new(self.setup.policy.clone(), service.engine.catalog().clone());
+        let old = std::mem::replace(&mut service.engine, new);
+        old.fleet().revisions().for_each(|name| _ = service.engine.revision_named(name));
         if !Arc::ptr_eq(&service.policy, &self.setup.policy) {
             service.engine.step(self.now, Event::Reload(service.policy.clone()), &mut service.actions);
         }
         (service.starts_at, service.inbox) = (Some(self.now + downtime), Agenda::default());
-        service.details.clear();
+        service.slurm.forget();
         if !keeps_journal {
             service.journal = Journal::default();
         }
+        if let Some(audit) = &mut self.audit {
+            audit.see_crash(keeps_journal);
+        }
     }
 
-    /// The new policy must differ from the first only in settings, or in having fewer nodes.
+    /// The controller's clock is set back by `span`, or forward if that is negative. Simulated time is the new
+    /// clock's, so all that was stamped by the old one moves. Like the live service, this one starts a new engine.
+    pub(super) fn step_clock(&mut self, span: Span) {
+        self.crash(Span::ZERO, true);
+        self.service.journal.open.values_mut().for_each(|request| request.sent_at += span);
+        for Hook::Resume { at, .. } | Hook::Suspend { at, .. } in &mut self.service.journal.spool {
+            *at += span;
+        }
+        self.cluster.shift_stamps(span);
+    }
+
+    /// The new policy must have the first one's pools, and no node, zone or reservation that the first lacks.
     pub(super) fn reload(&mut self, policy: Arc<Policy>) {
         self.service.policy = policy.clone();
         self.tell(Event::Reload(policy));
     }
 
-    fn poll_cloud(&mut self) {
+    fn poll_providers(&mut self) {
         let (service, now) = (&mut self.service, self.now);
-        let mut again = false;
+        let (mut again, mut listed) = (false, true);
         service.cloud_polled_at = now;
-        for &id in &service.reservations {
+        for &id in &service.stocks {
             again |= !self.client.read_reservation(now, service.engine.fleet(), id);
         }
-        if (service.thorough || service.listings_owed > 0) && self.client.list(now) {
-            service.listings_owed = service.listings_owed.saturating_sub(1);
+        for provider in self.service.engine.provider_ids() {
+            if !self.service.engine.has_inventory(provider) {
+                let inventory = self.client.inventory(now, provider);
+                self.take_inventory(provider, inventory);
+                again = true;
+            } else if self.service.thorough || self.service.listings_owed > 0 {
+                listed &= self.client.list(now, provider);
+            }
         }
+        let service = &mut self.service;
+        service.listings_owed = service.listings_owed.saturating_sub(u32::from(listed));
         again |= service.thorough || service.listings_owed > 0;
         service.cloud_poll_at =
             if again { next_beat(now, service.policy.cloud.poll_interval) } else { Time::NEVER };
     }
 
-    fn read_slurm(&mut self) {
-        let (as_of, named) = (self.now, take(&mut self.service.details));
-        (self.service.read_at, self.service.last_read_at) = (Time::NEVER, as_of);
-        if self.noise.strikes(Glitch::FailedReading) {
-            return;
-        }
-        if self.service.thorough {
-            self.cluster.node_ids().for_each(|id| self.cluster.mark_changed(id));
-        }
-        let details: Vec<_> = named.iter().map(|&id| (id, self.cluster.detail(id))).collect();
-        let mut views = take(&mut self.service.views);
-        let jobs = self.cluster.read(&mut views);
-        if self.noise.strikes(Glitch::StaleReading) {
-            let at = as_of + STALE_AFTER + self.noise.up_to(MAX_CALL_DELAY);
-            return self.service.inbox.add(at, Message::StaleReading { as_of, views, jobs: jobs.to_vec() });
-        }
-        if let Some(audit) = &mut self.audit {
-            audit.see_reading(as_of, &views);
-        }
-        let reading = Reading { as_of, nodes: &views, jobs, details: &details };
-        self.service.engine.step(as_of, Event::Slurm(reading), &mut self.service.actions);
-        self.service.views = views;
-        self.carry_out();
-    }
-
-    fn deliver(&mut self, message: Message) {
-        match message {
-            Message::Hook(Hook::Resume { at, nodes, jobs }) => {
+    fn deliver_hook(&mut self, hook: Hook) {
+        match hook {
+            Hook::Resume { at, nodes, jobs } => {
                 // The engine takes a hook's word until a reading says otherwise.
                 nodes.iter().for_each(|&id| self.cluster.mark_changed(id));
                 self.tell(Event::Resume { at, nodes: &nodes, jobs: &jobs });
             }
-            Message::Hook(Hook::Suspend { at, nodes }) => self.tell(Event::Suspend { at, nodes: &nodes }),
-            Message::ReadJobs => {
-                let jobs = self.cluster.running();
-                self.tell(Event::Jobs { as_of: self.now, jobs: &jobs });
-            }
-            Message::StaleReading { as_of, views, jobs } => {
-                if let Some(audit) = &mut self.audit {
-                    audit.see_reading(as_of, &views);
-                }
-                self.tell(Event::Slurm(Reading { as_of, nodes: &views, jobs: &jobs, details: &[] }));
-            }
-            Message::Answer(Answer::Created { attempt, vms, failure, taken }) => {
+            Hook::Suspend { at, nodes } => self.tell(Event::Suspend { at, nodes: &nodes }),
+        }
+    }
+
+    fn deliver_answer(&mut self, answer: Answer) {
+        match answer {
+            Answer::Created { request, instances, failure, taken } => {
                 if failure.as_ref().is_none_or(|failure| failure.class != FailureClass::Unknown) {
-                    self.service.journal.open.remove(&attempt);
+                    self.service.journal.open.remove(&request);
                 }
                 self.service.notice_cloud(self.now, false);
-                self.tell(Event::Created { attempt, vms: &vms, failure, taken: &taken });
+                self.tell(Event::Created { request, instances: &instances, failure, taken: &taken });
             }
-            Message::Answer(Answer::Deleted { node, zone, failure }) => {
-                self.tell(Event::Deleted { node, zone, failure })
+            Answer::Deleted { target, failure } => self.tell(Event::Deleted { target, failure }),
+            Answer::Listing { provider, as_of, instances, unreachable } => {
+                self.tell(Event::Listing {
+                    provider,
+                    as_of,
+                    instances: &instances,
+                    unreachable: &unreachable,
+                });
             }
-            Message::Answer(Answer::Listing { as_of, vms, unreachable }) => {
-                self.tell(Event::Listing { as_of, vms: &vms, unreachable: &unreachable });
+            Answer::Unreachable(provider) => self.tell(Event::Unreachable(provider)),
+            Answer::Inspected { target, as_of, found } => {
+                self.tell(Event::Inspected { target, as_of, found })
             }
-            Message::Answer(Answer::Inspected { node, vm, found }) => {
-                self.tell(Event::Inspected { node, vm, found })
-            }
-            Message::Answer(Answer::Reservation { as_of, id, state }) => {
-                self.tell(Event::Reservation { as_of, id, state })
-            }
-            Message::Answer(Answer::Swept { clean }) => self.tell(Event::Swept { clean }),
+            Answer::Stock { as_of, id, state } => self.tell(Event::Stock { as_of, id, state }),
+            Answer::Collected { provider, clean } => self.tell(Event::Collected { provider, clean }),
         }
     }
 
     pub(super) fn tell(&mut self, event: Event<'_>) {
+        if let Some(audit) = &mut self.audit {
+            audit.see_event(self.now, &event);
+        }
         self.service.engine.step(self.now, event, &mut self.service.actions);
         self.carry_out();
     }
 
-    fn carry_out(&mut self) {
+    pub(super) fn carry_out(&mut self) {
         if self.service.thorough
-            && let Some(memory) = self.service.engine.take_memory()
+            && let Some(state) = self.service.engine.take_persistent_state()
         {
-            self.service.journal.memory = memory;
+            self.service.journal.state = state;
         }
         let mut actions = take(&mut self.service.actions);
+        if let Some(audit) = &mut self.audit {
+            audit.see_step(self.now, &actions, &self.service.engine);
+        }
         for action in actions.drain(..) {
             if let Some(audit) = &mut self.audit {
                 audit.see_action(self.now, &action, &self.service.engine, &self.cluster, &self.client);
@@ -324,58 +337,37 @@ impl Simulation {
 
     fn perform(&mut self, action: Action) {
         let (service, now) = (&mut self.service, self.now);
-        let mut soon = || now + self.noise.delay(Glitch::SlowCall, MAX_CALL_DELAY);
+        let mut soon = || now + self.transport.delay(TransportFault::SlowCall, MAX_CALL_DELAY);
         match action {
             Action::Record(record) => {
-                if matches!(record.what, What::Note(Note::Orphan, _)) {
+                if matches!(record.kind, RecordKind::Event(EventKind::Orphan, _)) {
                     service.notice_cloud(now, true);
                 }
                 if let Some(log) = &mut self.log {
                     log.push((now, record));
                 }
             }
-            Action::Slurm(command, nodes) => {
-                for (id, _) in nodes.into_iter().filter(|_| !self.noise.strikes(Glitch::LostCommand)) {
-                    self.cluster.obey(&command, id);
-                }
-            }
-            Action::SetAddresses(addresses) => {
-                addresses.into_iter().for_each(|(id, address)| self.cluster.set_address(id, address));
-            }
-            Action::Fences(fences) => self.cluster.set_fences(&fences),
-            Action::ReadSlurm { details } => {
-                service.read_at = now;
-                service.details.extend(details);
+            Action::ReadSlurm { details } => service.slurm.read_now(now, details),
+            Action::ReadJobs { watched } => service.slurm.read_jobs(now, watched),
+            Action::Slurm(..) | Action::SetAddresses(_) | Action::SlurmReservations(_) | Action::Job(..) => {
+                self.send_to_slurm(action)
             }
             Action::Create(create) => {
                 if service.thorough {
-                    service.journal.open.insert(create.attempt.serial, create.attempt.clone());
+                    service.journal.open.insert(create.request.id, create.request.clone());
                 }
                 let pool = service.engine.pool(create.pool);
-                let template = service.engine.fleet().template(&pool.rungs[create.rung].template);
-                self.client.create(now, soon(), create, pool, template);
+                let revision = service.engine.fleet().revision(&pool.rungs[create.rung].template);
+                self.client.create(now, soon(), create, pool, revision);
             }
-            Action::Follow(attempt) => self.client.follow(soon(), attempt),
-            Action::Withdraw(serial) => self.client.withdraw(soon(), serial),
+            Action::Resolve(request) => self.client.follow(soon(), request),
+            Action::Withdraw(id) => self.client.withdraw(soon(), id),
             Action::Delete(targets) => self.client.call(soon(), Call::Delete(targets)),
             Action::Inspect(target) => self.client.call(soon(), Call::Inspect(target)),
-            Action::Reset(target) => self.client.call(soon(), Call::Act(Verb::Reset, target)),
-            Action::Start(target) => self.client.call(soon(), Call::Act(Verb::Start, target)),
-            Action::StartMaintenance(target) => {
-                self.client.call(soon(), Call::Act(Verb::StartMaintenance, target))
+            Action::Act(target, verb) => self.client.call(soon(), Call::Act(verb, target)),
+            Action::CollectGarbage { provider, before, keep } => {
+                self.client.call(soon(), Call::CollectGarbage { provider, before, keep })
             }
-            Action::ReportFaulty(target) => self.client.call(soon(), Call::Act(Verb::ReportFaulty, target)),
-            Action::ReadJobs => {
-                if !self.noise.strikes(Glitch::FailedReading) {
-                    service.inbox.add(now, Message::ReadJobs);
-                }
-            }
-            Action::Job(job, order) => {
-                if order == JobOrder::Requeue && !self.noise.strikes(Glitch::LostCommand) {
-                    self.cluster.requeue(job.0);
-                }
-            }
-            Action::Sweep { before, keep } => self.client.call(soon(), Call::Sweep { before, keep }),
             Action::ReadConsole(_) => {}
         }
     }

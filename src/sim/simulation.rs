@@ -4,25 +4,26 @@
 
 use std::sync::Arc;
 
-use super::books;
-use super::client::Client;
 use super::cluster::{Cluster, Hook, Scheduler, Settings};
 use super::faults::Audit;
-use super::job::Trace;
+use super::ledger;
 use super::meter::Meter;
-use super::noise::Noise;
 use super::outcome::Outcome;
+use super::provider::Client;
 use super::service::Service;
+use super::transport::Transport;
 use crate::engine::{Engine, NodeId, Record};
 use crate::policy::{Policy, prices};
+use crate::provider::{self, Catalog};
 use crate::time::{Span, Time};
+use crate::trace::job::Trace;
 use crate::world::{Cause, Change, CloudFile, Happened, Timing, VmRef};
 
 /// More turns than this in one instant are a loop. Each node needs a handful at most.
 const MAX_TURNS_AT_ONCE: usize = 1000;
 /// A run gives up when, with all jobs in, none has ended for this long plus the longest run time.
 /// It exceeds the longest `wait` of a rung.
-const PATIENCE: Span = Span::from_hours(35 * 24);
+const STALL_TIMEOUT: Span = Span::from_hours(35 * 24);
 const TURNS_PER_REPORT: u32 = 1 << 16;
 
 /// All that a result depends on.
@@ -73,7 +74,7 @@ pub struct Simulation {
     pub(super) cluster: Cluster,
     pub(super) client: Client,
     pub(super) service: Service,
-    pub(super) noise: Noise,
+    pub(super) transport: Transport,
     pub(super) audit: Option<Box<Audit>>,
     /// The engine's records, if they are kept.
     pub(super) log: Option<Vec<(Time, Record)>>,
@@ -88,6 +89,10 @@ pub struct Simulation {
 impl Simulation {
     /// A cluster at its first job's arrival, with nothing up yet.
     pub fn new(setup: Setup) -> Result<Simulation, SimError> {
+        Simulation::with_catalog(setup, provider::catalog())
+    }
+
+    pub(super) fn with_catalog(setup: Setup, catalog: Arc<dyn Catalog>) -> Result<Simulation, SimError> {
         let Setup { policy, trace, .. } = &setup;
         for pool in &policy.pools {
             if let Some(rung) = pool.rungs.iter().find(|rung| rung.price.is_none()) {
@@ -103,14 +108,14 @@ impl Simulation {
                 count => format!("all {count} are too large for their partitions; check the pools' sizes"),
             })
         })?;
-        let engine = Engine::new(policy.clone());
+        let engine = Engine::new(policy.clone(), catalog);
         Ok(Simulation {
             start,
             now: start,
             cluster,
-            client: Client::new(&setup.cloud, &policy.cloud.project, engine.fleet(), start),
+            client: Client::new(&setup.cloud, &policy.cloud.project, &engine, start),
             service: Service::new(engine, &setup, start),
-            noise: Noise::new(setup.cloud.seed),
+            transport: Transport::new(setup.cloud.seed),
             audit: None,
             log: None,
             meter: Meter::new(policy),
@@ -140,11 +145,11 @@ impl Simulation {
         self.warm_up()?;
         let jobs = &self.setup.trace.jobs;
         let last_arrival = jobs.last().map_or(self.start, |job| job.submit);
-        let patience = PATIENCE + jobs.iter().map(|job| job.run).max().unwrap_or_default();
+        let timeout = STALL_TIMEOUT + jobs.iter().map(|job| job.run).max().unwrap_or_default();
         let mut turns = 0u32;
         while !self.cluster.is_done() {
             let (next, (settled, last_end)) = (self.next_wake(), self.cluster.settled());
-            if next > last_arrival.max(last_end) + patience {
+            if next > last_arrival.max(last_end) + timeout {
                 self.cluster.abandon_running();
                 break;
             }
@@ -165,7 +170,7 @@ impl Simulation {
         self.meter.add_reservations(policy, cloud, &mut self.client.world, self.start..self.now);
         let period = self.start..self.now;
         let longest_idle = policy.pools.iter().map(|pool| pool.idle_timeout).max().unwrap_or_default();
-        let end = if self.cluster.is_done() { self.now + longest_idle + PATIENCE } else { self.now };
+        let end = if self.cluster.is_done() { self.now + longest_idle + STALL_TIMEOUT } else { self.now };
         while !self.meter.is_idle() && self.next_wake() <= end {
             self.turn(self.next_wake())?;
         }
@@ -174,8 +179,8 @@ impl Simulation {
             first_arrival: self.start,
             outage,
             results: self.cluster.into_results(),
-            ledger: books::settle(self.setup.policy.pools.iter().zip(&self.meter.books), &period),
-            books: self.meter.books,
+            ledger: ledger::settle(self.setup.policy.pools.iter().zip(&self.meter.ledgers), &period),
+            ledgers: self.meter.ledgers,
             period,
             boots: self.meter.boots,
             setup: self.setup,

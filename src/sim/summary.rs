@@ -6,11 +6,11 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::cluster::Scheduler;
-use super::job::Skip;
 use crate::machines::Capacity;
 use crate::policy::{Policy, prices};
 use crate::report::{Part, Parts, Spread};
 use crate::time::Span;
+use crate::trace::job::Skip;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Summary {
@@ -56,11 +56,11 @@ impl fmt::Display for Price {
     }
 }
 
-pub(super) fn rough(seconds: f64) -> String {
+pub(crate) fn rough(seconds: f64) -> String {
     Span::from_secs_f64(seconds).rough().to_string()
 }
 
-pub(super) fn prices_of(policy: &Policy) -> Vec<Price> {
+pub(crate) fn prices_of(policy: &Policy) -> Vec<Price> {
     let mut all = Vec::new();
     for rung in policy.pools.iter().flat_map(|pool| &pool.rungs) {
         let list = prices::list(&rung.machine_type).filter(|list| list.of(rung.kind) == rung.price);
@@ -77,7 +77,7 @@ pub(super) fn prices_of(policy: &Policy) -> Vec<Price> {
 }
 
 /// By seed, the fewest jobs that any of these runs turned away.
-pub(super) fn fewest_too_large<'a>(runs: impl IntoIterator<Item = &'a Summary>) -> BTreeMap<u64, u64> {
+pub(crate) fn fewest_too_large<'a>(runs: impl IntoIterator<Item = &'a Summary>) -> BTreeMap<u64, u64> {
     let mut fewest = BTreeMap::new();
     for run in runs {
         let least = fewest.entry(run.seed).or_insert(u64::MAX);
@@ -88,16 +88,16 @@ pub(super) fn fewest_too_large<'a>(runs: impl IntoIterator<Item = &'a Summary>) 
 
 impl Summary {
     /// Leaving jobs unfinished or turning them away is cheap, so a run that does must not win.
-    pub(super) fn is_complete(&self, fewest_too_large: &BTreeMap<u64, u64>) -> bool {
+    pub(crate) fn is_complete(&self, fewest_too_large: &BTreeMap<u64, u64>) -> bool {
         self.unfinished == 0 && fewest_too_large.get(&self.seed) == Some(&self.too_large())
     }
 
-    pub(super) fn too_large(&self) -> u64 {
+    pub(crate) fn too_large(&self) -> u64 {
         self.skipped_by_reason.get(Skip::TooLarge.key()).copied().unwrap_or(0)
     }
 
     /// Label, value, and whether the line is worth showing.
-    pub(super) fn lines(&self) -> Vec<(String, String, bool)> {
+    pub(crate) fn lines(&self) -> Vec<(String, String, bool)> {
         let mut lines = Vec::new();
         let mut line = |label: &str, value: String, shown| lines.push((label.to_owned(), value, shown));
         line("Jobs", self.jobs.to_string(), true);

@@ -55,7 +55,7 @@ impl Client {
         self.conf.clone().unwrap_or_else(|| DEFAULT_CONF.into())
     }
 
-    /// Given a bare name and an environment, the standard library forks, which is dear in a large process.
+    /// Given a bare name and an environment, the standard library forks, which is expensive in a large process.
     fn locate(&self, program: &str) -> PathBuf {
         let on_path = || {
             let runs = |path: &PathBuf| path.is_file() && access(path, Access::EXEC_OK).is_ok();

@@ -16,11 +16,14 @@ pub struct JobRow {
     pub batch: bool,
     /// Slurm's reason for a pending job.
     pub reason: String,
+    /// For a component of a heterogeneous job, the id of the whole.
+    pub(crate) leader: Option<u32>,
 }
 
 /// Slurm gives a job without a limit a year, which a change of clocks may shorten.
 pub(super) const UNLIMITED: Span = Span::from_hours(364 * 24);
-const FORMAT: &str = "JobID:|,State:|,Partition:|,NodeList:|,TimeLimit:|,Requeue:|,BatchFlag:|,Reason:";
+const FORMAT: &str =
+    "JobID:@,HetJobID:|,State:|,Partition:|,NodeList:|,TimeLimit:|,Requeue:|,BatchFlag:|,Reason:";
 
 /// How the reasons begin for which a job pends whatever nodes there are.
 const HELD_BACK: [&str; 10] = [
@@ -40,6 +43,11 @@ impl JobRow {
     /// It has its nodes, and waits for some of them to boot.
     pub fn is_configuring(&self) -> bool {
         self.state == "CONFIGURING"
+    }
+
+    /// It has started, and Slurm does not say yet how it has ended.
+    pub(crate) fn is_on_nodes(&self) -> bool {
+        ["RUNNING", "SUSPENDED", "STOPPED", "SIGNALING", "COMPLETING"].contains(&self.state.as_str())
     }
 
     pub fn is_held_back(&self) -> bool {
@@ -125,7 +133,9 @@ fn parse(text: &str) -> Vec<JobRow> {
         else {
             return None;
         };
+        let (id, leader) = id.split_once('@').unwrap_or((id, ""));
         Some(JobRow {
+            leader: leader.parse().ok().filter(|leader| *leader != 0),
             id: id.parse().ok()?,
             // From 25.11, a job that was submitted with `--requeue=expedite` pends under this name.
             state: if state == "EXPEDITING" { "PENDING" } else { state }.to_owned(),
@@ -172,6 +182,15 @@ mod tests {
         assert_eq!((jobs[0].limit, jobs[0].requeueable), (Some(Span::from_secs(93_784)), true));
         assert_eq!((jobs[1].limit, jobs[1].requeueable, jobs[1].reason.as_str()), (None, false, "a|b"));
         assert_eq!(parse_duration("5:00"), Some(Span::from_mins(5)));
+    }
+
+    #[test]
+    fn a_component_names_its_leader() {
+        let jobs = parse("8@7|RUNNING|main|n1|5:00|1|1|None\n9@N/A|RUNNING|main|n2|5:00|1|1|None\n");
+        assert_eq!(
+            jobs.iter().map(|job| (job.id, job.leader)).collect::<Vec<_>>(),
+            [(8, Some(7)), (9, None)]
+        );
     }
 
     #[test]

@@ -17,7 +17,7 @@ use crate::time::Time;
 const VERSION: u32 = 1;
 /// Rows of each kind that one round of pruning removes. It takes a few milliseconds.
 const PRUNED_AT_ONCE: i64 = 500;
-/// A copy of a long history is dear to try.
+/// A copy of a long history is expensive to try.
 const RESTORE_PAUSE: Duration = Duration::from_secs(30);
 
 /// The database, its log and the log's index.
@@ -67,6 +67,9 @@ pub(super) fn open(path: &Path) -> anyhow::Result<Connection> {
     if version == 0 {
         let schema = [super::journal::SCHEMA, super::records::SCHEMA].concat();
         connection.execute_batch(&format!("BEGIN; {schema} PRAGMA user_version = {VERSION}; COMMIT;"))?;
+    }
+    if !connection.table_exists(None, "event_hooks")? {
+        connection.execute_batch(&format!("BEGIN; {} COMMIT;", super::journal::ADD_HOOKS))?;
     }
     connection.query_row("SELECT count(*) FROM intents", [], |_| Ok(()))?;
     Ok(connection)
@@ -142,6 +145,7 @@ impl Journal {
                 .query_map(oldest, |row| row.try_into())?
                 .collect::<Result<_, _>>()?;
             for (id, nodes, jobs) in &events {
+                transaction.prepare_cached("DELETE FROM event_hooks WHERE event = ?")?.execute([id])?;
                 let mut unlink = transaction
                     .prepare_cached("DELETE FROM event_nodes WHERE era = ? AND node = ? AND event = ?")?;
                 for node in hostlist::expand(nodes).unwrap_or_default() {

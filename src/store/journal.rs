@@ -8,18 +8,19 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use rusqlite::{Connection, OpenFlags, params};
+use rusqlite::{Connection, OpenFlags, OptionalExtension, params};
 use serde::{Deserialize, Serialize};
 
 use super::database;
 use super::records::Changes;
+use super::spool::Hook;
 use crate::machines::Capacity;
 use crate::report::{Boot, Entry};
 use crate::slurm::hostlist;
 use crate::time::Time;
 
 const MAX_BACKLOG: usize = 100_000;
-/// A large backlog is dear to try.
+/// A large backlog is expensive to try.
 const BACKLOG_PAUSE: Duration = Duration::from_secs(2);
 pub const MAX_EVENTS_PER_QUERY: u32 = 100_000;
 
@@ -38,10 +39,21 @@ pub(super) const SCHEMA: &str = "
     CREATE TABLE event_nodes (era INTEGER, node TEXT, event INTEGER, PRIMARY KEY (era, node, event)) WITHOUT ROWID;
     CREATE TABLE event_jobs (job INTEGER, event INTEGER, PRIMARY KEY (job, event)) WITHOUT ROWID;";
 
-/// A request to the cloud whose end has not been seen. Its `requestId` is derived from the serial.
+/// A table that the first release lacks and ignores, so the format's version stays. That release named a hook only
+/// at the end of the event's reason.
+pub(super) const ADD_HOOKS: &str = r#"
+    CREATE TABLE event_hooks (event INTEGER PRIMARY KEY, hook TEXT NOT NULL);
+    INSERT INTO event_hooks
+        SELECT id, CASE WHEN reason LIKE '%-resume' THEN '"resume"' ELSE '"suspend"' END FROM events
+        WHERE kind = 'hook' AND (reason LIKE '%-resume' OR reason LIKE '%-suspend');"#;
+
+/// A request to a provider whose end has not been seen. Its `requestId` is derived from the serial.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Intent {
     pub serial: u64,
+    /// `None` is the default provider.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub provider: Option<String>,
     pub nodes: Vec<String>,
     pub zone: String,
     pub capacity: Capacity,
@@ -63,6 +75,8 @@ pub struct Query {
 #[derive(Debug, Default)]
 pub struct Batch {
     pub entries: Vec<Entry>,
+    /// Which hook was called, for the entries at these places.
+    pub hooks: Vec<(usize, Hook)>,
     pub opened: Vec<Intent>,
     pub closed: Vec<u64>,
     /// Each replaces the record of the same VM.
@@ -174,7 +188,7 @@ impl Journal {
     }
 
     pub fn write(&mut self, mut batch: Batch) -> anyhow::Result<()> {
-        let Batch { entries, opened, closed, boots, records } = &mut batch;
+        let Batch { entries, opened, closed, boots, records, .. } = &mut batch;
         self.backlog.0.extend(take(&mut records.0));
         self.unclosed.retain(|serial| opened.iter().all(|intent| intent.serial != *serial));
         let is_behind = !(self.backlog.0.is_empty() && self.unclosed.is_empty());
@@ -216,7 +230,8 @@ impl Journal {
             )?;
             insert.execute(params![boot.vm as i64, boot.wanted_at.millis(), serde_json::to_string(boot)?])?;
         }
-        for entry in &batch.entries {
+        let mut hooks = batch.hooks.iter().peekable();
+        for (place, entry) in batch.entries.iter().enumerate() {
             let attempt = entry.attempt.as_ref().map(serde_json::to_string).transpose()?;
             let (nodes, jobs) = (hostlist::compress(&entry.nodes), serde_json::to_string(&entry.jobs)?);
             let mut insert =
@@ -230,6 +245,11 @@ impl Journal {
                 entry.reason,
                 attempt
             ])?;
+            if let Some((_, hook)) = hooks.next_if(|(at, _)| *at == place) {
+                let mut insert =
+                    transaction.prepare_cached("INSERT OR REPLACE INTO event_hooks VALUES (?, ?)")?;
+                insert.execute(params![id, serde_json::to_string(hook)?])?;
+            }
             let mut link =
                 transaction.prepare_cached("INSERT OR IGNORE INTO event_nodes VALUES (?, ?, ?)")?;
             entry
@@ -287,19 +307,34 @@ impl Journal {
         Ok(entries)
     }
 
+    /// Like [`Self::events`], with the hook of each event that is a hook's call.
+    pub fn events_with_hooks(&self, query: &Query) -> anyhow::Result<Vec<(Entry, Option<Hook>)>> {
+        let mut entries = Vec::new();
+        self.read(|connection| {
+            let mut select = connection.prepare_cached("SELECT hook FROM event_hooks WHERE event = ?")?;
+            Journal::select_events(connection, query, |id, entry| {
+                let hook: Option<String> = select.query_row([id], |row| row.get(0)).optional()?;
+                entries.push((entry, hook.as_deref().map(serde_json::from_str).transpose()?));
+                Ok(())
+            })
+        })?;
+        entries.reverse();
+        Ok(entries)
+    }
+
     /// Newest first, until `take` fails.
     pub(super) fn for_each_event(
         &self,
         query: &Query,
-        take: impl FnMut(Entry) -> anyhow::Result<()>,
+        mut take: impl FnMut(Entry) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
-        self.read(|connection| Journal::select_events(connection, query, take))
+        self.read(|connection| Journal::select_events(connection, query, |_, entry| take(entry)))
     }
 
     fn select_events(
         connection: &Connection,
         query: &Query,
-        mut take: impl FnMut(Entry) -> anyhow::Result<()>,
+        mut take: impl FnMut(i64, Entry) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
         // The narrowest index leads, so that a year of history costs no more than a day's.
         let (source, order) = match query {
@@ -321,7 +356,7 @@ impl Journal {
             "WITH RECURSIVE eras(era) AS (
                 SELECT min(id) >> {ERA_BITS} FROM events
                 UNION ALL SELECT era + 1 FROM eras WHERE era < (SELECT max(id) FROM events) >> {ERA_BITS})
-             SELECT at, kind, pool, nodes, jobs, reason, attempt FROM {source}
+             SELECT at, kind, pool, nodes, jobs, reason, attempt, id FROM {source}
              WHERE (?1 IS NULL OR EXISTS (
                     SELECT 1 FROM event_nodes WHERE era = id >> {ERA_BITS} AND node = ?1 AND event = id))
                AND (?3 IS NULL OR pool = ?3) AND (?4 IS NULL OR kind = ?4) AND (?5 IS NULL OR at >= ?5)
@@ -330,18 +365,21 @@ impl Journal {
         let (since, limit) = (query.since.map(Time::millis), query.limit.min(MAX_EVENTS_PER_QUERY));
         let mut rows = select.query(params![query.node, query.job, query.pool, query.kind, since, limit])?;
         while let Some(row) = rows.next()? {
-            take(Entry {
-                at: Time::from_millis(row.get(0)?),
-                kind: row.get(1)?,
-                pool: row.get(2)?,
-                nodes: hostlist::expand(&row.get::<_, String>(3)?)?,
-                jobs: serde_json::from_str(&row.get::<_, String>(4)?)?,
-                reason: row.get(5)?,
-                attempt: row
-                    .get::<_, Option<String>>(6)?
-                    .map(|text| serde_json::from_str(&text))
-                    .transpose()?,
-            })?;
+            take(
+                row.get(7)?,
+                Entry {
+                    at: Time::from_millis(row.get(0)?),
+                    kind: row.get(1)?,
+                    pool: row.get(2)?,
+                    nodes: hostlist::expand(&row.get::<_, String>(3)?)?,
+                    jobs: serde_json::from_str(&row.get::<_, String>(4)?)?,
+                    reason: row.get(5)?,
+                    attempt: row
+                        .get::<_, Option<String>>(6)?
+                        .map(|text| serde_json::from_str(&text))
+                        .transpose()?,
+                },
+            )?;
         }
         Ok(())
     }

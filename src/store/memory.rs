@@ -6,7 +6,7 @@ use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
-use crate::engine::{BreakerCause, Exposure, Rollout, VmMemory};
+use crate::policy::upkeep::Share;
 pub use crate::report::cost::Spend;
 use crate::time::Time;
 
@@ -27,9 +27,9 @@ pub struct MemoryFile {
     pub rollouts: BTreeMap<String, Rollout>,
     /// The site's own maintenance windows, by number.
     pub windows: BTreeMap<u32, Window>,
-    pub jobs_at_risk: BTreeMap<u32, Exposure>,
+    pub jobs_at_risk: BTreeMap<u32, JobAtRisk>,
     /// By node.
-    pub maintenance: BTreeMap<String, VmMemory>,
+    pub maintenance: BTreeMap<String, Instance>,
     pub spend: Option<Spend>,
 }
 
@@ -53,6 +53,79 @@ pub struct Breaker {
     pub trials: u32,
     /// The last lines of a failed VM's serial console.
     pub console: Option<Console>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum BreakerCause {
+    #[default]
+    NeverRegistered,
+    Drained,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rollout {
+    pub to: String,
+    pub from: Option<String>,
+    pub state: RolloutState,
+    pub reversed: bool,
+    pub canaries: u32,
+    pub max_unavailable: Option<Share>,
+    pub since: Time,
+    pub reason: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum RolloutState {
+    Canary,
+    Rolling,
+    Paused,
+    Halted,
+    Done,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct JobAtRisk {
+    pub started_at: Time,
+    pub deadline: Time,
+    pub signalled_at: Option<Time>,
+    pub requeued_at: Option<Time>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Instance {
+    pub id: u64,
+    #[serde(rename = "away_since")]
+    pub in_maintenance_since: Option<Time>,
+    #[serde(rename = "begun")]
+    pub maintenance_begun: bool,
+    #[serde(rename = "urge")]
+    pub requested_start: Option<StartMode>,
+    #[serde(rename = "reported")]
+    pub host_reported: bool,
+    #[serde(default)]
+    pub kept: bool,
+    #[serde(default)]
+    pub reshaped: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StartMode {
+    WhenIdle,
+    AfterItsJobs,
+}
+
+/// What a pool has learned for `idle_timeout = "auto"`. It changes often, so the journal holds it.
+#[derive(Serialize, Deserialize)]
+pub struct IdleModel {
+    pub bridged: Vec<(f64, f64)>,
+    pub outlasted: f64,
+    pub faded_at: Time,
+    pub boot: Option<f64>,
+    pub wait: Option<f64>,
+    pub shutdown: Option<f64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::journal::Journal;
-use crate::report::cost::{Records, Run, Stint, Term};
+use crate::report::cost::{Records, ReservationCharge, Run, UsageInterval};
 use crate::time::Time;
 
 pub(super) const SCHEMA: &str = "
@@ -77,7 +77,7 @@ impl Journal {
 
     /// What was billed in the period, without the jobs.
     pub fn bills(&self, period: &Range<Time>) -> anyhow::Result<Records> {
-        Ok(Records { stints: self.lasting(period)?, terms: self.lasting(period)?, ..Records::default() })
+        Ok(Records { intervals: self.lasting(period)?, charges: self.lasting(period)?, ..Records::default() })
     }
 
     pub fn note<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
@@ -89,7 +89,7 @@ impl Journal {
     }
 }
 
-impl Lasting for Stint {
+impl Lasting for UsageInterval {
     const KIND: &'static str = "vm";
 
     fn key(&self) -> String {
@@ -101,7 +101,7 @@ impl Lasting for Stint {
     }
 }
 
-impl Lasting for Term {
+impl Lasting for ReservationCharge {
     const KIND: &'static str = "reservation";
 
     fn key(&self) -> String {

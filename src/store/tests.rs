@@ -5,8 +5,9 @@ use std::os::unix::fs::FileExt;
 
 use super::database::path;
 use super::journal::{Batch, Intent, Journal, Query};
+use super::spool::Hook;
 use crate::report::Entry;
-use crate::report::cost::Term;
+use crate::report::cost::ReservationCharge;
 use crate::time::{Span, Time};
 
 fn entry(at: i64, node: &str, job: u32) -> Entry {
@@ -21,7 +22,7 @@ fn batch(entries: impl IntoIterator<Item = Entry>) -> Batch {
 
 fn with_term(mut batch: Batch, start: i64, end: Option<i64>) -> Batch {
     let (start, end) = (Time::from_secs(start), end.map(Time::from_secs));
-    batch.records.put(&Term {
+    batch.records.put(&ReservationCharge {
         reservation: None,
         pool: "a".into(),
         price: None,
@@ -40,7 +41,7 @@ fn times(journal: &Journal, query: Query) -> Vec<i64> {
 
 fn terms(journal: &Journal) -> Vec<i64> {
     journal
-        .lasting::<Term>(&(Time::EPOCH..Time::NEVER))
+        .lasting::<ReservationCharge>(&(Time::EPOCH..Time::NEVER))
         .unwrap()
         .iter()
         .map(|term| term.start.secs())
@@ -99,6 +100,23 @@ fn damage_that_a_read_or_a_write_finds_later_loses_no_new_entry() {
 }
 
 #[test]
+fn a_hook_is_stored_apart_from_its_words_and_the_first_releases_are_migrated() {
+    let dir = tempfile::tempdir().unwrap();
+    let hook = |at, reason: &str| Entry { kind: "hook".into(), reason: reason.into(), ..entry(at, "n", 1) };
+    let mut journal = Journal::open(dir.path()).unwrap();
+    let words = ["Slurm ran ebbtide-resume", "Slurm ran ebbtide-suspend", "Slurm ran ebbtide-resume-fail"];
+    journal.write(batch((1..).zip(words).map(|(at, words)| hook(at, words)))).unwrap();
+    journal.read(|connection| Ok(connection.execute_batch("DROP TABLE event_hooks")?)).unwrap();
+    drop(journal);
+
+    let mut journal = Journal::open(dir.path()).unwrap();
+    journal.write(Batch { hooks: vec![(0, Hook::Suspend)], ..batch([hook(4, "any words")]) }).unwrap();
+    let found = journal.events_with_hooks(&Query { limit: 9, ..Query::default() }).unwrap();
+    let hooks: Vec<_> = found.into_iter().map(|(_, hook)| hook).collect();
+    assert_eq!(hooks, [Some(Hook::Resume), Some(Hook::Suspend), None, Some(Hook::Suspend)]);
+}
+
+#[test]
 fn records_wait_for_room_on_the_disk() {
     let dir = tempfile::tempdir().unwrap();
     let mut journal = Journal::open(dir.path()).unwrap();
@@ -118,7 +136,8 @@ fn the_end_of_a_request_waits_for_room_too() {
     let dir = tempfile::tempdir().unwrap();
     let mut journal = Journal::open(dir.path()).unwrap();
     let (capacity, sent_at) = (crate::machines::Capacity::Spot, Time::EPOCH);
-    let intent = |serial| Intent { serial, nodes: Vec::new(), zone: "z".into(), capacity, sent_at };
+    let intent =
+        |serial| Intent { provider: None, serial, nodes: Vec::new(), zone: "z".into(), capacity, sent_at };
     journal.write(Batch { opened: vec![intent(1), intent(2)], ..Batch::default() }).unwrap();
     pragma(&journal, "max_page_count = 1");
     let large = batch((0..500).map(|at| entry(at, "c-a-1", 7)));

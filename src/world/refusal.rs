@@ -14,7 +14,7 @@ pub enum Kind {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
-    /// An outage, an unreachable zone or a passing server error. Nothing was done.
+    /// An outage, an unreachable zone or a transient server error. Nothing was done.
     Unavailable,
     TooManyOperations,
     Exists(Kind, Name),

@@ -25,6 +25,7 @@ mod moving;
 mod nodes;
 mod notify;
 mod overrides;
+mod parts;
 mod planning;
 mod responsive;
 mod rollout;

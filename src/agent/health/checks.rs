@@ -36,7 +36,7 @@ impl Node {
         config: &Config,
         health: &'a Health,
     ) -> impl Iterator<Item = Reading> + use<'a> {
-        let (limit, real) = (health.timeout.to_std(), !self.surroundings.emulated);
+        let (limit, real) = (health.timeout.to_std(), !self.environment.emulated);
         let mut checks: Vec<Check<'a>> = Vec::new();
         if health.gpus > 0 && real {
             checks.push(("gpus".into(), Box::new(move || gpus::check(health.gpus, limit))));
@@ -48,8 +48,8 @@ impl Node {
             add("rdma".into(), Box::new(|| rdma(RDMA_DEVICES.as_ref())));
         }
         if health.local_ssd {
-            let expected = if self.surroundings.data_root.is_none() { config.expected_ssds } else { 0 };
-            let (by_id, home) = (self.surroundings.disks_by_id.clone(), self.home(config));
+            let expected = if self.environment.data_root.is_none() { config.expected_ssds } else { 0 };
+            let (by_id, home) = (self.environment.disks_by_id.clone(), self.home(config));
             add("local_ssd".into(), Box::new(move || local_ssd(&by_id, expected, &home)));
         }
         for path in health.mounts.clone() {

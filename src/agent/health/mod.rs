@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::fault::{Cause, Fault, Result, warn_of};
 use super::files;
-use super::journal::Haste;
+use super::journal::Priority;
 use super::metadata::Metadata;
 use super::node::Node;
 use super::report::HEALTH;
@@ -54,7 +54,7 @@ impl Node {
                 state.report.failure = left.is_zero().then(|| fault.clone());
                 state.report.unhealthy = Some(fault.clone());
             })?;
-            self.publish(metadata, Haste::Routine);
+            self.publish(metadata, Priority::Routine);
             if left.is_zero() {
                 drained = true;
                 warn_of(self.drain_for(&fault));

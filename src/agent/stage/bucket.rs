@@ -28,7 +28,7 @@ pub struct Bucket {
     name: String,
     prefix: String,
     /// How long a call is retried without receiving a byte.
-    patience: Duration,
+    timeout: Duration,
 }
 
 #[derive(Deserialize)]
@@ -56,7 +56,7 @@ impl Bucket {
         prefix: &str,
         endpoint: &str,
         access: &Access,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Bucket> {
         let http = match access {
             Access::Vm(metadata) => metadata.http.clone(),
@@ -70,7 +70,7 @@ impl Bucket {
             objects_url: format!("{}/storage/v1/b/{name}/o", endpoint.trim_end_matches('/')),
             name: name.into(),
             prefix: prefix.into(),
-            patience,
+            timeout,
         })
     }
 
@@ -97,7 +97,7 @@ impl Bucket {
     }
 
     async fn page(&self, token: Option<&str>) -> Result<Page> {
-        let mut retry = Retry::new(self.patience);
+        let mut retry = Retry::new(self.timeout);
         loop {
             let request =
                 self.client.get(&self.objects_url).query(&[("prefix", &*self.prefix), ("fields", FIELDS)]);
@@ -145,13 +145,13 @@ impl Bucket {
         sink: &mut dyn FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
         self.http.wait(async {
-            let mut retry = Retry::new(self.patience);
+            let mut retry = Retry::new(self.timeout);
             while start < end {
                 let before = start;
                 match self.read_once(entry, &mut start, end, sink).await {
                     Ok(()) => {}
                     Err(fault) if fault.cause != Cause::Unreachable => return Err(fault),
-                    Err(_) if start > before => retry = Retry::new(self.patience),
+                    Err(_) if start > before => retry = Retry::new(self.timeout),
                     Err(fault) if !retry.pause().await => return Err(fault),
                     Err(_) => {}
                 }

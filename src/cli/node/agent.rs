@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::stage::{blame, describe, storage_emulator};
 use crate::agent::report::{DatasetReport, Report};
-use crate::agent::{DEFAULT_METADATA_HOST, Node, Surroundings};
+use crate::agent::{DEFAULT_METADATA_HOST, Environment, Node};
 use crate::cli::output;
 
 /// On a node: the commands of ebbtide-agent, for an image that has only this program
@@ -162,7 +162,7 @@ impl Action {
             .with_target(false)
             .log_internal_errors(false)
             .init();
-        let node = Node::new(Surroundings {
+        let node = Node::new(Environment {
             console: console.or_else(|| data_root.is_none().then(|| "/dev/console".into())),
             metadata_host,
             run_dir,

@@ -33,7 +33,7 @@ const REDRAW: Duration = Duration::from_millis(100);
 )]
 pub struct Stage {
     #[command(subcommand)]
-    question: Option<crate::cli::asking::Question>,
+    question: Option<crate::cli::query::Question>,
     #[command(flatten)]
     transfer: Transfer,
 }

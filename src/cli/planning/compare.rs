@@ -8,8 +8,9 @@ use clap::{ArgGroup, Args};
 use super::bullets;
 use super::inputs::{self, Batch, Inputs, Reports, Source};
 use crate::cli::{BadInput, output};
-use crate::sim::sweep::{Comparison, Entry, MAX_RUNS, Run, Runner, Sweep, combinations};
-use crate::sim::{Simulation, Summary, pages};
+use crate::plan::pages;
+use crate::plan::sweep::{Comparison, Entry, MAX_RUNS, Run, Runner, Sweep, combinations};
+use crate::sim::{Simulation, Summary};
 
 const USUAL_SEEDS: u32 = 5;
 

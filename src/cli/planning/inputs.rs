@@ -8,11 +8,11 @@ use clap::{Args, ValueEnum, value_parser};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::cli::BadInput;
+use crate::plan::sweep::{Runner, Setting};
 use crate::policy::locate;
 use crate::sim::Scheduler;
 use crate::sim::scenario::{Overrides, Scenario, Variant};
-use crate::sim::sweep::{Runner, Setting};
-use crate::sim::trace::{DateOrder, Options};
+use crate::trace::{DateOrder, Options};
 
 #[derive(Args)]
 #[command(next_help_heading = "Inputs")]

@@ -11,9 +11,9 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use super::{BadInput, output};
+use crate::plan::Refusal;
+use crate::plan::sweep::Stopped;
 use crate::sim::SimError;
-use crate::sim::plan::Refusal;
-use crate::sim::sweep::Stopped;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {

@@ -8,10 +8,11 @@ use clap::{ArgGroup, Args, value_parser};
 use super::bullets;
 use super::inputs::{self, Batch, Inputs, Reports};
 use crate::cli::output;
+use crate::plan::pages;
+use crate::plan::sweep::Counts;
+use crate::plan::{Planner, Search};
 use crate::policy::commitment::Term;
-use crate::sim::plan::{Planner, Search};
-use crate::sim::sweep::Counts;
-use crate::sim::{Simulation, pages};
+use crate::sim::Simulation;
 use crate::time::Span;
 
 /// Find the cheapest reservation, commitment, node counts and idle timeout that meet a wait target

@@ -14,9 +14,10 @@ use serde::Serialize;
 use super::compare;
 use super::inputs::{self, Batch, Inputs, Reports, progress_bar};
 use crate::cli::{BadInput, output};
+use crate::plan::pages;
+use crate::plan::sweep::{Comparison, Entry, Sweep};
 use crate::sim::actual::Actual;
-use crate::sim::sweep::{Comparison, Entry, Sweep};
-use crate::sim::{Outcome, Setup, SimError, Simulation, Summary, pages, side_by_side};
+use crate::sim::{Outcome, Setup, SimError, Simulation, Summary, side_by_side};
 
 const MANY: [&str; 5] = ["sweep", "seeds", "slurm", "work_dir", "dry_run"];
 

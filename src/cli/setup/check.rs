@@ -8,9 +8,9 @@ use clap::Args;
 use serde_json::json;
 
 use crate::cli::{block_on, output};
-use crate::gce;
 use crate::policy::locate::{self, Redirect};
 use crate::policy::{Diagnostic, Loaded, Policy, PolicyError};
+use crate::provider::gce;
 
 /// Check the policy, with the loader that the service uses
 ///

@@ -9,10 +9,10 @@ use serde_json::json;
 
 use super::template::Cloud;
 use crate::cli::{BadInput, output};
-use crate::gce::TemplateFacts;
 use crate::import::draft::PoolDraft;
 use crate::import::{self, Input, Left};
 use crate::policy::{Policy, PolicyError};
+use crate::provider::gce::TemplateFacts;
 
 /// Print a policy for a Cluster Toolkit cluster, with the same node names, partitions and labels
 ///

@@ -10,7 +10,7 @@ use serde_json::json;
 use crate::cli::history::parse_since;
 use crate::cli::{output, state_dir};
 use crate::policy::locate::shadow_dir;
-use crate::report::shadow::{Comparison, Deed, Side, Verdict, compare};
+use crate::report::shadow::{Comparison, ShadowAction, Side, Verdict, compare};
 use crate::slurm::hostlist;
 use crate::store::journal::{Journal, MAX_EVENTS_PER_QUERY, Query};
 use crate::time::Time;
@@ -76,15 +76,15 @@ impl Shadow {
 fn summary(rows: &[Comparison]) -> String {
     let titles = VERDICTS.map(|(_, name)| name.to_uppercase());
     let header: Vec<&str> = ["ACTION"].into_iter().chain(titles.iter().map(String::as_str)).collect();
-    let line = |deed: Deed| {
+    let line = |deed: ShadowAction| {
         let counts = VERDICTS.map(|(verdict, _)| {
             let matching = rows.iter().filter(|row| (row.action, row.verdict) == (deed, verdict));
             matching.map(|row| row.nodes.len()).sum::<usize>().to_string()
         });
         [deed.name().to_owned()].into_iter().chain(counts).collect()
     };
-    let occurs = |deed: &Deed| rows.iter().any(|row| row.action == *deed);
-    output::table(&header, Deed::ALL.into_iter().filter(occurs).map(line))
+    let occurs = |deed: &ShadowAction| rows.iter().any(|row| row.action == *deed);
+    output::table(&header, ShadowAction::ALL.into_iter().filter(occurs).map(line))
 }
 
 fn line(row: &Comparison) -> Vec<String> {

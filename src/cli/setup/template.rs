@@ -7,10 +7,10 @@ use anyhow::anyhow;
 use clap::Args;
 
 use crate::cli::{BadInput, block_on};
-use crate::cloud::FailureClass;
-use crate::gce::{Client, TemplateFacts};
 use crate::import::draft::{Draft, PoolDraft};
 use crate::policy::{Policy, PolicyError};
+use crate::provider::FailureClass;
+use crate::provider::gce::{Client, TemplateFacts};
 
 #[derive(Args)]
 pub(super) struct Cloud {

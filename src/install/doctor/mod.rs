@@ -9,9 +9,9 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use crate::gce;
 use crate::policy::locate::Redirect;
 use crate::policy::{Diagnostic, Policy, PolicyError};
+use crate::provider::gce;
 
 /// In the order of the report.
 pub const CHECKS: [&str; 11] = [

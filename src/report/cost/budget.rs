@@ -83,22 +83,23 @@ fn committed(records: &Records, month_end: Time) -> BTreeMap<&str, f64> {
         }
     }
     let mut cover: HashMap<&str, i64> = HashMap::new();
-    for term in records.terms.iter().filter(|term| term.end.is_none()) {
-        let sign = if term.reservation.is_none() { 1 } else { -i64::from(term.coverable) };
-        *cover.entry(&term.pool).or_default() += sign * i64::from(term.size);
+    for charge in records.charges.iter().filter(|charge| charge.end.is_none()) {
+        let sign = if charge.reservation.is_none() { 1 } else { -i64::from(charge.coverable) };
+        *cover.entry(&charge.pool).or_default() += sign * i64::from(charge.size);
     }
-    let running = records.stints.iter().filter(|stint| stint.end.is_none() && stint.reservation.is_none());
+    let running =
+        records.intervals.iter().filter(|interval| interval.end.is_none() && interval.reservation.is_none());
     let mut busy: Vec<_> =
-        running.filter_map(|stint| Some((*held.get(stint.node.as_str())?, stint))).collect();
+        running.filter_map(|interval| Some((*held.get(interval.node.as_str())?, interval))).collect();
     // The cover floats, so it is with the jobs that run longest.
     busy.sort_by_key(|(until, _)| std::cmp::Reverse(*until));
     let mut pools = BTreeMap::new();
-    for (until, stint) in busy {
-        match cover.get_mut(stint.pool.as_str()).filter(|spare| stint.coverable && **spare > 0) {
+    for (until, interval) in busy {
+        match cover.get_mut(interval.pool.as_str()).filter(|spare| interval.coverable && **spare > 0) {
             Some(spare) => *spare -= 1,
             None => {
                 let hours = (month_end.min(until) - records.as_of).secs_f64().max(0.0) / 3600.0;
-                *pools.entry(stint.pool.as_str()).or_default() += hours * stint.price.unwrap_or(0.0);
+                *pools.entry(interval.pool.as_str()).or_default() += hours * interval.price.unwrap_or(0.0);
             }
         }
     }

@@ -14,7 +14,7 @@ const UNDIVIDED: Span = Span::from_mins(1);
 
 /// One stretch for which a VM was billed at one price.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Stint {
+pub struct UsageInterval {
     pub vm: u64,
     pub node: String,
     pub pool: String,
@@ -40,7 +40,7 @@ pub struct Stint {
 
 /// A time for which a reservation, or else the pool's commitment, had one size and price.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Term {
+pub struct ReservationCharge {
     pub reservation: Option<String>,
     pub pool: String,
     pub price: Option<f64>,
@@ -69,8 +69,8 @@ pub struct Run {
 
 #[derive(Debug, Default)]
 pub struct Records {
-    pub stints: Vec<Stint>,
-    pub terms: Vec<Term>,
+    pub intervals: Vec<UsageInterval>,
+    pub charges: Vec<ReservationCharge>,
     pub runs: Vec<Run>,
     /// What has no end is billed up to this time.
     pub as_of: Time,
@@ -101,21 +101,21 @@ pub fn is_coverable(pool: &Pool, capacity: Capacity, price: Option<f64>) -> bool
 impl Records {
     /// Gives today's price to whatever had none at the time.
     pub fn fill_prices(&mut self, policy: &Policy) {
-        for stint in self.stints.iter_mut().filter(|stint| stint.price.is_none()) {
-            let Some(pool) = policy.pool(&stint.pool) else { continue };
-            stint.price = price_of(pool, None, stint.capacity, &stint.machine_type);
-            stint.coverable = is_coverable(pool, stint.capacity, stint.price);
+        for interval in self.intervals.iter_mut().filter(|interval| interval.price.is_none()) {
+            let Some(pool) = policy.pool(&interval.pool) else { continue };
+            interval.price = price_of(pool, None, interval.capacity, &interval.machine_type);
+            interval.coverable = is_coverable(pool, interval.capacity, interval.price);
         }
-        for term in self.terms.iter_mut().filter(|term| term.price.is_none()) {
-            let Some(pool) = policy.pool(&term.pool) else { continue };
-            term.price =
+        for charge in self.charges.iter_mut().filter(|charge| charge.price.is_none()) {
+            let Some(pool) = policy.pool(&charge.pool) else { continue };
+            charge.price =
                 pool.rungs.iter().find(|rung| rung.kind == Capacity::Reservation).and_then(|rung| rung.price);
-            term.coverable = is_coverable(pool, Capacity::Reservation, term.price);
+            charge.coverable = is_coverable(pool, Capacity::Reservation, charge.price);
         }
     }
 }
 
-impl Stint {
+impl UsageInterval {
     /// It went while the service was down, at some time before `now`.
     pub fn miss_end(&mut self, now: Time) {
         // Whenever that was, a Spot VM that was preempted so young is free.
@@ -154,7 +154,7 @@ impl Stint {
     }
 }
 
-impl Term {
+impl ReservationCharge {
     /// The same for each term of one reservation or commitment.
     pub fn name(&self) -> String {
         self.reservation.clone().unwrap_or_else(|| format!("commitment of {}", self.pool))

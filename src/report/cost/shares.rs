@@ -4,16 +4,16 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use super::records::{Records, Stint, overlap};
+use super::records::{Records, UsageInterval, overlap};
 use crate::report::{JobSpan, VmLife};
 use crate::time::{Span, Time};
 
 /// For each VM, the runs on it while it could take jobs, as indexes into the records' runs.
-pub(super) fn runs_on(lives: &[(&Stint, VmLife)], records: &Records) -> Vec<Vec<(usize, JobSpan)>> {
+pub(super) fn runs_on(lives: &[(&UsageInterval, VmLife)], records: &Records) -> Vec<Vec<(usize, JobSpan)>> {
     let mut by_node: FxHashMap<&str, Vec<(Range<Time>, usize)>> = FxHashMap::default();
-    for (index, (stint, life)) in lives.iter().enumerate() {
+    for (index, (interval, life)) in lives.iter().enumerate() {
         let up = life.ready_at.map(|ready| (ready..life.stopping_since, index));
-        by_node.entry(&stint.node).or_default().extend(up);
+        by_node.entry(&interval.node).or_default().extend(up);
     }
     by_node.values_mut().for_each(|vms| vms.sort_unstable_by_key(|(up, _)| up.end));
     let mut found = vec![Vec::new(); lives.len()];

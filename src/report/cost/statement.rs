@@ -6,7 +6,7 @@ use std::ops::Range;
 use serde::Serialize;
 
 use super::page::Timeline;
-use super::records::{Records, Run, Stint, Term, length, overlap};
+use super::records::{Records, ReservationCharge, Run, UsageInterval, length, overlap};
 use super::shares;
 use crate::machines::Capacity;
 use crate::report::{Cover, Ledger, Load, Part, Parts, ReservationTerm, Steps, Tariff, VmLife};
@@ -91,7 +91,7 @@ impl Grouping {
     }
 }
 
-impl Term {
+impl ReservationCharge {
     fn kind(&self) -> &'static str {
         if self.reservation.is_some() { Capacity::Reservation.name() } else { "commitment" }
     }
@@ -120,26 +120,26 @@ impl<'a> Book<'a> {
 
     fn add_commitments(
         &mut self,
-        terms: &[(&'a Term, Range<Time>)],
-        lives: &[(&Stint, VmLife)],
+        charges: &[(&'a ReservationCharge, Range<Time>)],
+        lives: &[(&UsageInterval, VmLife)],
         by: Grouping,
     ) {
-        for (term, during) in terms.iter().filter(|(term, _)| term.reservation.is_none()) {
+        for (charge, during) in charges.iter().filter(|(charge, _)| charge.reservation.is_none()) {
             let mut steps = Steps::default();
-            for (stint, life) in lives.iter().filter(|(stint, _)| stint.pool == term.pool) {
-                if stint.coverable && stint.reservation.is_none() {
+            for (interval, life) in lives.iter().filter(|(interval, _)| interval.pool == charge.pool) {
+                if interval.coverable && interval.reservation.is_none() {
                     steps.add(life.running_since..life.end, 1);
                 }
             }
             for (slots, during) in
-                terms.iter().filter(|(slots, _)| slots.pool == term.pool && slots.coverable)
+                charges.iter().filter(|(slots, _)| slots.pool == charge.pool && slots.coverable)
             {
                 steps.add(during.clone(), slots.size);
             }
-            let price = self.rate(&term.pool, term.kind(), term.price, false);
-            let cover = Load::of(&mut steps, during.clone()).cover(term.size, price);
-            self.row(by.rest(&term.pool, term.kind())).add_commitment(cover);
-            let sum = self.discounts.entry(&term.pool).or_insert(Cover { share: 0.0, ..cover });
+            let price = self.rate(&charge.pool, charge.kind(), charge.price, false);
+            let cover = Load::of(&mut steps, during.clone()).cover(charge.size, price);
+            self.row(by.rest(&charge.pool, charge.kind())).add_commitment(cover);
+            let sum = self.discounts.entry(&charge.pool).or_insert(Cover { share: 0.0, ..cover });
             if cover.share > 0.0 {
                 sum.share += cover.share;
                 sum.usd_per_hour += (price - sum.usd_per_hour) * cover.share / sum.share;
@@ -147,15 +147,23 @@ impl<'a> Book<'a> {
         }
     }
 
-    fn add_reservations(&mut self, terms: &[(&'a Term, Range<Time>)], records: &Records, by: Grouping) {
-        for (term, during) in terms.iter().filter(|(term, _)| term.reservation.is_some()) {
-            let inside = records.stints.iter().filter(|stint| stint.reservation == term.reservation);
+    fn add_reservations(
+        &mut self,
+        charges: &[(&'a ReservationCharge, Range<Time>)],
+        records: &Records,
+        by: Grouping,
+    ) {
+        for (charge, during) in charges.iter().filter(|(charge, _)| charge.reservation.is_some()) {
+            let inside =
+                records.intervals.iter().filter(|interval| interval.reservation == charge.reservation);
             let used = inside
-                .map(|stint| length(&overlap(&(stint.start..stint.end.unwrap_or(records.as_of)), during)))
+                .map(|interval| {
+                    length(&overlap(&(interval.start..interval.end.unwrap_or(records.as_of)), during))
+                })
                 .fold(Span::ZERO, |sum, span| sum + span);
-            let usd_per_hour = self.rate(&term.pool, term.kind(), term.price, term.coverable);
-            let slot_time = length(during) * term.size.into();
-            self.row(by.rest(&term.pool, term.kind())).add_reservation(ReservationTerm {
+            let usd_per_hour = self.rate(&charge.pool, charge.kind(), charge.price, charge.coverable);
+            let slot_time = length(during) * charge.size.into();
+            self.row(by.rest(&charge.pool, charge.kind())).add_reservation(ReservationTerm {
                 usd_per_hour,
                 slot_time,
                 used,
@@ -166,25 +174,30 @@ impl<'a> Book<'a> {
 
 impl Statement {
     pub fn of(records: &Records, period: Range<Time>, by: Grouping) -> Statement {
-        let lives =
-            records.stints.iter().filter_map(|stint| Some((stint, stint.life(&period, records.as_of)?)));
-        let lives: Vec<(&Stint, VmLife)> = lives.collect();
-        let terms = records.terms.iter().map(|term| (term, term.during(&period, records.as_of)));
-        let terms: Vec<_> = terms.filter(|(_, during)| !during.is_empty()).collect();
+        let lives = records
+            .intervals
+            .iter()
+            .filter_map(|interval| Some((interval, interval.life(&period, records.as_of)?)));
+        let lives: Vec<(&UsageInterval, VmLife)> = lives.collect();
+        let charges = records.charges.iter().map(|charge| (charge, charge.during(&period, records.as_of)));
+        let charges: Vec<_> = charges.filter(|(_, during)| !during.is_empty()).collect();
         let mut book = Book::default();
-        book.add_commitments(&terms, &lives, by);
-        book.add_reservations(&terms, records, by);
+        book.add_commitments(&charges, &lives, by);
+        book.add_reservations(&charges, records, by);
         let first = lives.iter().map(|(_, life)| life.running_since).min();
         let mut timeline = Timeline::new(first.unwrap_or(period.start).max(period.start)..period.end);
-        let unseen =
-            lives.iter().filter(|(stint, life)| stint.end_unseen && stint.end == Some(life.end)).count();
+        let unseen = lives
+            .iter()
+            .filter(|(interval, life)| interval.end_unseen && interval.end == Some(life.end))
+            .count();
         let runs = shares::runs_on(&lives, records);
-        for ((stint, mut life), spans) in lives.into_iter().zip(runs) {
-            let usd_per_hour = book.rate(&stint.pool, stint.capacity.name(), stint.price, stint.coverable);
+        for ((interval, mut life), spans) in lives.into_iter().zip(runs) {
+            let usd_per_hour =
+                book.rate(&interval.pool, interval.capacity.name(), interval.price, interval.coverable);
             let (tariff, rest) =
-                (Tariff { usd_per_hour, ..life.tariff }, by.rest(&stint.pool, stint.capacity.name()));
+                (Tariff { usd_per_hour, ..life.tariff }, by.rest(&interval.pool, interval.capacity.name()));
             life.usage = spans.iter().map(|(_, span)| *span).collect();
-            timeline.add_vm(stint.capacity, life.running_since..life.end);
+            timeline.add_vm(interval.capacity, life.running_since..life.end);
             let mut ledger = Ledger::default();
             ledger.add_vm(life);
             let mut ledger = ledger.at_rates(|_| usd_per_hour);

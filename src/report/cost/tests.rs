@@ -11,8 +11,8 @@ fn at(seconds: i64) -> Time {
 }
 
 /// It is ready 10 s after its start, and takes no time to go.
-fn vm(node: &str, start: i64, end: Option<i64>) -> Stint {
-    Stint {
+fn vm(node: &str, start: i64, end: Option<i64>) -> UsageInterval {
+    UsageInterval {
         vm: 1,
         node: node.into(),
         pool: "a".into(),
@@ -37,9 +37,17 @@ fn run(job: u32, cpus: u32, start: i64, end: Option<i64>) -> Run {
     Run { job, submitted, start, end, deadline: None, lost: false, cpus, nodes, user, account, name }
 }
 
-fn term(reservation: Option<&str>, price: f64, size: u32) -> Term {
+fn charge(reservation: Option<&str>, price: f64, size: u32) -> ReservationCharge {
     let (reservation, pool, price) = (reservation.map(String::from), "a".into(), Some(price));
-    Term { coverable: reservation.is_some(), reservation, pool, price, size, start: at(0), end: None }
+    ReservationCharge {
+        coverable: reservation.is_some(),
+        reservation,
+        pool,
+        price,
+        size,
+        start: at(0),
+        end: None,
+    }
 }
 
 fn statement(records: &Records, from: i64, to: i64) -> Statement {
@@ -54,7 +62,7 @@ fn jobs_share_a_vm_by_their_cpus_and_one_alone_pays_for_all_of_it() {
         Run { lost: true, ..run(3, 9, 250, Some(400)) },
     ];
     let found =
-        statement(&Records { stints: vec![vm("n", 0, Some(500))], runs, ..Records::default() }, 0, 900);
+        statement(&Records { intervals: vec![vm("n", 0, Some(500))], runs, ..Records::default() }, 0, 900);
     let rows: Vec<_> = found.rows.iter().map(|row| (row.name.as_str(), row.cost_usd.total)).collect();
     assert_eq!(rows, [("2", 175.0), ("1", 115.0), ("(no job)", 110.0), ("3", 100.0)]);
     let parts = [Part::Busy, Part::Lost, Part::Booting, Part::Idle].map(|part| found.cost_usd[part]);
@@ -65,12 +73,12 @@ fn jobs_share_a_vm_by_their_cpus_and_one_alone_pays_for_all_of_it() {
 #[test]
 fn two_periods_sum_to_the_whole_wherever_it_is_cut() {
     let reserved =
-        Stint { capacity: Capacity::Reservation, reservation: Some("r".into()), ..vm("r", 40, None) };
-    let staged = Stint { staging: Span::from_secs(6), ..vm("n", 100, Some(300)) };
-    let preempted = Stint { capacity: Capacity::Spot, stopping_at: None, ..vm("s", 0, Some(50)) };
-    let stints = vec![vm("n", 20, Some(45)), staged, reserved, preempted];
-    let (terms, runs) = (vec![term(Some("r"), 3600.0, 2)], vec![run(1, 1, 150, Some(250))]);
-    let records = Records { stints, terms, runs, as_of: at(400) };
+        UsageInterval { capacity: Capacity::Reservation, reservation: Some("r".into()), ..vm("r", 40, None) };
+    let staged = UsageInterval { staging: Span::from_secs(6), ..vm("n", 100, Some(300)) };
+    let preempted = UsageInterval { capacity: Capacity::Spot, stopping_at: None, ..vm("s", 0, Some(50)) };
+    let intervals = vec![vm("n", 20, Some(45)), staged, reserved, preempted];
+    let (charges, runs) = (vec![charge(Some("r"), 3600.0, 2)], vec![run(1, 1, 150, Some(250))]);
+    let records = Records { intervals, charges, runs, as_of: at(400) };
     let whole = statement(&records, 0, 400).cost_usd;
     assert_eq!((whole.total, whole[Part::UnusedReservation]), (60.0 + 200.0 + 800.0, 440.0));
     for cut in 1..400 {
@@ -83,9 +91,10 @@ fn two_periods_sum_to_the_whole_wherever_it_is_cut() {
 #[test]
 fn a_spot_vm_that_went_unseen_is_free_only_if_it_cannot_have_run_a_minute() {
     let cost = |missed_at| {
-        let mut stint = Stint { capacity: Capacity::Spot, stopping_at: None, ..vm("s", 0, Some(20)) };
-        stint.miss_end(at(missed_at));
-        statement(&Records { stints: vec![stint], as_of: at(400), ..Records::default() }, 0, 400)
+        let mut interval =
+            UsageInterval { capacity: Capacity::Spot, stopping_at: None, ..vm("s", 0, Some(20)) };
+        interval.miss_end(at(missed_at));
+        statement(&Records { intervals: vec![interval], as_of: at(400), ..Records::default() }, 0, 400)
             .cost_usd
             .total
     };
@@ -94,13 +103,15 @@ fn a_spot_vm_that_went_unseen_is_free_only_if_it_cannot_have_run_a_minute() {
 
 #[test]
 fn commitments_give_the_planners_hand_check() {
-    let vms = (0..20)
-        .map(|node| Stint { price: Some(10.0), ..vm("n", 0, Some(if node < 10 { 86_400 } else { 21_600 })) });
-    let stints: Vec<Stint> = vms.collect();
+    let vms = (0..20).map(|node| UsageInterval {
+        price: Some(10.0),
+        ..vm("n", 0, Some(if node < 10 { 86_400 } else { 21_600 }))
+    });
+    let intervals: Vec<UsageInterval> = vms.collect();
     let cost = |size| {
         let records = Records {
-            stints: stints.clone(),
-            terms: vec![term(None, 6.0, size)],
+            intervals: intervals.clone(),
+            charges: vec![charge(None, 6.0, size)],
             runs: vec![],
             as_of: at(86_400),
         };
@@ -111,8 +122,8 @@ fn commitments_give_the_planners_hand_check() {
 
 #[test]
 fn an_unknown_price_is_told_and_not_taken_for_free() {
-    let stints = vec![Stint { price: None, ..vm("n", 0, Some(100)) }];
-    let found = statement(&Records { stints, ..Records::default() }, 0, 100);
+    let intervals = vec![UsageInterval { price: None, ..vm("n", 0, Some(100)) }];
+    let found = statement(&Records { intervals, ..Records::default() }, 0, 100);
     assert!(found.node_s.total == 100.0 && found.notes[1].contains("price of pool a is not known"));
 }
 
@@ -132,8 +143,8 @@ fn a_budget_warns_once_caps_on_what_is_committed_and_opens_only_on_full_knowledg
         spend.pools.insert("a".into(), spent);
         let job = |id| Run { deadline: left.map(|left| at(day + left)), ..run(id, 1, 0, None) };
         let records = Records {
-            stints: vec![vm("n", 0, None)],
-            terms: vec![],
+            intervals: vec![vm("n", 0, None)],
+            charges: vec![],
             runs: vec![job(1), job(2)],
             as_of: at(day),
         };
@@ -175,8 +186,9 @@ fn months_follow_the_sites_clock() {
 #[test]
 fn a_commitment_pays_for_running_jobs_and_for_no_top_up() {
     let job = Run { deadline: Some(at(200)), nodes: vec!["n".into(), "m".into()], ..run(1, 1, 0, None) };
-    let stints = vec![vm("n", 0, None), vm("m", 0, None), vm("brief", 0, Some(20))];
-    let records = Records { stints, terms: vec![term(None, 1800.0, 1)], runs: vec![job], as_of: at(100) };
+    let intervals = vec![vm("n", 0, None), vm("m", 0, None), vm("brief", 0, Some(20))];
+    let records =
+        Records { intervals, charges: vec![charge(None, 1800.0, 1)], runs: vec![job], as_of: at(100) };
     let (budgets, _) = Budgets::review(&policy("", "").unwrap(), &mut Spend::default(), &records, true);
     assert_eq!(budgets.cluster.committed_usd, 100.0);
     assert_eq!(statement(&records, 0, 100).cost_usd[Part::Minimum], 40.0);

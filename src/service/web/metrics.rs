@@ -12,7 +12,7 @@ use prometheus_client::registry::Registry;
 
 use super::overview::Overview;
 use crate::control::{PoolStatus, Role};
-use crate::engine::{NodeState, Outcome, RolloutState, What};
+use crate::engine::{NodeState, Outcome, RecordKind, RolloutState};
 use crate::report::Entry;
 use crate::report::cost::Budgets;
 use crate::time::Time;
@@ -43,10 +43,10 @@ impl Default for Counters {
 }
 
 impl Counters {
-    pub fn count(&self, what: &What, entry: &Entry) {
+    pub fn count(&self, what: &RecordKind, entry: &Entry) {
         let (pool, nodes) = (entry.pool.as_deref().unwrap_or_default(), entry.nodes.len().max(1));
         match (what, &entry.attempt) {
-            (What::Attempt(step), _) if step.outcome == Outcome::Pending => {}
+            (RecordKind::Attempt(step), _) if step.outcome == Outcome::Pending => {}
             (_, Some(attempt)) => {
                 let (capacity, zone) = (attempt.capacity.name(), attempt.zone.as_str());
                 let key =
@@ -60,7 +60,7 @@ impl Counters {
                     .inc_by(nodes as u64)
             }
         }
-        if let What::Registered { boot } = what {
+        if let RecordKind::Registered { boot } = what {
             let histogram = self.boots.get_or_create(&labels([("pool", pool)]));
             (0..nodes).for_each(|_| histogram.observe(boot.secs_f64()));
         }

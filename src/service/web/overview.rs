@@ -61,7 +61,7 @@ impl Service {
         let outlook = |job: &WaitingJob| self.why(Some(job.id), &hostlist::compress(&job.nodes), None).ok();
         let outlooks: Vec<_> = waiting.iter().take(JOBS_EXPLAINED).map(outlook).collect();
         let (policy, file) = (self.policy.clone(), self.policy_file.clone());
-        let budgets = self.money.standing().cloned();
+        let budgets = self.billing.standing().cloned();
         Deferred::new(self.journal.reader(), move |reader| {
             status.policy = file.status(&policy.digest);
             let journal = reader.open().ok();

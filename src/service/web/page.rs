@@ -89,7 +89,10 @@ fn warnings(overview: &Overview) -> Vec<String> {
             )
         }));
         lines.extend(pool.breaker.iter().map(|open| {
-            let (cause, trial) = (open.cause.describe(open.failures), moment(open.trial_at));
+            let (cause, trial) = (
+                crate::engine::BreakerCause::from(open.cause).describe(open.failures),
+                moment(open.trial_at),
+            );
             format!("Jobs pend for pool {name}: {cause}. One is tried at {trial}.")
         }));
         lines.extend(

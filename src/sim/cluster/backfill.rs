@@ -93,7 +93,7 @@ impl Cluster {
         let (mut plan, mut chosen) = (take(&mut self.queues.plan), take(&mut self.queues.chosen));
         let most = self.settings.bf_max_job_test as usize;
         plan.tested.clear();
-        if (0..self.layout.pools.len()).any(|pool| self.shelves.count(pool) > 0) {
+        if (0..self.layout.pools.len()).any(|pool| self.free_lists.count(pool) > 0) {
             plan.tested.extend(self.queues.slurm.iter().flat_map(|queue| queue.iter().take(most)));
             plan.tested.sort_by_key(|waiting| waiting.job);
             plan.tested.truncate(most);
@@ -156,9 +156,9 @@ impl Cluster {
             }
             free[(times.len() - 1) * *pools + pool] += count;
         }
-        for id in self.fenced.iter().filter(|id| self.node(**id).in_service()) {
+        for id in self.reserved.iter().filter(|id| self.node(**id).in_service()) {
             let (node, free_at) = (self.node(*id), plan.free_at[id.0 as usize]);
-            plan.profile.hold(node.pool.into(), node.fence.0.max(free_at), node.fence.1, 1);
+            plan.profile.hold(node.pool.into(), node.reservation.0.max(free_at), node.reservation.1, 1);
         }
     }
 

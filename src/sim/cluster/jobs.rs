@@ -9,9 +9,9 @@ use std::sync::Arc;
 use super::Cluster;
 use super::queues::{Trigger, Waiting};
 use super::settings::next_beat;
-use crate::engine::{self, JobId, NodeId, Power, Terms};
+use crate::engine::{self, JobConstraints, JobId, NodeId, Power};
 use crate::report::JobSpan;
-use crate::time::Time;
+use crate::time::{Span, Time};
 
 /// A vacant allocation keeps a list up to this long for the next job.
 const KEPT_CAPACITY: usize = 256;
@@ -100,7 +100,7 @@ impl Cluster {
             return self.launch(slot, alive);
         }
         let job = &self.trace.jobs[waiting.job as usize];
-        let terms = Terms {
+        let constraints = JobConstraints {
             exclusive: self.layout.partitions[usize::from(need.partition)].exclusive,
             requeueable: job.requeueable,
             limit: Some(job.limit).filter(|limit| *limit == need.limit),
@@ -109,8 +109,9 @@ impl Cluster {
         self.configuring.push(slot);
         self.configuring_jobs.push(Arc::new(engine::Job {
             id: JobId(waiting.job),
+            leader: None,
             nodes,
-            terms: Some(terms),
+            constraints: Some(constraints),
         }));
     }
 
@@ -281,6 +282,34 @@ impl Cluster {
             }
         };
         self.allocations.iter().filter(launched).map(describe).collect()
+    }
+
+    /// Those of these jobs that hold no nodes. No job of the model dies of a signal.
+    pub fn ended(&self, jobs: &[JobId]) -> Vec<engine::EndedJob> {
+        let ended = jobs.iter().filter(|job| self.slot_of(job.0).is_none());
+        ended
+            .map(|&id| engine::EndedJob { id, nodes: Vec::new(), failed: false, requeueable: false })
+            .collect()
+    }
+
+    /// `scontrol suspend`, and `resume` after `span`. The job keeps its nodes. Returns whether one was running.
+    pub fn suspend_on(&mut self, id: NodeId, span: Span) -> bool {
+        let running = self
+            .slots_on(id)
+            .into_iter()
+            .find(|slot| self.allocations[*slot as usize].stage == Stage::Running);
+        let Some(slot) = running else { return false };
+        self.allocations[slot as usize].deadline += span;
+        let Allocation { waiting, deadline, due, .. } = self.allocations[slot as usize];
+        self.queues.move_deadline(&waiting, deadline);
+        self.set_job_timer(slot, due + span);
+        true
+    }
+
+    /// Each job that the node holds, and whether that job still waits for its nodes.
+    pub fn jobs_on(&self, id: NodeId) -> Vec<(JobId, bool)> {
+        let allocations = self.slots_on(id).into_iter().map(|slot| &self.allocations[slot as usize]);
+        allocations.map(|one| (JobId(one.waiting.job), one.stage == Stage::Configuring)).collect()
     }
 
     /// `scancel`, for a job that holds nodes. Returns whether it did.

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use crate::policy::Policy;
-use crate::sim::job::{Job, Names};
 use crate::time::Span;
+use crate::trace::job::{Job, Names};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Resources {

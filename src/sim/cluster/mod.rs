@@ -5,13 +5,13 @@
 
 mod backfill;
 mod commands;
+mod free_lists;
 mod jobs;
 mod layout;
 mod node;
 mod power;
 mod queues;
 mod settings;
-mod shelves;
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -23,12 +23,12 @@ pub use power::Hook;
 pub use settings::{Scheduler, Settings, next_beat};
 
 use super::agenda::Agenda;
-use super::job::Trace;
 use crate::engine::{self, Detail, NodeAddress, NodeId, NodeView, Power};
 use crate::policy::Policy;
 use crate::time::{Span, Time};
+use crate::trace::job::Trace;
+use free_lists::FreeLists;
 use layout::Layout;
-use shelves::Shelves;
 
 pub struct Cluster {
     trace: Arc<Trace>,
@@ -40,10 +40,10 @@ pub struct Cluster {
     now: Time,
 
     nodes: Vec<Node>,
-    shelves: Shelves,
+    free_lists: FreeLists,
     /// Nodes that no reading has shown as they are now.
     changed: Vec<NodeId>,
-    fenced: Vec<NodeId>,
+    reserved: Vec<NodeId>,
     node_timers: BinaryHeap<Reverse<(Time, NodeId)>>,
     /// Nodes for the power loop to look at, and when it next does.
     power_work: Vec<NodeId>,
@@ -90,9 +90,12 @@ impl Cluster {
             prompt_starts: policy.slurm.prompt_starts,
             now: Time::LONG_AGO,
             nodes: nodes.collect(),
-            shelves: Shelves::new(layout.pools.iter().map(|pool| pool.nodes.clone()).collect(), textbook),
+            free_lists: FreeLists::new(
+                layout.pools.iter().map(|pool| pool.nodes.clone()).collect(),
+                textbook,
+            ),
             changed: Vec::new(),
-            fenced: Vec::new(),
+            reserved: Vec::new(),
             node_timers: BinaryHeap::new(),
             power_work: Vec::new(),
             power_at: Time::NEVER,

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::Cluster;
 use super::queues::Trigger;
 use super::settings::next_beat;
-use crate::engine::{Job, Mark, NodeId, NodeView, Power};
+use crate::engine::{DrainOwner, Job, NodeId, NodeView, Power};
 use crate::report::Usage;
 use crate::time::{Span, Time};
 use crate::world::{VmId, VmRef};
@@ -70,7 +70,9 @@ impl Cluster {
         }
         if !resumed.is_empty() {
             let named = |job: &&Arc<Job>| job.nodes.iter().any(|id| resumed.binary_search(id).is_ok());
-            let bare = |job: &Arc<Job>| Arc::new(Job { id: job.id, nodes: job.nodes.clone(), terms: None });
+            let bare = |job: &Arc<Job>| {
+                Arc::new(Job { id: job.id, leader: None, nodes: job.nodes.clone(), constraints: None })
+            };
             let jobs = self.configuring_jobs.iter().filter(named).map(bare).collect();
             self.hooks.push(Hook::Resume { at: self.now, nodes: resumed, jobs });
         }
@@ -123,8 +125,8 @@ impl Cluster {
     fn set_down(&mut self, id: NodeId) {
         let state = &mut self.nodes[id.0 as usize].state;
         state.down = true;
-        if state.mark == Mark::None {
-            state.mark = Mark::Slurm;
+        if state.drain_owner == DrainOwner::None {
+            state.drain_owner = DrainOwner::Slurm;
         }
         if state.stopping {
             self.ask_power_loop(id);
@@ -144,11 +146,11 @@ impl Cluster {
         let node = &mut self.nodes[id.0 as usize];
         (node.state.power, node.state.unresponsive, node.start_asked) = (Power::On, false, false);
         (node.host, node.answers, node.timer_at, node.last_busy) = (Some(vm.id), true, Time::NEVER, self.now);
-        (node.address, node.booted_at) = (vm.address, Some(booted_at));
+        (node.address, node.booted_at, node.registered_at) = (vm.address, Some(booted_at), self.now);
         // The agent lifts its own drain before it lets slurmd start.
-        if node.state.mark == Mark::Unhealthy {
-            (node.state.drain, node.state.mark) =
-                (false, if node.state.down { Mark::Slurm } else { Mark::None });
+        if node.state.drain_owner == DrainOwner::Unhealthy {
+            (node.state.drain, node.state.drain_owner) =
+                (false, if node.state.down { DrainOwner::Slurm } else { DrainOwner::None });
         }
         let (stopping, busy) = (node.state.stopping, node.state.busy);
         if stopping {
@@ -156,7 +158,7 @@ impl Cluster {
         }
         self.registered_lately |= busy;
         self.refresh(id);
-        if self.node(id).shelf.is_some() {
+        if self.node(id).free_list.is_some() {
             self.trigger(Trigger::Request);
         }
         true

@@ -173,13 +173,13 @@ impl Cluster {
         let (mut started, mut chosen) = (take(&mut self.queues.started), take(&mut self.queues.chosen));
         for partition in 0..self.queues.textbook.len() {
             let free =
-                self.layout.partitions[partition].pools.iter().map(|&pool| self.shelves.count(pool)).sum();
+                self.layout.partitions[partition].pools.iter().map(|&pool| self.free_lists.count(pool)).sum();
             self.queues.textbook[partition].pass(self.now, free, &mut started);
             for Started { job, ticket, nodes } in started.drain(..) {
                 let limit = self.trace.jobs[job as usize].limit;
                 let need = Need { partition: partition as u16, nodes, whole: true, limit, ..Need::default() };
                 // The rules count nodes, and do not know that some VMs expire too soon for this job.
-                let (now, end, unfenced) = (self.now, self.now + limit, self.fenced.is_empty());
+                let (now, end, unfenced) = (self.now, self.now + limit, self.reserved.is_empty());
                 if !self.choose(&need, &mut chosen, |_, node| unfenced || node.is_clear(now, end)) {
                     self.queues.textbook[partition].requeue(ticket);
                     continue;

@@ -2,19 +2,22 @@
 //!
 //! The numbers are those of the design's invariants. The first violation is kept.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem::{Discriminant, discriminant};
 
+use super::told::Told;
 use super::{Coverage, Violation};
 use crate::engine::{
-    Action, Command, Create, Engine, Mark, NodeId, NodeView, Outcome, PoolId, Power, Record, Serial,
-    VmTarget, What,
+    Action, Command, Create, DrainOwner, Engine, Event, InstanceTarget, NodeId, NodeView, Outcome, PoolId,
+    Power, Record, RecordKind, RequestId,
 };
-use crate::sim::client::Client;
 use crate::sim::cluster::Cluster;
+use crate::sim::provider::Client;
 use crate::time::{Span, Time};
 use crate::world::{Cause, Change, Happened, VmId, VmRef};
 
+/// Stands for [`Engine::check_invariants`] among the numbers of the invariants.
+const ENGINE_TABLES: u8 = 0;
 /// More requests about one node than this, in one minute, are a retry without a bound.
 const MAX_REQUESTS_A_MINUTE: u32 = 60;
 
@@ -31,11 +34,16 @@ pub(super) enum Drain {
 #[derive(Clone, Default)]
 pub(super) struct NodeNotes {
     pub drain: Option<Drain>,
-    /// Someone planted a VM of this name with our labels, and nothing tells it from the real one.
-    pub had_stray: bool,
+    pub drained_at: Time,
     recorded_at: Time,
     last_command: Option<Discriminant<Command>>,
     requests: (Time, u32),
+}
+
+impl NodeNotes {
+    pub fn is_owed_a_drain(&self) -> bool {
+        self.drain.is_some_and(|drain| drain != Drain::Unseen)
+    }
 }
 
 #[derive(Default)]
@@ -45,15 +53,18 @@ pub struct Audit {
     pub(super) nodes: Vec<NodeNotes>,
     /// Pools whose first rung is misconfigured.
     pub(super) misconfigured: Vec<PoolId>,
-    pub(super) withdrawn: BTreeSet<Serial>,
-    pub(super) read_at: Time,
-    recorded_attempts: BTreeSet<Serial>,
-    /// VMs that the engine has decided to delete, and that the cloud has stopped.
+    pub(super) withdrawn: BTreeSet<RequestId>,
+    recorded_attempts: BTreeSet<RequestId>,
+    /// VMs that the engine has decided to delete.
     pub(super) deleted: BTreeSet<u64>,
-    stopped: BTreeSet<VmId>,
+    /// When each VM stopped, until a reading shows that its slurmd is back.
+    stopped: BTreeMap<VmId, Time>,
+    /// Requests that were made while a provider was unread, and might have a VM of the same name.
+    blind_requests: BTreeSet<RequestId>,
+    pub(super) told: Told,
     /// Everything that happens, for someone who is looking into a seed.
     pub(super) story: Option<Vec<String>>,
-    pub(super) upkeep: super::upkeep::Truth,
+    pub(super) truth: super::disruption::Truth,
     last_views: Vec<NodeView>,
 }
 
@@ -78,22 +89,51 @@ impl Audit {
         }
     }
 
-    pub fn see_reading(&mut self, as_of: Time, views: &[(NodeId, NodeView)]) {
-        if as_of < self.read_at {
-            return;
+    /// The service has died, with or without what it stored.
+    pub fn see_crash(&mut self, keeps_journal: bool) {
+        self.withdrawn.clear();
+        self.told = Told::default();
+        // The live service works a cap out again from the ledger.
+        self.truth.capped.clear();
+        if !keeps_journal {
+            self.truth.forget();
         }
-        self.read_at = as_of;
+        for drain in self.nodes.iter_mut().filter_map(|node| node.drain.as_mut()) {
+            *drain = if keeps_journal && *drain != Drain::Unseen { Drain::Seen } else { Drain::Unseen };
+        }
+    }
+
+    pub fn see_event(&mut self, now: Time, event: &Event<'_>) {
+        self.told.see(now, event);
+        if matches!(event, Event::Inspected { .. } | Event::Inventory { .. } | Event::Resume { .. }) {
+            self.tell(now, || format!("{event:?}"));
+        }
+    }
+
+    /// A step that led to no action has rarely changed a table, and the check would double the time of a run.
+    pub fn see_step(&mut self, now: Time, actions: &[Action], engine: &Engine) {
+        if !actions.is_empty()
+            && let Err(error) = engine.check_invariants()
+        {
+            self.require(false, ENGINE_TABLES, now, || error);
+        }
+    }
+
+    pub fn see_reading(&mut self, now: Time, as_of: Time, views: &[(NodeId, NodeView)], answering: &[VmId]) {
+        let deleted = &self.deleted;
+        self.stopped.retain(|vm, at| deleted.contains(&vm.0) || *at > as_of || !answering.contains(vm));
         for &(id, view) in views {
             if std::mem::replace(&mut self.last_views[id.0 as usize], view) != view {
-                self.tell(as_of, || format!("read {id:?} {}", describe(view)));
+                self.tell(now, || format!("read {id:?} {} ago: {}", now - as_of, describe(view)));
             }
-            self.upkeep.see(id, view);
-            let Some(drain) = &mut self.nodes[id.0 as usize].drain else { continue };
-            *drain = match (*drain, view.mark, view.power) {
-                (_, Mark::Admin(_), _) => Drain::Seen,
-                (Drain::Seen, Mark::None, Power::Off | Power::PoweringDown) => Drain::Cleared,
+            self.truth.see(id, view);
+            let notes = &mut self.nodes[id.0 as usize];
+            let Some(drain) = notes.drain.as_mut().filter(|_| notes.drained_at < as_of) else { continue };
+            *drain = match (*drain, view.drain_owner, view.power) {
+                (_, DrainOwner::Admin(_), _) => Drain::Seen,
+                (Drain::Seen, DrainOwner::None, Power::Off | Power::PoweringDown) => Drain::Cleared,
                 // Suspended and started again unobserved, which looks just as if the admin had resumed it.
-                (Drain::Seen, Mark::None, _) => Drain::Unseen,
+                (Drain::Seen, DrainOwner::None, _) => Drain::Unseen,
                 (drain, ..) => drain,
             };
         }
@@ -109,15 +149,15 @@ impl Audit {
     ) {
         match action {
             Action::Record(record) => self.see_record(now, record, engine),
-            Action::ReadSlurm { .. } | Action::ReadJobs => {}
+            Action::ReadSlurm { .. } | Action::ReadJobs { .. } => {}
             _ => self.tell(now, || format!("{action:?}")),
         }
-        self.see_upkeep(now, action, engine, cluster);
+        self.see_disruption(now, action, engine, cluster);
         match action {
             Action::Slurm(command, nodes) => {
-                nodes.iter().for_each(|&(id, _)| self.see_command(now, command, id, cluster))
+                nodes.iter().for_each(|&(id, _)| self.see_command(now, command, id))
             }
-            Action::Create(create) => self.see_create(now, create, engine),
+            Action::Create(create) => self.see_create(now, create, engine, cluster),
             Action::Delete(targets) => {
                 targets.iter().for_each(|&target| self.see_delete(now, target, cluster, client))
             }
@@ -127,27 +167,27 @@ impl Audit {
     }
 
     fn see_record(&mut self, now: Time, record: &Record, engine: &Engine) {
-        let reason = || record.what.reason(engine.fleet());
+        let reason = || record.kind.reason(engine.fleet());
         self.tell(now, || {
-            format!("record {} {:?} {:?}: {}", record.what.kind(), record.nodes, record.jobs, reason())
+            format!("record {} {:?} {:?}: {}", record.kind.name(), record.nodes, record.jobs, reason())
         });
-        self.coverage.count("record", record.what.kind());
+        self.coverage.count("record", record.kind.name());
         for &id in &record.nodes {
             self.nodes[id.0 as usize].recorded_at = now;
             self.coverage.count("node state", engine.node_status(id).state.name());
         }
-        if let What::Attempt(step) = &record.what {
-            self.recorded_attempts.extend(step.serial);
+        if let RecordKind::Attempt(step) = &record.kind {
+            self.recorded_attempts.extend(step.request);
             self.coverage.count("outcome", step.outcome.name());
             if step.outcome == Outcome::Created {
-                self.coverage.count("capacity", step.capacity.name());
+                self.coverage.count("capacity", step.label.name());
             }
         }
     }
 
     /// Host maintenance stopped the VM, and it came back while it was being deleted.
     fn was_given_up(&self, vm: VmId) -> bool {
-        self.stopped.contains(&vm) && self.deleted.contains(&vm.0)
+        self.stopped.contains_key(&vm) && self.deleted.contains(&vm.0)
     }
 
     fn count_request(&mut self, now: Time, id: NodeId) {
@@ -162,38 +202,51 @@ impl Audit {
         });
     }
 
-    fn see_command(&mut self, now: Time, command: &Command, id: NodeId, cluster: &Cluster) {
+    fn see_command(&mut self, now: Time, command: &Command, id: NodeId) {
         self.count_request(now, id);
-        let (node, notes) = (cluster.node(id), &mut self.nodes[id.0 as usize]);
+        let notes = &mut self.nodes[id.0 as usize];
         // A drain is restored alongside whatever else is being repeated.
         let repeated = !matches!(command, Command::RestoreDrain(_))
             && notes.last_command.replace(discriminant(command)) == Some(discriminant(command));
-        let (explained, drain) = (repeated || notes.recorded_at == now, notes.drain);
+        let explained = repeated || notes.recorded_at == now;
         self.require(explained, 7, now, || format!("{command:?} for {id:?} has no recorded reason"));
+    }
+
+    /// A command that rests on a reading begun at `as_of` is about to take effect.
+    pub fn see_landing(&mut self, now: Time, as_of: Time, command: &Command, id: NodeId, cluster: &Cluster) {
+        let (node, notes) = (cluster.node(id), &mut self.nodes[id.0 as usize]);
+        // Slurm has no compare-and-set, so a drain that came after the reading can be overwritten.
+        let is_drain_new = notes.drained_at >= as_of;
+        let is_admins = matches!(node.view().drain_owner, DrainOwner::Admin(_)) && !is_drain_new;
+        let is_owed = notes.is_owed_a_drain();
+        let has_job = !cluster.running_on(id).is_empty();
         match command {
             Command::Fail { .. } if let Some(vm) = node.slurmd().filter(|vm| !self.was_given_up(*vm)) => {
-                self.require(cluster.running_on(id).is_empty(), 1, now, || {
-                    format!("{id:?} was failed under a job")
-                });
-                let condemned = self.deleted.contains(&vm.0);
-                self.require(node.view().down || condemned, 5, now, || {
+                self.require(!has_job, 1, now, || format!("{id:?} was failed under a job"));
+                let was_unwell =
+                    node.view().down || self.deleted.contains(&vm.0) || node.registered_at >= as_of;
+                let was_resumed = self.truth.resumed_at.get(&id).is_some_and(|at| *at >= as_of);
+                self.require(was_unwell || was_resumed, 5, now, || {
                     format!("{id:?} was failed, though its VM is well")
                 });
             }
+            Command::Down(_) if node.slurmd().is_some() => {
+                self.require(!has_job, 1, now, || format!("{id:?} was downed under a job"));
+            }
             Command::Resume | Command::Reopen => {
-                let theirs = matches!(node.view().mark, Mark::Admin(_))
-                    || drain.is_some_and(|one| one != Drain::Unseen);
-                self.require(!theirs, 2, now, || format!("an admin's drain on {id:?} was lifted"));
+                self.require(!is_admins && !is_owed, 2, now, || {
+                    format!("an admin's drain on {id:?} was lifted")
+                });
             }
             _ => {}
         }
     }
 
-    fn see_create(&mut self, now: Time, create: &Create, engine: &Engine) {
-        let (attempt, pool, fleet) = (&create.attempt, engine.pool(create.pool), engine.fleet());
-        let explained = self.recorded_attempts.remove(&attempt.serial);
+    fn see_create(&mut self, now: Time, create: &Create, engine: &Engine, cluster: &Cluster) {
+        let (request, pool, fleet) = (&create.request, engine.pool(create.pool), engine.fleet());
+        let explained = self.recorded_attempts.remove(&request.id);
         self.require(explained, 7, now, || "a create has no recorded reason".into());
-        for &id in &attempt.nodes {
+        for &id in &request.nodes {
             self.count_request(now, id);
             let (home, index) = fleet.place_of(id);
             self.require(home == create.pool && index < pool.size(), 3, now, || {
@@ -201,41 +254,59 @@ impl Audit {
             });
         }
         let rung = &pool.rungs[create.rung];
-        let allowed = rung.kind == attempt.capacity
-            && rung.zones.iter().any(|zone| zone == fleet.zone_name(attempt.zone))
-            && rung.reservation.as_ref() == create.reservation.map(|id| fleet.reservation(id).0);
+        let stock = rung.reservation.clone().map(crate::provider::Stock::Reservation);
+        let allowed = rung.kind == request.class.label
+            && rung.zones.iter().any(|zone| zone == fleet.location_name(request.location))
+            && stock.as_ref() == create.stock.map(|id| fleet.stock(id).0);
         self.require(allowed, 6, now, || format!("the policy does not allow {create:?}"));
-        // Under a cap, a paid rung is passed over without being asked.
+        // Under a cap, a metered rung is passed over without being asked.
         let fell_through = create.rung > 0
-            && !self.upkeep.capped.contains(&create.pool)
+            && !self.truth.capped.contains(&create.pool)
             && self.misconfigured.contains(&create.pool);
         self.require(!fell_through, 6, now, || {
             format!("a configuration error fell through to {}", rung.kind)
         });
-        if create.placement.is_some() {
-            self.coverage.count("feature", "placement");
+        if engine.provider_ids().any(|provider| !engine.has_inventory(provider)) {
+            self.blind_requests.insert(request.id);
+            self.coverage.count("feature", "create beside an unread provider");
         }
-        if attempt.capacity == crate::machines::Capacity::FlexStart && attempt.nodes.len() > 1 {
-            self.coverage.count("feature", "resize request");
+        let spans_pools = |job: &&std::sync::Arc<crate::engine::Job>| {
+            job.nodes.contains(&request.nodes[0])
+                && job.nodes.iter().any(|id| fleet.place_of(*id).0 != create.pool)
+        };
+        for (reached, feature) in [
+            (create.placement.is_some(), "placement"),
+            (request.class.queue.is_some() && request.nodes.len() > 1, "resize request"),
+            (cluster.configuring().iter().any(|job| spans_pools(&job)), "job across pools"),
+        ] {
+            if reached {
+                self.coverage.count("feature", feature);
+            }
         }
     }
 
-    fn see_delete(&mut self, now: Time, target: VmTarget, cluster: &Cluster, client: &Client) {
-        let (id, node) = (target.node, cluster.node(target.node));
+    fn see_delete(&mut self, now: Time, target: InstanceTarget, cluster: &Cluster, client: &Client) {
+        let (id, node, vm) = (target.node, cluster.node(target.node), VmId(target.id));
         self.count_request(now, id);
         if !self.deleted.insert(target.id) {
             return;
         }
-        self.check_unused(now, id, VmId(target.id), cluster);
-        let NodeNotes { recorded_at, had_stray, last_command, .. } = self.nodes[id.0 as usize];
+        let NodeNotes { recorded_at, last_command, .. } = self.nodes[id.0 as usize];
         self.require(recorded_at == now, 7, now, || format!("the deletion of {id:?} has no recorded reason"));
-        let vm = client.world.get(client.zone(target.zone), client.name_of(id));
-        let will_register =
-            vm.is_some_and(|vm| vm.powered && !vm.booted && !vm.boot_fails && node.accepts(vm.powered_on_at));
-        let awaited = node.view().power == Power::PoweringUp && !node.view().down && !had_stray;
+        if !self.was_given_up(vm) {
+            self.check_unused(now, id, vm, cluster);
+        }
+        let will_register = client.world.vm(vm).is_some_and(|vm| {
+            vm.payload.serial != 0
+                && vm.powered
+                && !vm.booted
+                && !vm.boot_fails
+                && node.accepts(vm.powered_on_at)
+        });
+        let awaited =
+            node.view().power == Power::PoweringUp && !node.view().down && !self.told.has_rivals(id);
         // A renewal bars the boots before it. Of a stopped VM that starts after it, nobody can know.
-        let barred =
-            self.stopped.contains(&VmId(target.id)) && last_command == Some(discriminant(&Command::PowerUp));
+        let barred = self.stopped.contains_key(&vm) && last_command == Some(discriminant(&Command::PowerUp));
         self.require(!(will_register && awaited) || barred, 5, now, || {
             format!("{id:?} lost the VM that it was waiting for")
         });
@@ -245,7 +316,7 @@ impl Audit {
         let at = change.at;
         match change.what {
             Happened::Created(vm) => self.see_new_vm(at, vm, client),
-            Happened::Stopped { vm, .. } => drop(self.stopped.insert(vm.id)),
+            Happened::Stopped { vm, .. } => drop(self.stopped.insert(vm.id, at)),
             Happened::PoweredOff { vm, cause: Cause::Deleted | Cause::Reset } => {
                 self.see_power_off(at, vm, cluster, client)
             }
@@ -282,7 +353,8 @@ impl Audit {
         let world = &client.world;
         let made =
             world.zones().filter_map(|zone| world.get(zone, vm.name)).filter(|vm| vm.payload.serial != 0);
-        self.require(made.count() <= 1, 3, at, || format!("{} has two VMs", world.text(vm.name)));
+        let is_blind = world.vm(vm.id).is_some_and(|new| self.blind_requests.contains(&new.payload.serial));
+        self.require(made.count() <= 1 || is_blind, 3, at, || format!("{} has two VMs", world.text(vm.name)));
     }
 
     fn see_power_off(&mut self, at: Time, vm: VmRef, cluster: &Cluster, client: &Client) {
@@ -306,7 +378,7 @@ impl Audit {
 }
 
 pub(super) fn describe(view: NodeView) -> String {
-    let NodeView { power, busy, down, drain, mark, unresponsive, stopping, renewing, .. } = view;
+    let NodeView { power, busy, down, drain, drain_owner, unresponsive, stopping, renewing, .. } = view;
     let flags = [
         (busy, "busy"),
         (down, "down"),
@@ -316,5 +388,5 @@ pub(super) fn describe(view: NodeView) -> String {
         (renewing, "renewing"),
     ];
     let set: Vec<&str> = flags.into_iter().filter_map(|(set, name)| set.then_some(name)).collect();
-    format!("{power:?} {set:?} mark {mark:?}")
+    format!("{power:?} {set:?} drain {drain_owner:?}")
 }

@@ -5,9 +5,11 @@
 
 mod audit;
 mod case;
-mod mishap;
-mod rest;
-mod upkeep;
+mod convergence;
+mod disruption;
+mod fault;
+pub(super) mod lab;
+mod told;
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -20,8 +22,8 @@ use serde::Serialize;
 
 pub(super) use audit::Audit;
 
-use super::noise::Glitch;
 use super::simulation::{SimError, Simulation};
+use super::transport::TransportFault;
 use crate::engine::NodeState;
 use crate::machines::Capacity;
 use crate::time::{Span, Time};
@@ -29,13 +31,13 @@ use case::Case;
 
 /// How long after the last fault admins' drains must be back, and everything must be at rest.
 const DRAINS_BACK_WITHIN: Span = Span::from_mins(4);
-const REST_WITHIN: Span = Span::from_hours(12);
+const CONVERGES_WITHIN: Span = Span::from_hours(12);
 const CHECK_EVERY: Span = Span::from_mins(1);
 
-/// What a range of seeds must reach, beside every glitch, mishap, node state and kind of capacity.
+/// What a range of seeds must reach, beside every fault, node state and kind of capacity.
 const WANTED: [(&str, &[&str]); 4] = [
     ("fault", &["preemption", "expiry", "dead VM", "VM that never boots", "VM listed but never made"]),
-    ("feature", &["placement", "resize request"]),
+    ("feature", &["placement", "resize request", "job across pools", "create beside an unread provider"]),
     (
         "outcome",
         &[
@@ -118,9 +120,9 @@ impl Coverage {
         let mut coverage = Coverage::default();
         let mut want = |group, name| coverage.add(group, name, 0);
         WANTED.iter().for_each(|(group, names)| names.iter().for_each(|name| want(group, name)));
-        Glitch::ALL.iter().for_each(|(_, name)| want("fault", name));
-        mishap::Mishap::ALL.iter().for_each(|(_, name, _)| want("fault", name));
-        upkeep::MISHAPS.iter().for_each(|name| want("fault", name));
+        TransportFault::ALL.iter().for_each(|(_, name)| want("fault", name));
+        fault::Fault::ALL.iter().for_each(|(_, name, _)| want("fault", name));
+        disruption::FAULTS.iter().for_each(|name| want("fault", name));
         case::FEATURES.iter().for_each(|name| want("feature", name));
         NodeState::ALL.iter().for_each(|state| want("node state", state.name()));
         Capacity::ALL.iter().for_each(|kind| want("capacity", kind.name()));
@@ -201,27 +203,27 @@ fn has_upkeep(seed: u64) -> bool {
     seed.is_multiple_of(2)
 }
 
-/// A seed with the faults of upkeep or without them, whichever it would have had.
-#[cfg(test)]
-pub(super) fn replay(seed: u64, upkeep: bool) -> Option<Violation> {
-    play(Case::draw(seed, upkeep), false).violation
-}
-
 fn play(mut plan: Case, narrated: bool) -> Box<Audit> {
-    let mut sim = Simulation::new(plan.setup.clone()).expect("a plan has prices, and jobs that fit");
+    let catalog =
+        if plan.has_lab { std::sync::Arc::new(lab::LabAndCloud) } else { crate::provider::catalog() };
+    let mut sim =
+        Simulation::with_catalog(plan.setup.clone(), catalog).expect("a plan has prices, and jobs that fit");
     let mut audit = Audit::new(sim.service.engine.fleet().node_count());
     audit.story = narrated.then(|| plan.describe());
     audit.misconfigured = plan.misconfigured.clone();
     plan.features.iter().for_each(|name| audit.coverage.count("feature", name));
-    (sim.audit, sim.service.thorough, sim.noise.odds) = (Some(Box::new(audit)), true, plan.odds);
-    let ending = storm(&mut sim, &mut plan).and_then(|()| calm(&mut sim, &plan));
+    (sim.audit, sim.service.thorough, sim.transport.odds) = (Some(Box::new(audit)), true, plan.odds);
+    if plan.rng.chance(0.5) {
+        sim.service.slurm.complete_every = Span::ZERO;
+    }
+    let ending = fault_phase(&mut sim, &mut plan).and_then(|()| convergence_phase(&mut sim, &plan));
     let mut audit = sim.audit.take().expect("set above");
     if let Err(error) = ending {
         audit.require(false, 7, sim.now, || error.to_string());
     }
-    Glitch::ALL
+    TransportFault::ALL
         .iter()
-        .zip(sim.noise.counts)
+        .zip(sim.transport.counts)
         .for_each(|((_, name), count)| audit.coverage.add("fault", name, count));
     audit
 }
@@ -232,36 +234,36 @@ impl Simulation {
     }
 }
 
-fn storm(sim: &mut Simulation, plan: &mut Case) -> Result<(), SimError> {
+fn fault_phase(sim: &mut Simulation, plan: &mut Case) -> Result<(), SimError> {
     sim.client.may_read_reservations = plan.may_read_reservations;
     plan.plant_foreign_vms(sim);
-    let end = sim.now + plan.storm;
+    let end = sim.now + plan.fault_span;
     while sim.now < end && sim.audit().violation.is_none() {
-        sim.run_until(sim.now + plan.pause())?;
+        sim.run_until(sim.now + plan.next_gap())?;
         sim.check_queue();
         plan.strike(sim);
-        plan.upkeep.iter_mut().for_each(|dice| upkeep::strike(sim, dice));
+        plan.upkeep.iter_mut().for_each(|rng| disruption::strike(sim, rng));
     }
     Ok(())
 }
 
-fn calm(sim: &mut Simulation, plan: &Case) -> Result<(), SimError> {
-    plan.mend(sim);
+fn convergence_phase(sim: &mut Simulation, plan: &Case) -> Result<(), SimError> {
+    plan.stop_faults(sim);
     while !sim.service.is_running() {
         sim.run_until(sim.now + CHECK_EVERY)?;
     }
-    sim.reload(plan.setup.policy.clone());
+    sim.edit(plan.setup.policy.clone());
     sim.finish_upkeep();
     sim.run_until(sim.now + DRAINS_BACK_WITHIN)?;
     sim.check_drains();
-    let deadline = sim.now + REST_WITHIN;
+    let deadline = sim.now + CONVERGES_WITHIN;
     while sim.audit().violation.is_none() {
         sim.lift_drains();
         sim.run_until(sim.now + CHECK_EVERY)?;
         let rolling = (!sim.finish_upkeep()).then(|| (7, "a rollout is not done".to_owned()));
-        let (Some((invariant, what)), now) = (sim.unrest().or(rolling), sim.now) else { break };
+        let (Some((invariant, what)), now) = (sim.unconverged().or(rolling), sim.now) else { break };
         sim.audit().require(now < deadline, invariant, now, || {
-            format!("{REST_WITHIN} after the last fault, {what}")
+            format!("{CONVERGES_WITHIN} after the last fault, {what}")
         });
     }
     Ok(())

@@ -1,7 +1,7 @@
 //! Slow, failed and unseen boots, and what becomes of a VM after its job.
 
 use super::*;
-use crate::engine::{self, Mark, Power};
+use crate::engine::{self, DrainOwner, Power};
 
 #[test]
 fn s21_listings_that_lag_behind_500_vms_cause_no_deletion_and_no_breaker_trip() {
@@ -26,13 +26,13 @@ fn s26_a_vm_that_boots_after_the_resume_timeout_is_deleted_through_503s() {
     let mut rig = Rig::new(policy, "timing.boot = '8m'", &[Job { requeueable: false, ..job("0s", 1, "1m") }]);
     // With the service away, it is Slurm that gives up.
     rig.run_to("1m").0.crash(span("6m"), true);
-    assert_eq!((rig.run_to("419s").view(0).power, rig.view(0).mark), (Power::Off, Mark::Slurm));
-    rig.0.noise.odds[crate::sim::noise::Glitch::SlowCall as usize] = 1.0;
+    assert_eq!((rig.run_to("419s").view(0).power, rig.view(0).drain_owner), (Power::Off, DrainOwner::Slurm));
+    rig.0.transport.odds[crate::sim::transport::TransportFault::SlowCall as usize] = 1.0;
     rig.run_to("7m").apply("kind = 'outage'\nlasts = '5m'");
     assert_eq!(rig.run_to("11m").leaks().vms, 1);
-    assert!(rig.0.client.world.vms()[0].booted && rig.notes(Note::DeleteFailed).len() > 1);
+    assert!(rig.0.client.world.vms()[0].booted && rig.notes(EventKind::DeleteFailed).len() > 1);
     assert_eq!(rig.run_to("20m").leaks(), Leaks::default());
-    assert_eq!((rig.view(0).power, rig.view(0).mark), (Power::Off, Mark::None));
+    assert_eq!((rig.view(0).power, rig.view(0).drain_owner), (Power::Off, DrainOwner::None));
 }
 
 #[test]
@@ -50,7 +50,7 @@ fn s32_vms_that_never_register_trip_only_their_pools_breaker_and_a_reset_forgets
         .tell(engine::Event::ResetBreaker(PoolId(0)));
     rig.run_to("30m");
     assert_eq!(
-        (rig.notes(Note::BreakerOpen).len(), rig.pool(0).breaker, rig.pool(1).breaker),
+        (rig.notes(EventKind::BreakerOpen).len(), rig.pool(0).breaker, rig.pool(1).breaker),
         (1, None, None)
     );
     assert_eq!(
@@ -79,7 +79,7 @@ fn s33_a_slow_boot_within_its_timeout_is_left_alone() {
     assert!(rig.run_to("7m").view(0).unresponsive);
     assert_eq!((rig.run_to("10m").start_of(0), rig.result(0).requeues), (441, 0));
     assert_eq!(
-        rig.records().map(|(_, record)| record.what.kind()).collect::<Vec<_>>(),
+        rig.records().map(|(_, record)| record.kind.name()).collect::<Vec<_>>(),
         ["attempt", "attempt", "registered"]
     );
 }

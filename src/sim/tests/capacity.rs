@@ -1,7 +1,7 @@
 //! Stock, quota, Spot and placement.
 
 use super::*;
-use crate::engine::Remark;
+use crate::engine::AttemptDetail;
 
 fn quota(limit: u32) -> String {
     format!("[[quota]]\nmetric = \"CPUS\"\nregion = \"us-central1\"\nlimit = {limit}\n")
@@ -13,7 +13,7 @@ fn s2_a_job_over_quota_leaves_no_vm_and_is_tried_a_bounded_number_of_times() {
     rig.run_to("1h");
     assert_eq!(rig.leaks(), Leaks::default());
     assert!(rig.tries(Outcome::Created).is_empty());
-    assert!(rig.notes(Note::Failed)[0].contains("quota CPUS"), "{:?}", rig.notes(Note::Failed));
+    assert!(rig.notes(EventKind::Failed)[0].contains("quota CPUS"), "{:?}", rig.notes(EventKind::Failed));
     assert!((2..=8).contains(&rig.tries(Outcome::Pending).len()), "{:?}", rig.tries(Outcome::Pending));
 }
 
@@ -34,11 +34,11 @@ fn s5_on_demand_is_asked_when_the_spot_wait_ends_and_the_extra_price_is_recorded
     let mut rig = Rig::new(policy, &stock("spot", 0), &[job("0s", 1, "1m")]);
     rig.run_to("10m");
     let asked = rig.tries(Outcome::Pending);
-    let (at, _, nodes) = asked.iter().find(|(_, step, _)| step.capacity == Capacity::OnDemand).unwrap();
+    let (at, _, nodes) = asked.iter().find(|(_, step, _)| step.label == Capacity::OnDemand).unwrap();
     // A Spot request that is under way at minute five is seen to its end.
     assert!((300..=322).contains(at), "{at}");
     assert_eq!(*nodes, asked[0].2);
-    assert_eq!(rig.tries(Outcome::Created)[0].1.remark, Remark::Dearer(3.0));
+    assert_eq!(rig.tries(Outcome::Created)[0].1.detail, AttemptDetail::ExtraCost(3.0));
     assert_eq!((rig.result(0).fate, rig.result(0).requeues), (Fate::Completed, 0));
 }
 

@@ -22,14 +22,14 @@ fn the_hook_for_a_spare_starts_no_second_one() {
     assert_eq!([0, 1].map(|node| rig.run_to("30m").view(node).power), [Power::On, Power::Off]);
     rig.0.cluster.obey(&engine::Command::PowerDown, spare);
     // The engine asks Slurm for another spare, and has the hook before any reading shows that node starting.
-    let started = |rig: &Rig| rig.notes(Note::Started).len();
+    let started = |rig: &Rig| rig.notes(EventKind::Started).len();
     let (before, mut at) = (started(&rig), 1_800_000);
     while started(&rig) == before {
         at += 100;
         assert!(at < 1_900_000, "no other spare was started");
         rig.run_to(&format!("{at}ms"));
     }
-    let node = rig.records().filter(|(_, record)| record.what.kind() == "started").last().unwrap().1.nodes[0];
+    let node = rig.records().filter(|(_, record)| record.kind.name() == "started").last().unwrap().1.nodes[0];
     assert_eq!(rig.view(node.0).power, Power::Requested);
     let now = rig.0.now;
     rig.0.tell(engine::Event::Resume { at: now, nodes: &[node], jobs: &[] });
@@ -42,6 +42,6 @@ fn a_vm_that_boots_from_before_a_second_resume_is_reset() {
     let mut rig = Rig::new("node_count_dynamic_max = 1", "", &[job("0s", 1, "1m")]);
     let now = rig.run_to("40s").0.now;
     rig.0.tell(engine::Event::Resume { at: now, nodes: &[NodeId(0)], jobs: &[] });
-    assert_eq!(rig.run_to("10m").notes(Note::Reset).len(), 1);
+    assert_eq!(rig.run_to("10m").notes(EventKind::Reset).len(), 1);
     assert_eq!((rig.result(0).fate, rig.result(0).requeues), (Fate::Completed, 0));
 }

@@ -34,7 +34,7 @@ fn a_grant_that_races_the_end_of_the_wait_serves_the_job() {
     let cloud = "timing = { flex_wait = '5h', operation = '1s' }\nfaults.grant_races_cancel = 1.0";
     let mut rig = Rig::new(FLEX, cloud, &[Job { requeueable: false, ..job("0s", 3, "10m") }]);
     assert!((7200..7400).contains(&rig.run_to("3h").start_of(0)));
-    assert_eq!((rig.notes(Note::Withdrawn).len(), rig.leaks()), (1, Leaks::default()));
+    assert_eq!((rig.notes(EventKind::Withdrawn).len(), rig.leaks()), (1, Leaks::default()));
 }
 
 #[test]
@@ -48,7 +48,7 @@ fn a_grant_that_races_a_renewal_ends_well() {
         let start = rig.run_to("80m").start_of(0);
         assert!((wait_s + 80..wait_s + 100).contains(&start), "granted at {wait_s}, started at {start}");
         assert_eq!(rig.leaks(), Leaks::default());
-        resets += rig.notes(Note::Reset).len();
+        resets += rig.notes(EventKind::Reset).len();
     }
     assert!(resets > 0, "no grant fell into the race");
 }
@@ -73,5 +73,5 @@ fn a_static_flex_start_node_is_renewed() {
     let policy = "node_count_static = 1\ncapacity = [{ kind = 'flex-start', run_duration = '1h' }]";
     let mut rig = Rig::new(policy, "timing.flex_wait = '1m'", &[job("0s", 1, "1m"), job("150m", 1, "10m")]);
     assert_eq!(rig.run_to("165m").start_of(1), 9000);
-    assert_eq!((rig.tries(Outcome::Created).len(), rig.notes(Note::Lost).len()), (3, 0));
+    assert_eq!((rig.tries(Outcome::Created).len(), rig.notes(EventKind::Lost).len()), (3, 0));
 }

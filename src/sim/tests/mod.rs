@@ -2,26 +2,28 @@
 
 mod boots;
 mod capacity;
+mod disruption;
 mod faulty;
 mod flex;
 mod nodes;
+mod recovery;
 mod reservations;
 mod scheduling;
-mod seeds;
-mod upkeep;
 
 use std::path::Path;
 use std::sync::Arc;
 
 use super::cluster::{JobResult, Settings};
 use super::faults::Audit;
-use super::job::{Format, Job, JobId, Names, Skipped, Trace};
 use super::workload::Workload;
 use super::{Fate, Scheduler, Setup, Simulation, Summary};
-use crate::engine::{NodeId, NodeView, Note, Outcome, PoolId, PoolStatus, Record, Try, What};
+use crate::engine::{
+    AttemptRecord, EventKind, NodeId, NodeView, Outcome, PoolId, PoolStatus, Record, RecordKind,
+};
 use crate::machines::Capacity;
 use crate::policy::Policy;
 use crate::time::Span;
+use crate::trace::job::{Format, Job, JobId, Names, Skipped, Trace};
 use crate::world::{CloudFile, Event, Leaks};
 
 /// The start of a policy: pool `a`, of 8 vCPUs a node, with its table left open.
@@ -142,17 +144,17 @@ impl Rig {
         self.0.log.iter().flatten().map(|(at, record)| ((*at - self.0.start).secs(), record))
     }
 
-    fn tries(&self, outcome: Outcome) -> Vec<(i64, &Try, &[NodeId])> {
-        let tries = self.records().filter_map(|(at, record)| match &record.what {
-            What::Attempt(step) if step.outcome == outcome => Some((at, step, &record.nodes[..])),
+    fn tries(&self, outcome: Outcome) -> Vec<(i64, &AttemptRecord, &[NodeId])> {
+        let tries = self.records().filter_map(|(at, record)| match &record.kind {
+            RecordKind::Attempt(step) if step.outcome == outcome => Some((at, step, &record.nodes[..])),
             _ => None,
         });
         tries.collect()
     }
 
-    fn notes(&self, kind: Note) -> Vec<&str> {
-        let texts = self.records().filter_map(|(_, record)| match &record.what {
-            What::Note(note, text) if *note == kind => Some(&**text),
+    fn notes(&self, kind: EventKind) -> Vec<&str> {
+        let texts = self.records().filter_map(|(_, record)| match &record.kind {
+            RecordKind::Event(note, text) if *note == kind => Some(&**text),
             _ => None,
         });
         texts.collect()
@@ -160,7 +162,7 @@ impl Rig {
 
     fn deletions(&self) -> usize {
         self.records()
-            .filter(|(_, record)| matches!(record.what, What::Delete(_)))
+            .filter(|(_, record)| matches!(record.kind, RecordKind::Delete(_)))
             .map(|(_, one)| one.nodes.len())
             .sum()
     }

@@ -41,7 +41,7 @@ fn a_straggler_is_replaced_once_but_not_when_the_whole_job_is_slow() {
     let jobs = [job("0s", 20, "1m"), job("1h", 3, "1m"), job("1h4m", 4, "1m"), job("6h", 4, "1m")];
     let mut rig = Rig::new("node_count_dynamic_max = 20\nboot_timeout = '30m'", "", &jobs);
     let stragglers = |rig: &Rig| {
-        rig.records().filter(|(_, record)| record.what == What::Delete(StopReason::Straggler)).count()
+        rig.records().filter(|(_, record)| record.kind == RecordKind::Delete(StopReason::Straggler)).count()
     };
     // The third job takes three warm nodes and one new one.
     rig.run_to("1h3m")
@@ -87,7 +87,7 @@ fn a_stockout_in_one_jobs_zone_does_not_close_the_pool() {
     let mut rig = Rig::new(policy, &stock("on-demand", 1), &[job("0s", 2, "1m")]);
     rig.run_to("40s");
     assert!(
-        rig.notes(Note::Failed)[0].contains("its other nodes are in us-central1-a")
+        rig.notes(EventKind::Failed)[0].contains("its other nodes are in us-central1-a")
             && rig.pool(0).blocked.is_none()
     );
     assert!(rig.run_to("10m").result(0).requeues <= 3);
@@ -96,8 +96,11 @@ fn a_stockout_in_one_jobs_zone_does_not_close_the_pool() {
 #[test]
 fn a_power_down_that_has_no_effect_is_repeated_at_a_steady_pace_and_recorded_once() {
     let mut rig = Rig::new("node_count_dynamic_max = 1\nidle_timeout = '5m'", "", &[job("0s", 1, "1m")]);
-    rig.run_to("5m").0.noise.odds[crate::sim::noise::Glitch::LostCommand as usize] = 1.0;
-    rig.run_to("15m").0.noise.odds.fill(0.0);
+    rig.run_to("5m").0.transport.odds[crate::sim::transport::TransportFault::LostCommand as usize] = 1.0;
+    rig.run_to("15m").0.transport.odds.fill(0.0);
     assert_eq!(rig.run_to("17m").deletions(), 1);
-    assert_eq!(rig.records().filter(|(_, record)| matches!(record.what, What::PowerDown(_))).count(), 1);
+    assert_eq!(
+        rig.records().filter(|(_, record)| matches!(record.kind, RecordKind::PowerDown(_))).count(),
+        1
+    );
 }

@@ -1,7 +1,7 @@
 //! Reserved capacity: used first, never by accident, and billed used or not.
 
 use super::*;
-use crate::cloud::ReservationState;
+use crate::provider::StockState;
 use crate::report::Part;
 
 const THEN_ON_DEMAND: &str =
@@ -14,8 +14,8 @@ const SLOW_QUEUE: &str = "timing.flex_wait = '2h'\n";
 fn s7_a_reservation_that_cannot_be_read_is_used_and_shown_as_unknown() {
     let mut rig = Rig::new(THEN_ON_DEMAND, &(reservation(4) + "readable = false"), &[job("0s", 2, "10m")]);
     assert_eq!(rig.run_to("5m").capacities_under(0), [Capacity::Reservation; 2]);
-    let status = rig.pool(0).reservations[0];
-    assert_eq!((status.state, status.ours), (ReservationState::Unknown, 2));
+    let status = rig.pool(0).stocks[0];
+    assert_eq!((status.state, status.ours), (StockState::Unknown, 2));
 }
 
 #[test]
@@ -28,12 +28,10 @@ fn s8_a_misspelt_reservation_is_an_error_and_buys_nothing() {
         let mut rig = Rig::new(&policy, &reservation(4), &[job("0s", 2, "10m")]);
         rig.0.client.may_read_reservations = readable;
         rig.run_to("2h");
-        assert!(
-            rig.tries(Outcome::Pending).iter().all(|(_, step, _)| step.capacity == Capacity::Reservation)
-        );
+        assert!(rig.tries(Outcome::Pending).iter().all(|(_, step, _)| step.label == Capacity::Reservation));
         assert!(rig.tries(Outcome::Created).is_empty());
         assert!(
-            rig.notes(Note::Failed)
+            rig.notes(EventKind::Failed)
                 .iter()
                 .all(|why| why.starts_with("configuration error") && why.contains("`typo`"))
         );
@@ -51,7 +49,7 @@ fn a_full_reservation_that_cannot_be_read_is_no_typo_to_a_job_in_another_zone() 
     rig.0.crash(Span::ZERO, false);
     // The second job gets the first one's VM, which is in the zone without the reservation.
     assert!(rig.run_to("10m").start_of(1) < 420);
-    assert_eq!(rig.notes(Note::Failed), [""; 0]);
+    assert_eq!(rig.notes(EventKind::Failed), [""; 0]);
 }
 
 #[test]

@@ -10,8 +10,8 @@ mod spec;
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
-use super::job::{Format, Job, JobId, MAX_JOBS, Names, Skipped, Trace};
 use crate::time::Span;
+use crate::trace::job::{Format, Job, JobId, MAX_JOBS, Names, Skipped, Trace};
 use arrivals::Arrivals;
 pub use distribution::Distribution;
 pub use spec::{Bursts, Class, Workload};

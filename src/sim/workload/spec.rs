@@ -4,8 +4,8 @@ use serde::Deserialize;
 
 use super::WorkloadError;
 use super::distribution::Distribution;
-use crate::sim::job::MAX_JOBS;
 use crate::time::{Span, Time};
+use crate::trace::job::MAX_JOBS;
 
 const MAX_CLASSES: usize = 1000;
 const MAX_JOBS_PER_HOUR: f64 = 10_000_000.0;

@@ -15,10 +15,10 @@ use super::{CHECK, CONSOLE_LINES, INDENT, MARGIN, Stopwatch, Tried, is_script_fa
 use crate::control::console::NodeConsole;
 use crate::control::{self, Request, Why};
 use crate::engine::NodeState;
-use crate::gce;
 use crate::install::doctor::Report;
 use crate::names::without_domain;
 use crate::policy::{Policy, Pool};
+use crate::provider::gce;
 use crate::slurm::{self, REASON_PREFIX};
 use crate::time::{Span, Time};
 

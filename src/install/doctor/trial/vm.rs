@@ -12,10 +12,10 @@ use super::{
     CHECK, CONSOLE_LINES, MARGIN, Stopwatch, Tried, delete_by_hand, is_script_failure, last_lines, life,
     quickest_rung, say,
 };
-use crate::cloud::{Failure, FailureClass};
-use crate::gce::{Attempt, Client, Create, Found, TRIAL_INFIX};
 use crate::install::doctor::Report;
 use crate::policy::{Policy, Pool, Rung};
+use crate::provider::gce::{Attempt, Client, Create, Found, TRIAL_INFIX};
+use crate::provider::{Failure, FailureClass};
 use crate::time::Time;
 
 /// What systemd and Google's guest environment print when a boot is through.

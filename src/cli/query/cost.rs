@@ -1,0 +1,150 @@
+//! `ebbtide cost`, which reads the journal and needs no running service.
+
+use std::io;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::Context;
+use clap::Args;
+use jiff::tz::TimeZone;
+
+use crate::cli::history::parse_since;
+use crate::cli::{BadInput, load_policy, output};
+use crate::report::cost::{Grouping, Month, Price, Statement, csv, page};
+use crate::store::records::LAST_SEEN;
+use crate::store::write_atomically;
+use crate::time::Time;
+
+const MAX_TEXT_ROWS: usize = 50;
+
+/// Estimate what the cluster has cost, and where the money went
+///
+/// Without a period, it is this month so far. Months and days follow the policy's `timezone`. Text and HTML
+/// show the dearest rows, and JSON and CSV all of them.
+#[derive(Args)]
+#[command(after_help = "Example:\n  ebbtide cost --month 11 --by account")]
+pub struct Cost {
+    /// A calendar month, as 2026-11, or as 11 for the latest November
+    #[arg(long, conflicts_with_all = ["since", "until"])]
+    month: Option<String>,
+    /// From this long ago, such as 7d, or from a date or an RFC 3339 time
+    #[arg(long)]
+    since: Option<String>,
+    /// Up to this long ago, or up to the start of a date, or an RFC 3339 time
+    #[arg(long)]
+    until: Option<String>,
+    /// Only this pool
+    #[arg(long)]
+    pool: Option<String>,
+    /// What each row is
+    #[arg(long, value_enum, default_value = "pool")]
+    by: Grouping,
+    /// Print JSON
+    #[arg(long, conflicts_with = "csv")]
+    json: bool,
+    /// Print CSV
+    #[arg(long)]
+    csv: bool,
+    /// Also write a report, as one page that stands alone
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+}
+
+impl Cost {
+    pub fn run(self, flag: Option<&Path>) -> anyhow::Result<ExitCode> {
+        let policy = load_policy(flag)?.policy;
+        self.period(Time::now(), &policy.timezone)?;
+        let is_running = crate::control::catch_up(&policy.state_dir);
+        let (now, journal) = (Time::now(), crate::cli::history::open_journal(&policy.state_dir)?);
+        let period = self.period(now, &policy.timezone)?;
+        let mut records = journal.bills(&period)?;
+        records.runs = journal.lasting(&period)?;
+        records.as_of = if is_running { now } else { journal.note(LAST_SEEN).unwrap_or_default() };
+        records.fill_prices(&policy);
+        let mut subject = format!("Cluster {}", policy.cluster);
+        if let Some(pool) = &self.pool {
+            records.intervals.retain(|interval| interval.pool == *pool);
+            records.charges.retain(|charge| charge.pool == *pool);
+            if policy.pool(pool).is_none() && records.intervals.is_empty() && records.charges.is_empty() {
+                return Err(BadInput::no_pool(pool).into());
+            }
+            subject = format!("Pool {pool}");
+        }
+        let mut statement = Statement::of(&records, period, self.by);
+        let mut ends =
+            records.intervals.iter().map(|vm| vm.end).chain(records.charges.iter().map(|charge| charge.end));
+        if records.as_of < statement.until && ends.any(|end| end.is_none()) {
+            let seen = records.as_of.to_second();
+            statement.notes.push(format!("The service is not running, so nothing is billed after {seen}."));
+        }
+        if statement.since < now - policy.history.keep {
+            statement.notes.push(format!(
+                "History is kept for {}, so this period is not all there.",
+                policy.history.keep
+            ));
+        }
+        if let Some(file) = &self.html {
+            write_atomically(file, &page(&statement, &subject))
+                .with_context(|| format!("cannot write {}", file.display()))?;
+        }
+        if self.json {
+            output::json(&statement)
+        } else if self.csv {
+            statement.notes.iter().for_each(|note| eprintln!("{note}"));
+            io::Write::write_all(&mut io::stdout(), &csv(&statement)?)?;
+            Ok(ExitCode::SUCCESS)
+        } else {
+            output::text(&text(&statement, &subject))
+        }
+    }
+
+    fn period(&self, now: Time, zone: &TimeZone) -> Result<Range<Time>, BadInput> {
+        let instant = |flag: &str, text: &String| {
+            let day = text.parse().ok().filter(|_| text.len() == 10).map(|day| Month::midnight(day, zone));
+            day.or(parse_since(text).ok()).ok_or_else(|| {
+                BadInput(format!(
+                    "--{flag} cannot be {text:?}; write it like 7d, 2026-11-01 or 2026-11-01T12:00:00Z"
+                ))
+            })
+        };
+        let Range { start, end } = match &self.month {
+            Some(text) => {
+                let bad = || BadInput(format!("--month cannot be {text:?}; write it like 11 or 2026-11"));
+                Month::parse(text, now, zone).ok_or_else(bad)?.period
+            }
+            None => {
+                let until = self.until.as_ref().map_or(Ok(now), |text| instant("until", text))?.min(now);
+                // `--until 2026-12-01` alone means November.
+                let month = Month::of(until - crate::time::Span::from_millis(1), zone).period.start;
+                self.since.as_ref().map_or(Ok(month), |text| instant("since", text))?..until
+            }
+        };
+        if start >= end.min(now) {
+            let cause = if start >= now { "has not begun" } else { "ends before it begins" };
+            return Err(BadInput(format!(
+                "the period from {} {cause}; give an earlier start",
+                start.to_second()
+            )));
+        }
+        Ok(start..end.min(now))
+    }
+}
+
+fn text(statement: &Statement, subject: &str) -> String {
+    let mut parts = vec![statement.summary(subject)];
+    let mut notes = statement.notes.clone();
+    if !statement.rows.is_empty() {
+        let (header, rows) = statement.table(MAX_TEXT_ROWS);
+        let header: Vec<String> = header.iter().map(|name| name.to_uppercase()).collect();
+        parts.push(output::table(&header.iter().map(String::as_str).collect::<Vec<_>>(), rows));
+        let price = |price: &Price| {
+            let amount = price.usd_per_hour.map_or("unknown".to_owned(), |amount| format!("{amount:.4}"));
+            format!("{} {} {amount}", price.pool, price.capacity)
+        };
+        let prices: Vec<String> = statement.prices.iter().map(price).collect();
+        notes.insert(0, format!("In US dollars. Prices per VM-hour: {}.", prices.join(", ")));
+    }
+    parts.push(notes.join("\n"));
+    parts.join("\n\n")
+}

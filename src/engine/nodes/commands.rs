@@ -1,0 +1,153 @@
+//! The only way to ask Slurm for anything, and the [`Fresh`] reading without which nothing harmful is done.
+
+use std::mem::{Discriminant, discriminant, replace};
+use std::sync::Arc;
+
+use crate::engine::Engine;
+use crate::engine::action::{Command, Premise};
+use crate::engine::event::{Detail, Power};
+use crate::engine::fleet::NodeId;
+use crate::engine::record::{EventKind, RecordKind, StopReason};
+use crate::time::{Span, Time};
+
+/// How long a command may take to show in Slurm before it is sent again.
+pub(in crate::engine) const ASK_AGAIN_AFTER: Span = Span::from_secs(10);
+
+/// Proof that this step's reading shows a node as it is. Only this file can make one.
+#[derive(Debug)]
+pub(in crate::engine) struct Fresh(NodeId);
+
+impl Fresh {
+    pub fn node(&self) -> NodeId {
+        self.0
+    }
+}
+
+#[derive(Debug, Default)]
+pub(in crate::engine) struct Commands {
+    /// The command that Slurm has yet to show, and when it was last sent.
+    pub pending: Option<(Discriminant<Command>, Time)>,
+    /// A `Command::Fail`, which is sent until Slurm shows it.
+    pub failure: Option<Command>,
+    /// We suspend a node once to clear NOT_RESPONDING; a second try would loop.
+    pub unresponsive_cleared: bool,
+}
+
+impl Engine {
+    /// Whether this step brought a reading that is later than all that we have asked or heard of the node.
+    pub(super) fn has_fresh_view(&self, id: NodeId) -> bool {
+        self.reading_is_fresh && self.read_at >= Some(self.nodes[id].seen.view_floor)
+    }
+
+    /// If this step has no fresh reading of the node, asks for one, after which the node is reconciled.
+    pub(in crate::engine) fn poll_fresh(&mut self, id: NodeId) -> Option<Fresh> {
+        // A command of this very step has made the reading old, whatever the clock says.
+        if self.has_fresh_view(id) && !self.nodes[id].schedule.awaits_reading {
+            return Some(Fresh(id));
+        }
+        self.await_reading(id);
+        self.out.read_slurm = true;
+        None
+    }
+
+    /// Like [`Self::poll_fresh`], for a reading with the node's details.
+    pub(in crate::engine) fn poll_detail(&mut self, id: NodeId) -> Option<(Fresh, Detail)> {
+        let detail = self.nodes[id].seen.detail.filter(|(at, _)| Some(*at) == self.read_at);
+        if let Some((fresh, (_, detail))) = self.poll_fresh(id).zip(detail) {
+            return Some((fresh, detail));
+        }
+        self.await_reading(id);
+        self.out.details.push(id);
+        self.out.read_slurm = true;
+        None
+    }
+
+    /// The node is reconciled after the next reading, whenever that comes.
+    pub(in crate::engine) fn await_reading(&mut self, id: NodeId) {
+        if !replace(&mut self.nodes[id].schedule.awaits_reading, true) {
+            self.dirty.after_reading.push(id);
+        }
+    }
+
+    /// Sends a command, unless it was only just sent or there is no fresh reading.
+    /// Returns true the first time that it goes out, which is when the caller records why.
+    pub(in crate::engine) fn ask(&mut self, id: NodeId, command: Command) -> bool {
+        let kind = discriminant(&command);
+        let repeated = self.nodes[id].commands.pending.filter(|(pending, _)| *pending == kind);
+        if repeated.is_some_and(|(_, at)| !self.poll_time(id, at + ASK_AGAIN_AFTER)) {
+            return false;
+        }
+        let Some(fresh) = self.poll_fresh(id) else { return false };
+        self.nodes[id].commands.pending = Some((kind, self.now));
+        self.send_command(fresh, command);
+        repeated.is_none()
+    }
+
+    pub(super) fn send_command(&mut self, fresh: Fresh, command: Command) {
+        let id = fresh.node();
+        let node = &mut self.nodes[id];
+        node.seen.view_floor = self.now;
+        let up = node.view.power == Power::On;
+        let premise = match command {
+            Command::Drain(_) | Command::RestoreDrain(_) | Command::PowerDown if !up => Premise::NoJob,
+            Command::Fail { .. } if !node.view.busy => Premise::NoJob,
+            Command::Fail { .. } if !up && !node.view.started_job => Premise::Waiting(node.waiting_job()),
+            _ => Premise::Always,
+        };
+        self.out.command(fresh, command, premise);
+        // The reading that follows shows whether the command worked.
+        self.await_reading(id);
+    }
+
+    /// Asks Slurm to let go of a node that is up. Its instance is then deleted for this reason.
+    pub(in crate::engine) fn stop_node(&mut self, id: NodeId, command: Command, reason: StopReason) {
+        if self.ask(id, command) {
+            self.record(id, RecordKind::PowerDown(reason));
+            self.instance_mut(id).into_iter().for_each(|instance| instance.stop_reason = Some(reason));
+        }
+    }
+
+    /// Marks a node to be failed, with its instance if it has one. Its job may start again at `not_before`.
+    pub(in crate::engine) fn fail(
+        &mut self,
+        id: NodeId,
+        reason: impl Into<Arc<str>>,
+        not_before: Option<Time>,
+    ) {
+        self.plan_failure(id, Command::Fail { reason: reason.into(), not_before, rescue: false });
+    }
+
+    /// An edit of the policy has left the node unable to get an instance, which should cost its job only time.
+    pub(super) fn fail_for_edit(&mut self, id: NodeId, reason: &str) {
+        self.plan_failure(id, Command::Fail { reason: reason.into(), not_before: None, rescue: true });
+    }
+
+    fn plan_failure(&mut self, id: NodeId, failure: Command) {
+        self.leave_demand(id);
+        self.nodes[id].commands.failure.get_or_insert(failure);
+        self.mark_dirty(id);
+    }
+
+    /// A new job has taken a node that was to be failed. Whatever still speaks against the node is found again.
+    pub(in crate::engine) fn call_off_failure(&mut self, id: NodeId) {
+        let node = &mut self.nodes[id];
+        if !node.view.down && node.commands.failure.take().is_some() && node.commands.pending.take().is_some()
+        {
+            self.note(id, EventKind::Resumed, "a new job has taken it, so it is not failed after all");
+        }
+    }
+
+    /// Sends the node's failure, if that is due. Returns whether the node has one.
+    pub(super) fn send_failure(&mut self, id: NodeId) -> bool {
+        let node = &self.nodes[id];
+        let Some(command @ Command::Fail { reason, .. }) = &node.commands.failure else { return false };
+        let (command, reason) = (command.clone(), reason.clone());
+        if !(node.view.down && node.view.stopping) && self.ask(id, command) {
+            self.note(id, EventKind::Failed, reason);
+            self.instance_mut(id)
+                .into_iter()
+                .for_each(|instance| instance.stop_reason = Some(StopReason::Failed));
+        }
+        true
+    }
+}

@@ -1,0 +1,197 @@
+//! Facts from Slurm: readings, and the hooks, which are only hints.
+
+use std::sync::Arc;
+
+use super::renewal::Resume;
+use super::{Role, Stage};
+use crate::engine::Engine;
+use crate::engine::event::{Detail, DrainOwner, Job, NodeView, Power, Reading};
+use crate::engine::fleet::{NodeId, PoolId};
+use crate::engine::record::StopReason;
+use crate::time::{Span, Time};
+
+/// A reading that took longer than this informs, but nothing is done on the strength of it.
+pub(in crate::engine) const FRESH_FOR: Span = Span::from_secs(20);
+/// Slurm works a boot time out from the node's uptime, which is off by about this much.
+pub(super) const BOOT_TIME_ERROR: Span = Span::from_secs(5);
+
+impl Engine {
+    pub(in crate::engine) fn observe_slurm(&mut self, reading: &Reading<'_>) {
+        let as_of = reading.as_of;
+        if Some(as_of) < self.read_at {
+            return;
+        }
+        self.read_at = Some(as_of);
+        self.reading_is_fresh = self.now - as_of <= FRESH_FOR;
+        for &(id, view) in reading.nodes {
+            let node = &mut self.nodes[id];
+            if node.view == view || as_of < node.seen.view_floor {
+                continue;
+            }
+            if node.schedule.steady && (NodeView { busy: view.busy, ..node.view }) == view {
+                node.view.busy = view.busy;
+                node.seen.idle_since = as_of;
+                self.observe_load(id);
+            } else {
+                self.set_view(id, view, as_of);
+            }
+        }
+        self.claim_nodes(reading.jobs, Some(as_of));
+        for &(id, detail) in reading.details {
+            self.observe_detail(id, detail, as_of);
+        }
+        while let Some(id) = self.dirty.after_reading.pop() {
+            self.nodes[id].schedule.awaits_reading = false;
+            self.mark_dirty(id);
+        }
+    }
+
+    fn observe_detail(&mut self, id: NodeId, detail: Detail, as_of: Time) {
+        // Times that Slurm took before the clock was set back lie in the future, and say nothing.
+        let is_past = |at: &Time| *at <= self.now + BOOT_TIME_ERROR;
+        let seen = &mut self.nodes[id].seen;
+        seen.future_boot = detail.booted_at.filter(|at| !is_past(at) || Some(*at) == seen.future_boot);
+        let detail = Detail { booted_at: detail.booted_at.filter(|_| seen.future_boot.is_none()), ..detail };
+        seen.detail = Some((as_of, detail));
+        if let Some(last_busy) = detail.last_busy.filter(is_past) {
+            seen.idle_since = seen.idle_since.max(last_busy.min(as_of));
+        }
+        if self.is_contested(id) {
+            self.mark_dirty(id);
+        } else {
+            self.correct_address(id, detail.address);
+        }
+    }
+
+    fn set_view(&mut self, id: NodeId, view: NodeView, at: Time) {
+        let was_let_go = self.has_suspended_instance(id);
+        let node = &mut self.nodes[id];
+        let old = std::mem::replace(&mut node.view, view);
+        let (pool, first) = (node.pool, old.power == Power::Unknown);
+        if view.power != old.power {
+            node.commands.pending = None;
+        }
+        // A slurmd has answered, so a job may be running, and what was known against the node is out of date.
+        if view.power == Power::On && !view.down && (old.power != Power::On || old.down) && !first {
+            node.commands.failure = None;
+        }
+        if view.power != old.power || view.renewing {
+            node.resume.renewal.acknowledge();
+        }
+        if view.power == Power::PoweringUp && old.power != Power::PoweringUp && !first {
+            node.resume = Resume::begin(at, node.has_instance());
+            self.pools[pool].breaker.observe_start(id);
+        }
+        // An earlier run had let this instance go, so Slurm has resumed the node since, and will refuse its boot.
+        if first && view.power == Power::PoweringUp && was_let_go {
+            node.resume.renewal.bar_before(at);
+        }
+        node.commands.unresponsive_cleared &= view.unresponsive || view.power == Power::PoweringDown;
+        if view.unresponsive && (!old.unresponsive || view.power != old.power || old.rebooting) {
+            node.seen.unresponsive_since = at;
+        }
+        if view.stopping && !view.busy && (!old.stopping || old.busy) {
+            node.seen.stoppable_since = at;
+        }
+        // A node that was up before we were has been idle for as long as its details say.
+        if !first && (old.busy || old.power != Power::On) {
+            node.seen.idle_since = at;
+        }
+        self.follow_drain(id, old);
+        self.pools[pool].known_to_slurm = view.power != Power::Unknown
+            || self.fleet.nodes_of(pool).any(|other| self.nodes[other].view.power != Power::Unknown);
+        self.react_to_view(id, old);
+        self.mark_dirty(id);
+    }
+
+    /// What the change from the `old` view means beyond the node itself.
+    fn react_to_view(&mut self, id: NodeId, old: NodeView) {
+        let (view, pool) = (self.nodes[id].view, self.nodes[id].pool);
+        let new_owner = Some(view.drain_owner).filter(|owner| *owner != old.drain_owner);
+        if view.busy && !old.busy {
+            self.call_off_failure(id);
+        }
+        if new_owner == Some(DrainOwner::Mismatch) && view.power == Power::On {
+            self.block_for_mismatch(id);
+        }
+        self.update_condition(id, old);
+        if self.any_learner && view.busy != old.busy {
+            self.learn_load(id);
+        }
+        if new_owner == Some(DrainOwner::Unhealthy) && matches!(view.power, Power::On | Power::PoweringUp) {
+            self.observe_failed_check(id);
+        }
+        if self.pools[pool].config.min_idle.is_some()
+            || (self.is_closed(pool) && (view.power != old.power || new_owner.is_some()))
+        {
+            self.mark_pool_dirty(pool);
+        }
+    }
+
+    fn has_suspended_instance(&self, id: NodeId) -> bool {
+        self.instance(id).is_some_and(|instance| instance.stop_reason == Some(StopReason::Suspended))
+    }
+
+    pub(in crate::engine) fn observe_resume(&mut self, at: Time, nodes: &[NodeId], jobs: &[Arc<Job>]) {
+        // A hook that was stored before the clock was set back tells nothing of how the node is now.
+        let nodes = if at <= self.now { nodes } else { &[] };
+        for &id in nodes {
+            let was_let_go = self.has_suspended_instance(id);
+            let node = &mut self.nodes[id];
+            let is_proof = node.resume.renewal.unproven_since().is_some_and(|sent_at| sent_at <= at);
+            if is_proof {
+                node.resume.renewal.acknowledge();
+            }
+            // After a suspension and a quick resumption, no reading may ever show that the node was off.
+            // Nor does any show that slurmctld, after a crash, has resumed a node again under a booting instance.
+            let is_overtaken = matches!(node.stage, Stage::Booting { since, .. } if since < at);
+            if was_let_go || is_overtaken {
+                node.resume.renewal.bar_before(at);
+            }
+            let view = node.view;
+            if Some(at) >= self.read_at
+                && matches!(view.power, Power::Off | Power::Requested | Power::PoweringDown)
+            {
+                // Until a reading says otherwise, take it that a job waits. A spare is started for none, and if it
+                // seemed taken, another would be started in its place.
+                let busy = view.busy || !node.spare || jobs.iter().any(|job| job.nodes.contains(&id));
+                self.set_view(id, NodeView { power: Power::PoweringUp, busy, ..view }, at);
+                self.nodes[id].seen.view_floor = at;
+            } else if is_proof || was_let_go || is_overtaken {
+                self.mark_dirty(id);
+            }
+        }
+        self.claim_nodes(jobs, None);
+        self.out.read_slurm = true;
+    }
+
+    pub(in crate::engine) fn observe_suspend(&mut self, at: Time, nodes: &[NodeId]) {
+        for &id in nodes {
+            if let Some(instance) = self.instance_mut(id).filter(|instance| instance.fact.created_at <= at) {
+                instance.stop_reason.get_or_insert(StopReason::Suspended);
+                self.mark_dirty(id);
+            }
+        }
+        self.out.read_slurm = true;
+    }
+
+    pub(in crate::engine) fn set_resume_timeout(&mut self, pool: PoolId, timeout: Span) {
+        if std::mem::replace(&mut self.pools[pool].resume_timeout, timeout) != timeout {
+            self.mark_nodes_dirty(pool);
+        }
+    }
+
+    /// A job began or ended on a steady node.
+    fn observe_load(&mut self, id: NodeId) {
+        if self.any_spares {
+            self.mark_spares_dirty(id);
+        }
+        if self.any_learner {
+            self.learn_load(id);
+        }
+        let node = &self.nodes[id];
+        if !node.view.busy && (node.role != Role::Static || !self.demands.is_empty()) {
+            self.mark_dirty(id);
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! What happens to a node next, in words, for `why`. Nothing here changes the engine.
+
+use super::Engine;
+use super::capacity::Demand;
+use super::event::{Exemption, LineFit, Power};
+use super::fleet::NodeId;
+use super::instances::Condition;
+use super::nodes::{Role, Stage};
+use super::snapshot::NodeState;
+use crate::time::Time;
+
+impl Engine {
+    fn next_under_restraint(&self, id: NodeId) -> Option<(String, Option<Time>)> {
+        let node = &self.nodes[id];
+        if let Some(until) = node.held_until.filter(|_| node.demand.is_none()) {
+            let text = match self.condition(id) {
+                Some(Condition::Kept) => "delete its failed VM, which is kept for debugging until then",
+                _ => "stay as it is until its hold ends",
+            };
+            return Some((text.to_owned(), Some(until)));
+        }
+        let wanting = node.blocked || (node.demand.is_some() && node.request.is_none());
+        let reason = self.restraint(node.pool).filter(|_| wanting || self.paused_since.is_some())?;
+        Some((format!("wait: {reason}"), None))
+    }
+
+    fn next_on_ladder(&self, id: NodeId, demand: &Demand) -> (String, Option<Time>) {
+        let (ladder, rung) = (&self.pools[demand.pool].ladder, demand.progress.rung);
+        let then = ladder
+            .rungs
+            .get(rung + 1)
+            .map_or("fail the node".into(), |next| format!("try {}", next[0].class));
+        let say = |text: &str| (text.to_owned(), None);
+        match demand.request.map(|request| &self.requests[&request]) {
+            Some(request) if request.is_queued() => (
+                format!("wait in the {} queue; if it is not granted, {then}", request.open.class),
+                request.queue_until,
+            ),
+            Some(request) => (format!("wait for the {} request to finish", request.open.class), None),
+            None if self.nodes[id].has_instance() => say("create a VM once its last one has gone"),
+            None if demand.progress.freeing_since.is_some() => say("take reserved slots as they come free"),
+            None if demand.alarm.at().is_none() && self.job_in_parts(demand).is_some() => {
+                say("wait until the job's nodes in another pool have their VMs")
+            }
+            None => (
+                format!("ask for {} again; when its wait is over, {then}", ladder.class(rung)),
+                demand.alarm.at(),
+            ),
+        }
+    }
+
+    /// What happens to the node next, in words, and when if that is known.
+    pub fn next_for(&self, id: NodeId) -> (String, Option<Time>) {
+        let node = &self.nodes[id];
+        let pool = &self.pools[node.pool];
+        let say = |text: &str, at| (text.to_owned(), at);
+        if let Some(next) = self.next_under_restraint(id) {
+            return next;
+        }
+        if let Some(demand) = node.demand.and_then(|demand| self.demands.get(&demand)) {
+            return self.next_on_ladder(id, demand);
+        }
+        match (self.state_of(id), self.instance(id)) {
+            (NodeState::Booting, Some(_)) => {
+                let since = if let Stage::Booting { since, .. } = node.stage { since } else { self.now };
+                say(
+                    "wait for slurmd to register, or else fail the node",
+                    Some(since + pool.config.boot_allowance()),
+                )
+            }
+            (NodeState::Creating | NodeState::Waiting | NodeState::Booting, _) => {
+                say("wait for its VM to start", None)
+            }
+            (NodeState::Maintenance, instance) => say(
+                "return to service once its maintenance is over and it has registered",
+                instance.and_then(|instance| instance.fact.maintenance).map(|notice| notice.ends),
+            ),
+            (NodeState::Draining, _) if node.is_unhealthy() && pool.disruptions.health_alarm => {
+                say("stay drained, as too many nodes fail their health checks; see `ebbtide status`", None)
+            }
+            (NodeState::Draining, _) if node.is_unhealthy() => {
+                say("get a new VM, as its agent found a fault", None)
+            }
+            (NodeState::Draining, _) if self.windows.notices.contains_key(&id) && !node.view.stopping => {
+                say("go into maintenance", self.windows.notices.get(&id).map(|notice| notice.starts))
+            }
+            (NodeState::Busy, _) if node.view.stopping => say("delete its VM when the job ends", None),
+            (NodeState::Busy, _) => say("stay up while it has a job", None),
+            _ if node.view.rebooting => say("wait for the reboot that Slurm has asked for", None),
+            (NodeState::Idle, _) if node.spare && node.role != Role::Static => {
+                say("stay up as a spare, for min_idle", None)
+            }
+            (NodeState::Idle, _) if node.role == Role::Static => say("stay up, as it is static", None),
+            (NodeState::Idle, _) if node.view.exemption != Exemption::None => say(
+                "stay up, as the site's SuspendExcNodes, SuspendExcParts or SuspendExcStates has it",
+                None,
+            ),
+            (NodeState::Idle, instance)
+                if instance
+                    .and_then(|instance| instance.fact.stock)
+                    .is_some_and(|id| pool.keeps_idle(id)) =>
+            {
+                say("stay up, as its reservation is paid for anyway", None)
+            }
+            (NodeState::Idle, _) => say(
+                "power down unless a job comes",
+                Some(node.seen.idle_since + self.idle_timeout(node.pool)),
+            ),
+            (NodeState::Off | NodeState::Draining, _) if node.kept_drain.is_some() => {
+                say("stay drained until someone resumes it", None)
+            }
+            (NodeState::Draining, instance) => say(
+                "delete its VM",
+                node.schedule
+                    .alarm
+                    .at()
+                    .filter(|_| instance.is_some_and(|instance| instance.orphan.is_some())),
+            ),
+            (NodeState::Deleting, _) => say("wait for the deletion to finish", None),
+            (NodeState::Off, _) if node.view.power == Power::On && node.view.stopping => {
+                say("wait for Slurm to suspend it; if that does not happen, restart slurmctld", None)
+            }
+            (NodeState::Off, _) if node.view.power == Power::Unknown => {
+                say("nothing until Slurm knows it; run `ebbtide slurm-conf --apply`", None)
+            }
+            (NodeState::Off, _) if node.role == Role::Surplus => {
+                say("nothing; the pool no longer has it", None)
+            }
+            (NodeState::Off, _) if node.view.line != LineFit::Fits => say(
+                "stay drained until its line in slurm.conf is new; run `ebbtide slurm-conf --apply`",
+                None,
+            ),
+            (NodeState::Off, _) if node.blocked => match pool.breaker.open {
+                Some(open) => {
+                    say("stay drained while the boot breaker is open; one node is tried", Some(open.trial_at))
+                }
+                None => say("return to service", Some(pool.block.backoff.until)),
+            },
+            (NodeState::Off, _) if node.role == Role::Static => say("start again, as it is static", None),
+            (NodeState::Off, _) => say("start when a job needs it", None),
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! Races between a boot and what the engine does about it.
+
+use super::*;
+
+const SPOT_FIRST: &str = "capacity = [{ kind = 'spot' }, { kind = 'on-demand' }]";
+
+/// The first node waits for job 1, and its instance has just started.
+fn booting(pool: &str, job: Job) -> (Bench, InstanceFact) {
+    let mut bench = Bench::new(&format!("{DYNAMIC}{pool}"));
+    bench.start(&[]).allocate(&[job]);
+    let fact = bench.grant(&bench.creates()[0], 1)[0];
+    bench.take_effects();
+    (bench, fact)
+}
+
+/// Someone restarts the node's resume timer, so Slurm will refuse the boot that is under way.
+fn bar_the_boot(bench: &mut Bench) {
+    bench.pass("10s").show(N0, "powering-up busy renewing").show(N0, "powering-up busy");
+    assert!(bench.did("PowerUp"));
+}
+
+fn show_renewal(bench: &mut Bench) -> &mut Bench {
+    bench.show(N0, "powering-up busy renewing").show(N0, "powering-up busy")
+}
+
+fn with(constraints: impl FnOnce(&mut JobConstraints), mut job: Job) -> Job {
+    constraints(job.constraints.as_mut().unwrap());
+    job
+}
+
+#[test]
+fn a_node_that_comes_up_before_its_failure_lands_stays() {
+    let (mut bench, _) = booting("boot_timeout = '3m'", job(1, &[N0]));
+    bench.pass("3m5s").expect(&["Fail"]);
+    bench.show(N0, "on busy").pass("1m").expect(&[]);
+}
+
+#[test]
+fn a_vm_that_registers_after_its_job_was_cancelled_is_not_kept_warm() {
+    let mut bench = Bench::new(&format!("{DYNAMIC}capacity = [{{ kind = 'flex-start' }}]"));
+    let create = bench.start(&[]).allocate(&[job(1, &[N0])]).creates().remove(0);
+    bench.waiting.clear();
+    assert!(bench.show(N0, "powering-up").did("Withdraw"));
+    bench.grant(&create, 1);
+    bench.take_effects();
+    bench.show(N0, "on").expect(&["PowerDown"]);
+}
+
+#[test]
+fn no_vm_is_reset_on_the_strength_of_a_renewal_that_was_lost() {
+    let (mut bench, _) = booting("", job(1, &[N0]));
+    bar_the_boot(&mut bench);
+    bench.pass("1m").expect(&["PowerUp"]);
+    show_renewal(&mut bench).expect(&["Reset 1"]);
+}
+
+#[test]
+fn a_vm_is_not_replaced_while_its_reset_may_be_on_its_way() {
+    let delicate = [with(|job| job.requeueable = false, job(2, &[N0]))];
+    let (mut bench, _) = booting(SPOT_FIRST, job(1, &[N0]));
+    bar_the_boot(&mut bench);
+    assert!(show_renewal(&mut bench).did("Reset 1"));
+    assert!(!bench.allocate(&delicate).pass("30s").did("PowerUp"));
+
+    let (mut bench, _) = booting(SPOT_FIRST, job(1, &[N0]));
+    assert!(bench.allocate(&delicate).pass("8s").did("PowerUp"));
+    assert!(show_renewal(&mut bench).did("Delete 1"));
+}
+
+#[test]
+fn a_vm_that_no_job_waits_for_is_not_reset() {
+    let (mut bench, _) = booting("", with(|job| job.exclusive = true, job(1, &[N0])));
+    bench.pass("10s").show(N0, "powering-up busy renewing").waiting.clear();
+    bench.show(N0, "powering-up").pass("30s");
+    let effects = bench.take_effects();
+    assert!(effects.contains(&"Fail".into()) && !effects.contains(&"Reset 1".into()), "{effects:?}");
+}
+
+#[test]
+fn a_stopped_vm_is_kept_from_registering_before_it_is_deleted() {
+    let (mut bench, fact) = booting("", job(1, &[N0]));
+    bench.inspect(InstanceFact { status: VmStatus::Stopped, ..fact }).pass("1m").expect(&["PowerUp"]);
+    show_renewal(&mut bench).expect(&["Delete 1"]);
+}
+
+#[test]
+fn a_stray_vm_does_not_hide_the_end_of_a_queued_requests_wait() {
+    let mut bench = Bench::new(&format!(
+        "{DYNAMIC}capacity = [{{ kind = 'flex-start', wait = '5m', zones = ['us-central1-a'] }}]"
+    ));
+    bench.start(&[]).allocate(&[job(1, &[N0])]);
+    let stray = bench.instance(N0, 2, Capacity::OnDemand);
+    assert!(!bench.list(&[stray]).pass("4m50s").did("Withdraw"));
+    assert!(bench.pass("15s").did("Withdraw"));
+}

@@ -1,0 +1,45 @@
+//! Commands to Slurm, and an admin's drain through the suspensions that clear it.
+
+use super::*;
+
+#[test]
+fn a_lost_command_is_repeated_at_a_steady_pace_and_explained_once() {
+    let mut bench = Bench::new(STATIC);
+    bench.start(&[]).pass("35s");
+    let commands = bench.actions.iter().filter(|action| matches!(action, Action::Slurm(..))).count();
+    assert_eq!((commands, bench.records("started")), (4, 1));
+    bench.expect(&["PowerUp"]);
+}
+
+#[test]
+fn an_admins_drain_comes_back_even_if_a_job_took_the_node_first() {
+    let mut bench = Bench::new(DYNAMIC);
+    bench.start(&[]).show(N0, "off admin's").show(N0, "powering-down").expect(&["RestoreDrain"]);
+    // A drain would now requeue the job.
+    bench.allocate(&[job(1, &[N0])]);
+    bench.grant(&bench.creates()[0], 1);
+    bench.pass("30s").expect(&[]);
+    bench.show(N0, "on busy").expect(&["RestoreDrain"]);
+}
+
+#[test]
+fn an_admins_drain_outlasts_a_suspension_that_no_reading_shows() {
+    let mut bench = Bench::new(DYNAMIC);
+    bench.start_up("on admin's", Capacity::OnDemand);
+    bench.show(N0, "on down stopping ours").take_effects();
+    bench.show(N0, "on busy").expect(&["RestoreDrain"]);
+}
+
+#[test]
+fn a_drain_that_its_admin_lifts_stays_lifted() {
+    let mut bench = Bench::new(STATIC);
+    bench.start_up("on admin's", Capacity::OnDemand);
+    bench.show(N0, "on").pass("1m").expect(&[]);
+}
+
+#[test]
+fn a_node_that_falls_sick_as_its_admin_resumes_it_is_repaired() {
+    let mut bench = Bench::new(STATIC);
+    bench.start_up("on admin's", Capacity::OnDemand);
+    bench.show(N0, "on unhealthy").pass("2m").expect(&["PowerDown"]);
+}

@@ -1,0 +1,51 @@
+//! One policy and one purchase with their result, and how candidates are ranked.
+
+use serde::Serialize;
+
+use super::Shape;
+use crate::plan::sweep::Range;
+use crate::policy::commitment::Term;
+use crate::report::{Parts, Spread};
+
+#[derive(Clone, Serialize)]
+pub struct Candidate {
+    #[serde(flatten)]
+    pub shape: Shape,
+    pub commit: u32,
+    pub term: Term,
+    /// Means over the seeds, as are the waits.
+    pub cost_usd: Parts,
+    pub wait_s: Spread,
+    pub cost_range_usd: Range,
+    /// It ran every job that any other did.
+    pub complete: bool,
+    /// With every seed.
+    pub meets_target: bool,
+    /// No complete candidate is both cheaper and quicker.
+    pub frontier: bool,
+}
+
+/// Of equals, to the cent, the one that binds the buyer least.
+pub(super) fn cheapest<'a>(candidates: impl IntoIterator<Item = &'a Candidate>) -> Option<&'a Candidate> {
+    candidates
+        .into_iter()
+        .min_by_key(|one| (cents(one), one.shape.reserve, one.commit, one.wait_s.total as u64))
+}
+
+pub(super) fn best_of<'a>(candidates: impl IntoIterator<Item = &'a Candidate>) -> Option<Candidate> {
+    cheapest(candidates.into_iter().filter(|one| one.meets_target)).cloned()
+}
+
+pub(super) fn cents(candidate: &Candidate) -> i64 {
+    (candidate.cost_usd.total * 100.0).round() as i64
+}
+
+pub(super) fn mark_frontier(candidates: &mut [Candidate]) {
+    let mut order: Vec<_> = candidates.iter_mut().filter(|one| one.complete).collect();
+    order.sort_by_key(|one| ((one.wait_s.p95 * 1000.0) as u64, cents(one), one.shape.reserve, one.commit));
+    let mut least = i64::MAX;
+    for candidate in order {
+        candidate.frontier = cents(candidate) < least;
+        least = least.min(cents(candidate));
+    }
+}

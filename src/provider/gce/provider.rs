@@ -1,0 +1,79 @@
+//! The client as a [`Provider`].
+//!
+//! Google takes a VM's numeric id wherever a path has its name, so these calls cannot reach a later VM of that name.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use super::{Client, Found};
+use crate::policy::Policy;
+use crate::provider::{
+    Create, Failure, Instance, InstanceRef, Inventory, Listing, Outcome, Provider, Request, Stock,
+    StockState, Verb, Withdrawal,
+};
+
+#[async_trait]
+impl Provider for Client {
+    async fn recover(&self) -> Result<Inventory, Failure> {
+        self.inventory().await
+    }
+
+    async fn list(&self) -> Result<Listing, Failure> {
+        Client::list(self).await
+    }
+
+    async fn get(&self, instance: &InstanceRef) -> Result<Option<Instance>, Failure> {
+        Ok(match Client::get(self, &instance.location, &instance.name).await? {
+            Found::Ours(vm) if vm.id == instance.id => Some(vm),
+            Found::Ours(_) | Found::Foreign | Found::Absent => None,
+        })
+    }
+
+    async fn create(&self, create: &Create, withdrawal: Withdrawal) -> Outcome {
+        Client::create(self, create, withdrawal).await
+    }
+
+    async fn resolve(&self, request: &Request, withdrawal: Withdrawal) -> Outcome {
+        self.follow(request, withdrawal).await
+    }
+
+    async fn delete(&self, instance: &InstanceRef) -> Result<(), Failure> {
+        self.delete_by_id(instance).await
+    }
+
+    async fn act(&self, instance: &InstanceRef, verb: Verb) -> Result<(), Failure> {
+        let (zone, id) = (&instance.location, &instance.id.to_string());
+        match verb {
+            Verb::Reset => self.reset(zone, id).await,
+            Verb::Start => self.start(zone, id).await,
+            Verb::StartMaintenance => self.perform_maintenance(zone, id).await,
+            Verb::ReportFaulty => self.report_faulty(zone, id, "The node failed its health check.").await,
+        }
+    }
+
+    async fn stock(&self, stock: &Stock, location: &str) -> Result<StockState, Failure> {
+        let Stock::Reservation(reference) = stock;
+        self.reservation(reference, location).await
+    }
+
+    async fn collect_garbage(&self, before: u64, keep: &[u64]) -> Result<bool, Failure> {
+        self.sweep(before, keep).await
+    }
+
+    async fn warm_up(&self) {
+        self.warm().await;
+    }
+
+    async fn console(&self, location: &str, name: &str, lines: usize) -> Result<String, Failure> {
+        Client::console(self, location, name, lines).await
+    }
+
+    async fn guest_report(&self, location: &str, name: &str, key: &str) -> Result<Option<String>, Failure> {
+        self.guest_attribute(location, name, key).await
+    }
+
+    fn reconfigured(&self, policy: Arc<Policy>) -> Arc<dyn Provider> {
+        Arc::new(self.with_policy(policy))
+    }
+}

@@ -1,0 +1,92 @@
+//! Where instances come from: the [`Provider`] trait, its plain types, and a folder for each provider.
+//!
+//! A provider does what it is told and reports what then exists. It knows nothing of Slurm, and decides nothing.
+
+#[cfg(test)]
+pub(crate) mod conformance;
+pub mod gce;
+mod offering;
+mod types;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use tokio::sync::watch;
+
+pub(crate) use offering::{
+    Billing, CapacityClass, Catalog, Label, OfferingSpec, OnOutage, ProviderId, SpanRange, Stock, Verb,
+};
+pub use types::{
+    Create, Failure, FailureClass, Instance, InstanceRef, Inventory, Listing, Maintenance, Outcome, Request,
+    StockState, VmStatus,
+};
+
+use crate::policy::Policy;
+
+/// Becomes true when the caller wants a queued request withdrawn. A sender that has gone withdraws nothing.
+pub(crate) type Withdrawal = watch::Receiver<bool>;
+
+/// Every call ends within a bound of the provider's own, except a wait in its queue.
+/// `conformance` checks each promise below.
+#[async_trait]
+pub(crate) trait Provider: Send + Sync {
+    /// All our instances, also those still being made, and our queued requests. It is complete, or an error.
+    async fn recover(&self) -> Result<Inventory, Failure>;
+
+    /// Our instances, also the queued ones. A listing may lag, and names the locations that it could not read.
+    async fn list(&self) -> Result<Listing, Failure>;
+
+    /// Does not lag. `None` if that instance has gone, whatever has its name now.
+    async fn get(&self, instance: &InstanceRef) -> Result<Option<Instance>, Failure>;
+
+    /// Sends the request and follows it to its end. It makes at least `min_count` instances, or none.
+    async fn create(&self, create: &Create, withdrawal: Withdrawal) -> Outcome;
+
+    /// Follows a request that may have been sent, and never sends it again.
+    async fn resolve(&self, request: &Request, withdrawal: Withdrawal) -> Outcome;
+
+    /// Succeeds only when that instance has gone, which it may have already. Another of its name is left alone.
+    async fn delete(&self, instance: &InstanceRef) -> Result<(), Failure>;
+
+    /// Only for a verb that the instance's class has.
+    async fn act(&self, instance: &InstanceRef, verb: Verb) -> Result<(), Failure>;
+
+    async fn stock(&self, stock: &Stock, location: &str) -> Result<StockState, Failure>;
+
+    /// Removes what requests and placements have left behind, if they are numbered below `before` and are not in
+    /// `keep`. Returns false if some of it cannot go yet.
+    async fn collect_garbage(&self, _before: u64, _keep: &[u64]) -> Result<bool, Failure> {
+        Ok(true)
+    }
+
+    /// Fetches ahead of time what a create will need.
+    async fn warm_up(&self) {}
+
+    /// The last lines of an instance's console.
+    async fn console(&self, _location: &str, _name: &str, _lines: usize) -> Result<String, Failure> {
+        Err(Failure::new(FailureClass::Config, "this provider keeps no console"))
+    }
+
+    /// What the agent on an instance has published under `key`. A user on the node can forge it.
+    async fn guest_report(
+        &self,
+        _location: &str,
+        _name: &str,
+        _key: &str,
+    ) -> Result<Option<String>, Failure> {
+        Ok(None)
+    }
+
+    /// The same provider under a reloaded policy, with its connections and rate limits.
+    fn reconfigured(&self, policy: Arc<Policy>) -> Arc<dyn Provider>;
+}
+
+/// The offerings of the providers that [`connect`] gives.
+pub(crate) fn catalog() -> Arc<dyn Catalog> {
+    Arc::new(gce::Catalog)
+}
+
+/// The policy's providers, by [`ProviderId`]. This touches no network.
+pub(crate) fn connect(policy: &Arc<Policy>) -> anyhow::Result<Vec<Arc<dyn Provider>>> {
+    Ok(vec![Arc::new(gce::Client::new(policy.clone())?)])
+}

@@ -1,0 +1,153 @@
+//! What a rung of the policy compiles to. The engine reads these properties, and never a provider's name.
+
+use std::fmt;
+
+use crate::machines::Capacity;
+use crate::policy::{Pool, ReservationRef, Rung};
+use crate::time::Span;
+
+/// The name of a kind of capacity, in records and reports. No decision depends on it.
+pub type Label = Capacity;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ProviderId(pub u8);
+
+/// How one kind of capacity behaves.
+#[derive(Debug, PartialEq, Eq)]
+pub struct CapacityClass {
+    pub label: Label,
+    /// As it stands in "its Spot VM".
+    pub adjective: &'static str,
+    pub billing: Billing,
+    /// The provider may take an instance back at any time, and such a stop is final.
+    pub interruptible: bool,
+    /// Requests wait in the provider's queue, each for a time in this range.
+    pub queue: Option<SpanRange>,
+    /// An instance ends after a time in this range, which its request states.
+    pub lifetime: Option<SpanRange>,
+    /// Each request makes a group of its own, which shares no placement and must be collected afterwards.
+    pub own_group: bool,
+    pub verbs: &'static [Verb],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Billing {
+    /// It is paid for whether or not an instance runs, so a budget does not cap it.
+    Sunk,
+    Metered,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SpanRange {
+    pub min: Span,
+    pub max: Span,
+}
+
+/// What a provider may be able to do to an instance, beside creating and deleting it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verb {
+    /// Without it, an instance that must boot again is replaced.
+    Reset,
+    Start,
+    StartMaintenance,
+    ReportFaulty,
+}
+
+/// What a demand does at a rung whose provider cannot be reached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OnOutage {
+    Wait,
+    NextRung,
+}
+
+/// Countable room for instances.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Stock {
+    Reservation(ReservationRef),
+}
+
+/// One way to get instances: a class of capacity, from one provider, in one location.
+#[derive(Clone, Debug)]
+pub struct OfferingSpec {
+    pub provider: ProviderId,
+    /// A job's nodes share one, such as a zone.
+    pub location: String,
+    /// Locations with the same scope run out of quota together.
+    pub quota_scope: String,
+    pub class: &'static CapacityClass,
+    pub stock: Option<Stock>,
+    /// The most instances in one request.
+    pub max_batch: u32,
+    /// The most instances in one placement group, if the pool places them.
+    pub placement_limit: Option<u32>,
+    pub on_outage: OnOutage,
+}
+
+/// Compiles rungs with no network and no credentials, so that the simulator needs neither.
+pub trait Catalog: fmt::Debug + Send + Sync {
+    /// The providers' names for messages, by [`ProviderId`].
+    fn providers(&self) -> Vec<String>;
+
+    /// How a provider's instances and requests with this label behave, also if no rung makes them any more.
+    fn class(&self, provider: ProviderId, label: Label) -> &'static CapacityClass;
+
+    /// One for each of the rung's zones, in their order. They share a provider and a class.
+    fn offerings(&self, pool: &Pool, rung: &Rung) -> Vec<OfferingSpec>;
+}
+
+impl CapacityClass {
+    pub fn is_metered(&self) -> bool {
+        self.billing == Billing::Metered
+    }
+
+    pub fn can(&self, verb: Verb) -> bool {
+        self.verbs.contains(&verb)
+    }
+}
+
+impl fmt::Display for CapacityClass {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.label.fmt(f)
+    }
+}
+
+impl SpanRange {
+    pub fn clamp(self, span: Span) -> Span {
+        span.clamp(self.min, self.max)
+    }
+}
+
+impl Stock {
+    pub fn noun(&self) -> &'static str {
+        match self {
+            Stock::Reservation(_) => "reservation",
+        }
+    }
+
+    /// Whether the instance, which is of this stock's class and location, may be in it.
+    pub fn may_hold(&self, instance: &super::Instance) -> bool {
+        match self {
+            // A future reservation makes one of another name.
+            Stock::Reservation(wanted) => {
+                wanted.future || instance.reservation.as_ref().is_none_or(|name| *name == wanted.name)
+            }
+        }
+    }
+
+    /// Says that it does not exist in these locations.
+    pub fn missing_in(&self, locations: &str) -> String {
+        match self {
+            Stock::Reservation(name) => {
+                format!("project {} has no reservation `{name}` in {locations}", name.project)
+            }
+        }
+    }
+}
+
+impl fmt::Display for Stock {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Stock::Reservation(name) => name.fmt(f),
+        }
+    }
+}

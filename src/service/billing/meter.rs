@@ -1,0 +1,243 @@
+//! Records how long each VM is billed for, from what the cloud says.
+//!
+//! It follows the cloud and not the engine, so an adopted, orphaned or duplicate VM is billed like any other.
+
+use std::collections::{BTreeMap, HashMap};
+
+use crate::engine::{InstanceFact, NodeId, NodeState, Record, RecordKind, StopReason};
+use crate::policy::{Pool, Rung};
+use crate::provider::VmStatus;
+use crate::provider::{Instance, ProviderId};
+use crate::report::cost::{UsageInterval, is_coverable, price_of};
+use crate::service::{Message, Service};
+use crate::store::records::{Changes, LAST_SEEN, Lasting};
+use crate::time::{Span, Time};
+
+/// A listing may show a VM this long after it went, or lack one that exists.
+const LISTING_LAG: Span = Span::from_mins(10);
+
+#[derive(Default)]
+pub(super) struct Meter {
+    open: HashMap<u64, Open>,
+    /// The VM that came last, of each node.
+    latest: HashMap<NodeId, u64>,
+    /// VMs whose bill has lately ended, and when.
+    ended: HashMap<u64, Time>,
+    last_end: Time,
+    listed_at: Time,
+    /// Those that have ended and are not in the month's sum yet, by key.
+    pub past: BTreeMap<String, UsageInterval>,
+}
+
+struct Open {
+    interval: UsageInterval,
+    node: Option<NodeId>,
+    rung: Option<u8>,
+    /// When it was last known to be running.
+    seen_at: Time,
+}
+
+impl Meter {
+    pub fn last_running(&self) -> Time {
+        if self.open.is_empty() { self.last_end } else { Time::NEVER }
+    }
+
+    pub fn running(&self) -> impl Iterator<Item = &UsageInterval> {
+        self.open.values().map(|open| &open.interval)
+    }
+
+    fn open(&mut self, open: Open, changes: &mut Changes) {
+        changes.put(&open.interval);
+        self.past.remove(&open.interval.key());
+        self.latest.extend(open.node.map(|node| (node, open.interval.vm)));
+        self.open.insert(open.interval.vm, open);
+    }
+
+    fn close(&mut self, vm: u64, changes: &mut Changes, end: impl FnOnce(&mut Open) -> Time) {
+        let Some(mut open) = self.open.remove(&vm) else { return };
+        let (end, mut interval) = (end(&mut open), open.interval);
+        let end = end.max(interval.start).max(interval.ready_at.max(interval.stopping_at).unwrap_or(end));
+        (interval.end, self.last_end) = (Some(end), Time::now());
+        changes.put(&interval);
+        self.ended.insert(vm, end);
+        self.past.insert(interval.key(), interval);
+    }
+
+    /// It has stopped at some time since it was last seen.
+    fn close_lost(&mut self, vm: u64, changes: &mut Changes) {
+        self.close(vm, changes, |open| open.seen_at + (Time::now() - open.seen_at) / 2);
+    }
+
+    fn amend(&mut self, node: NodeId, changes: &mut Changes, change: impl FnOnce(&mut UsageInterval)) {
+        if let Some(open) = self.latest.get(&node).and_then(|vm| self.open.get_mut(vm)) {
+            change(&mut open.interval);
+            changes.put(&open.interval);
+        }
+    }
+}
+
+impl Service {
+    pub(super) fn meter_cloud(&mut self, message: &Message) {
+        let (now, meter, changes) = (Time::now(), &mut self.billing.meter, &mut self.batch.records);
+        match message {
+            Message::Listing(provider, as_of, listing) => {
+                if listing.unreachable.is_empty() {
+                    meter.listed_at = *as_of;
+                }
+                if !(meter.open.is_empty() && self.billing.charges.open.is_empty()) {
+                    changes.note(LAST_SEEN, as_of);
+                }
+                listing.vms.iter().for_each(|vm| self.see(*provider, vm, *as_of));
+            }
+            Message::Created(provider, _, outcome) => {
+                outcome.vms.iter().for_each(|vm| self.see(*provider, vm, now))
+            }
+            Message::Inspected(target, as_of, Some(vm)) => {
+                self.see(self.engine.fleet().provider_of(target.location), vm, *as_of)
+            }
+            Message::Inspected(target, _, None) => meter.close_lost(target.id, changes),
+            Message::Deleted(target, None) => meter.close(target.id, changes, |open| {
+                open.interval.stopping_at.get_or_insert(now);
+                now
+            }),
+            Message::Report(node, Ok(report)) => {
+                if let Some(staging) = report.phases().staging {
+                    meter.amend(*node, changes, |interval| interval.staging = staging);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    pub(in crate::service) fn account_for(&mut self, record: &Record) {
+        let (now, meter, changes) = (Time::now(), &mut self.billing.meter, &mut self.batch.records);
+        for &node in &record.nodes {
+            match record.kind {
+                RecordKind::Registered { .. } => meter.amend(node, changes, |interval| {
+                    let guessed = interval.ready_at == Some(interval.start) && !interval.partial;
+                    interval.ready_at = interval.ready_at.filter(|_| !guessed).or(Some(now));
+                }),
+                RecordKind::PowerDown(_) => {
+                    meter.amend(node, changes, |interval| _ = interval.ready_at.get_or_insert(interval.start))
+                }
+                // The record does not say which of the two VMs goes.
+                RecordKind::Delete(StopReason::Duplicate) => {}
+                RecordKind::Delete(_) => {
+                    meter.amend(node, changes, |interval| _ = interval.stopping_at.get_or_insert(now))
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn see(&mut self, provider: ProviderId, vm: &Instance, as_of: Time) {
+        let (meter, changes) = (&mut self.billing.meter, &mut self.batch.records);
+        match (meter.open.get_mut(&vm.id), vm.status) {
+            (Some(open), VmStatus::Running) => (open.seen_at, open.rung) = (open.seen_at.max(as_of), vm.rung),
+            // A shutdown that we asked for is billed until it is over.
+            (Some(open), VmStatus::Stopped)
+                if open.interval.stopping_at.is_none() && open.seen_at <= as_of =>
+            {
+                meter.close_lost(vm.id, changes)
+            }
+            (None, VmStatus::Running) => {
+                let start = vm.started_at.unwrap_or(vm.created_at).min(Time::now());
+                if meter.ended.get(&vm.id).is_none_or(|end| start > *end) {
+                    self.open_stint(provider, vm, start, as_of);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn open_stint(&mut self, provider: ProviderId, vm: &Instance, start: Time, seen_at: Time) {
+        let Some(InstanceFact { node, stock, .. }) = self.fact(provider, vm) else { return };
+        let pool = self.engine.pool(self.engine.fleet().place_of(node).0);
+        let price = price_of(pool, vm.rung, vm.capacity, &vm.machine_type);
+        let interval = UsageInterval {
+            vm: vm.id,
+            node: vm.name.clone(),
+            pool: pool.name.clone(),
+            machine_type: vm.machine_type.clone(),
+            capacity: vm.capacity,
+            reservation: stock.and_then(|id| self.own_reservation(id)),
+            price,
+            coverable: is_coverable(pool, vm.capacity, price),
+            start,
+            ready_at: None,
+            staging: Span::ZERO,
+            stopping_at: None,
+            end: None,
+            partial: false,
+            end_unseen: false,
+        };
+        self.billing
+            .meter
+            .open(Open { interval, node: Some(node), rung: vm.rung, seen_at }, &mut self.batch.records);
+    }
+
+    /// Takes up the bills that the last run left open, and ends those of VMs that have gone since.
+    pub(super) fn resume_meter(&mut self, provider: ProviderId, vms: &[Instance]) {
+        let (now, last_seen) = (Time::now(), self.journal.note(LAST_SEEN).unwrap_or(Time::EPOCH));
+        let status: HashMap<u64, VmStatus> = vms.iter().map(|vm| (vm.id, vm.status)).collect();
+        for interval in self.journal.unfinished::<UsageInterval>().unwrap_or_default() {
+            let (vm, node) = (interval.vm, self.engine.node_named(&interval.node));
+            let (meter, changes) = (&mut self.billing.meter, &mut self.batch.records);
+            meter.open(Open { interval, node, rung: None, seen_at: last_seen }, changes);
+            if status.get(&vm) != Some(&VmStatus::Running) {
+                meter.close(vm, changes, |open| {
+                    open.interval.miss_end(now);
+                    last_seen
+                });
+            }
+        }
+        vms.iter().for_each(|vm| self.see(provider, vm, now));
+    }
+
+    /// A new price holds from now on, so past months stay as they were. One that was unknown is filled in.
+    pub(super) fn reprice(&mut self, now: Time) {
+        let (meter, changes) = (&mut self.billing.meter, &mut self.batch.records);
+        for vm in meter.open.keys().copied().collect::<Vec<_>>() {
+            let Open { ref interval, node, rung, seen_at } = meter.open[&vm];
+            // The pool's prices say nothing of a VM that it would no longer make.
+            let makes =
+                |rung: &Rung| rung.kind == interval.capacity && rung.machine_type == interval.machine_type;
+            let priced = |pool: &&Pool| pool.rungs.iter().any(makes) || interval.price.is_none();
+            let Some(pool) = self.policy.pool(&interval.pool).filter(priced) else { continue };
+            let price = price_of(pool, rung, interval.capacity, &interval.machine_type).or(interval.price);
+            if price == interval.price || interval.stopping_at.is_some() {
+                continue;
+            }
+            let mut next = UsageInterval {
+                price,
+                coverable: is_coverable(pool, interval.capacity, price),
+                ..interval.clone()
+            };
+            if interval.price.is_some() {
+                next = UsageInterval { start: now, partial: true, ..next };
+                meter.close(vm, changes, |open| {
+                    open.interval.partial = true;
+                    now
+                });
+            }
+            meter.open(Open { interval: next, node, rung, seen_at }, changes);
+        }
+    }
+
+    /// Settles what no message will: a registration that was missed, and a VM that is simply listed no more.
+    pub(super) fn tidy_meter(&mut self, now: Time) {
+        let (meter, changes) = (&mut self.billing.meter, &mut self.batch.records);
+        meter.ended.retain(|_, end| *end + LISTING_LAG * 2 > now);
+        let mut gone = Vec::new();
+        for Open { interval, node, seen_at, .. } in meter.open.values_mut() {
+            let is_up =
+                |node| matches!(self.engine.node_status(node).state, NodeState::Idle | NodeState::Busy);
+            if interval.ready_at.is_none() && node.is_some_and(is_up) {
+                interval.ready_at = Some(interval.start);
+                changes.put(interval);
+            }
+            gone.extend((*seen_at + LISTING_LAG < meter.listed_at).then_some(interval.vm));
+        }
+        gone.into_iter().for_each(|vm| meter.close(vm, changes, |open| open.seen_at));
+    }
+}

@@ -1,0 +1,40 @@
+//! Jobs whose nodes lie in several pools get them all or none, in one zone.
+
+use serde_json::json;
+
+use crate::harness::*;
+
+const FAT: &str =
+    "[pool.fat]\nmachine_type = 'n2-highmem-8'\ninstance_template = 'm'\nnode_count_dynamic_max = 1\n";
+const NO_FAT_IN_A: &str = "[[stock]]\nzone = 'us-central1-a'\nmachine_type = 'n2-highmem-8'\ncount = 0";
+
+#[test]
+fn a_job_across_pools_runs_in_the_zone_that_has_all_its_types() {
+    let zones = "zones = ['us-central1-a', 'us-central1-b']";
+    let pools = format!(
+        "{zones}\nnode_count_dynamic_max = 2\n{FAT}{zones}\n[partition.all]\npools = ['a', 'fat']\ndefault = true"
+    );
+    sandbox(policy("", &pools), NO_FAT_IN_A, || {
+        let id = hold_job("-N3");
+        until_job(id, "RUNNING");
+        for name in ["t-a-0", "t-a-1", "t-fat-0"] {
+            assert_eq!(node(name)["zone"], "us-central1-b", "{name}");
+        }
+        until_only(&["t-a-0", "t-a-1", "t-fat-0"]);
+    });
+}
+
+#[test]
+fn a_heterogeneous_job_keeps_no_vm_through_a_stockout_and_runs_after_it() {
+    let pools = format!("idle_timeout = '1h'\n{FAT}zones = ['us-central1-a']");
+    sandbox(policy("", &pools), NO_FAT_IN_A, || {
+        let id = sbatch("-p a -N2 : -p fat -N1", "srun --het-group=0,1 hostname >hosts");
+        until("why names the shortage", || {
+            try_run(&format!("ebbtide why {id} | grep -qi stock")).status.success()
+        });
+        run(&format!("ebbtide why {id}+1 | grep -qi stock"));
+        until_only(&[]);
+        post(json!({ "kind": "stock", "zone": "us-central1-a", "machine_type": "n2-highmem-8", "count": 1 }));
+        until("it has run", || run("touch hosts; sort -u hosts | wc -l") == "3");
+    });
+}
