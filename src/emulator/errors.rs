@@ -6,6 +6,7 @@ use super::call::Call;
 use super::wire::PROJECT_NUMBER;
 use crate::world::{Kind, Refusal, Scope};
 
+const STOCKOUT: &str = "ZONE_RESOURCE_POOL_EXHAUSTED_WITH_DETAILS";
 pub type Reply = Result<Value, Problem>;
 
 /// Users' text is cut to this length where an error quotes it.
@@ -40,6 +41,12 @@ impl Problem {
     pub fn invalid(field: &str, value: &str, why: &str) -> Problem {
         let message = format!("Invalid value for field '{field}': '{value:.MAX_QUOTED$}'. {why}");
         Problem::new(400, "invalid", message).code("INVALID_FIELD_VALUE")
+    }
+
+    /// A zone that is short refuses a bulk call in words of its own, and with no details.
+    pub fn of_bulk_call(self) -> Problem {
+        let message = "Zone does not currently have sufficient capacity for the requested resources.";
+        if self.code == STOCKOUT { Problem::new(503, "insufficientCapacity", message.into()) } else { self }
     }
 
     pub fn required(field: &str) -> Problem {
@@ -166,9 +173,8 @@ impl Call<'_> {
                      request.  '(resource type:compute)'.",
                     self.project
                 );
-                const CODE: &str = "ZONE_RESOURCE_POOL_EXHAUSTED_WITH_DETAILS";
                 let metadata = json!({"zone": zone, "vmType": machine_type, "zonesAvailable": ""});
-                Problem::new(503, CODE, message).code(CODE).info("resource_availability", metadata)
+                Problem::new(503, STOCKOUT, message).code(STOCKOUT).info("resource_availability", metadata)
             }
             Refusal::Quota { metric, region, limit } => {
                 let (metric, region) = (text(metric), text(region));

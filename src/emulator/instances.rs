@@ -63,6 +63,7 @@ impl Call<'_> {
             int64(&body["minCount"]).map_or(names.len() as u32, |count| count.try_into().unwrap_or(0));
         let order = self.order(zone, body["sourceInstanceTemplate"].as_str(), overrides)?;
         self.mutate(|world, now, id| world.bulk_insert(now, &order, &names, min_count, id))
+            .map_err(Problem::of_bulk_call)
     }
 
     pub fn insert_instance(&mut self, zone: Zone) -> Reply {

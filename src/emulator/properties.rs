@@ -72,6 +72,12 @@ pub fn read_spec(world: &mut World, project: &str, properties: &Value) -> Result
         _ => Provisioning::Standard,
     };
     let spot = provisioning == Provisioning::Spot;
+    refuse_unless(
+        !spot || scheduling["preemptible"] != false,
+        "scheduling.preemptible",
+        "false",
+        "preemptible=false and provisioning_model=SPOT is contradicting.",
+    )?;
     Ok(Spec {
         machine_type,
         provisioning,

@@ -42,6 +42,17 @@ fn srun_gets_its_nodes_from_a_later_rung_and_why_tells_the_story() {
 }
 
 #[test]
+fn a_zone_that_refuses_a_bulk_call_with_503_is_asked_once() {
+    let cloud = "faults.immediate_errors = 1.0\n[[stock]]\nzone = 'us-central1-a'\ncount = 0";
+    sandbox(policy("", "zones = ['us-central1-a', 'us-central1-b']"), cloud, || {
+        assert_eq!(run("srun -N2 hostname").lines().count(), 2);
+        assert_eq!(story(1), ["on-demand a stockout", "on-demand b created"]);
+        assert!(run("ebbtide why 1").contains("does not currently have sufficient capacity"));
+        assert_eq!(calls("POST", "us-central1-a/instances/bulkInsert").len(), 1);
+    });
+}
+
+#[test]
 fn a_job_takes_the_free_slots_and_buys_the_rest_and_reserved_nodes_stay() {
     sandbox(policy("", RESERVED_THEN_PAID), &reservation("n2-standard-2", 2), || {
         run("srun -N3 true");

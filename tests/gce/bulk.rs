@@ -75,6 +75,14 @@ async fn each_rung_overrides_how_the_template_buys() {
 }
 
 #[tokio::test]
+async fn spot_is_bought_from_a_template_that_says_it_is_not_preemptible() {
+    let rig = Rig::start(&format!("{CPU}capacity = [{{ kind = 'spot' }}]"), "").await;
+    rig.edit_template(json!({"scheduling": {"provisioningModel": "STANDARD", "preemptible": false}})).await;
+    assert_eq!(rig.made(rig.request(1, 0..1)).await[0].capacity, ebbtide::machines::Capacity::Spot);
+    rig.validate().await;
+}
+
+#[tokio::test]
 async fn shortages_are_told_apart_however_they_arrive() {
     let quota = "quota = [{ metric = 'C2_CPUS', region = 'us-central1', limit = 28 }]\n";
     for (shortage, class, words) in [(STOCK_OF_3, Stockout, ZONE), (quota, Quota, "C2_CPUS")] {

@@ -11,9 +11,18 @@ use super::properties::{self, Policies, SchedulingOptions};
 use super::reservations::block_suffix;
 use super::templates::Template;
 use super::{Attempt, Client, Create};
-use crate::machines;
+use crate::machines::{self, Capacity};
 use crate::policy::ReservationRef;
 use crate::provider::StockState;
+
+/// Google's refusal of a bulk create says neither which zone is short, nor that a reservation is.
+fn in_context(attempt: &Attempt, error: ApiError) -> ApiError {
+    let mut error = if attempt.capacity == Capacity::Reservation { error.in_reservation() } else { error };
+    if error.kind == Kind::Stockout && !error.message.contains(&attempt.zone) {
+        error.message = format!("{} ({})", error.message, attempt.zone);
+    }
+    error
+}
 
 impl Client {
     pub(super) async fn create_bulk(&self, request: &Create) -> Result<Ending, ApiError> {
@@ -36,8 +45,8 @@ impl Client {
             "instanceProperties": properties::patch(&self.policy.cluster, request, &template, &terms),
         });
         body["instanceProperties"]["labels"][ATTEMPT_LABEL] = json!(attempt.serial.to_string());
-        let operation = self.send(&self.vms_call(attempt, "instances/bulkInsert").body(&body)).await?;
-        self.finish_bulk(attempt, operation).await
+        let operation = self.send(&self.vms_call(attempt, "instances/bulkInsert").body(&body)).await;
+        self.finish_bulk(attempt, operation.map_err(|error| in_context(attempt, error))?).await
     }
 
     pub(super) async fn follow_bulk(&self, attempt: &Attempt) -> Result<Ending, ApiError> {
@@ -104,7 +113,8 @@ impl Client {
         };
         let cause =
             if stated.kind < Kind::Server { stated } else { self.dig(&scope, &operation, stated).await };
-        Ok(Ending { made: kept.filter(|_| cause.kind != Kind::Exists), failure: cause.into() })
+        let made = kept.filter(|_| cause.kind != Kind::Exists);
+        Ok(Ending { made, failure: in_context(attempt, cause).into() })
     }
 
     /// Looks for a better cause than `stated` in the operations of the single VMs.

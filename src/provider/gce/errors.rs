@@ -7,6 +7,35 @@ use crate::net::chain;
 use crate::provider::{Failure, FailureClass};
 
 const MAX_MESSAGE_CHARS: usize = 300;
+const DEGRADED_CODES: [&str; 3] = ["GCE_STOCKOUT", "INFEASIBLE", "QUOTA_ERROR"];
+
+// Parts of codes, without case or underscores, and of messages, in lower case.
+const STOCKOUT_CODES: &[&str] = &[
+    "resourcepoolexhausted",
+    "insufficientcapacity",
+    "capacityinsufficient",
+    "exceedscapacity",
+    "availability",
+    "stockout",
+    "infeasible",
+    // The zone has no flex-start queue for this machine.
+    "aggregatereservationnotexist",
+];
+const STOCKOUT_WORDS: &[&str] = &[
+    "resource_pool_exhausted",
+    "does not have enough resources available",
+    "does not currently have sufficient capacity",
+    "failed to start due to preemption",
+    "could not provision queued instances",
+];
+const FULL_RESERVATION_WORDS: &[&str] = &[
+    "does not have available resources",
+    "does not have sufficient capacity",
+    "ready state",
+    "are fully consumed",
+];
+const MISSING_RESERVATION_WORDS: &[&str] =
+    &["could not find the given reservation", "no automatic reservation matching"];
 
 /// Of several errors for one request, the kind listed first is the cause. Mistakes lead, so that
 /// they never pass for a shortage and send a job to more expensive capacity.
@@ -42,6 +71,8 @@ pub(super) struct ApiError {
     pub message: String,
     /// The mutation may have had an effect.
     pub doubtful: bool,
+    /// Google gives this code for a degraded reservation, as well as for what its kind says.
+    pub may_be_degraded: bool,
 }
 
 /// The `error` of a reply, an operation or a resize request.
@@ -69,7 +100,7 @@ impl ApiError {
         if let Some((end, _)) = message.char_indices().nth(MAX_MESSAGE_CHARS) {
             message.replace_range(end.., "...");
         }
-        ApiError { kind, message, doubtful: false }
+        ApiError { kind, message, doubtful: false, may_be_degraded: false }
     }
 
     pub fn transport(error: reqwest::Error) -> ApiError {
@@ -102,6 +133,11 @@ impl ApiError {
         matches!(self.kind, Kind::Throttled | Kind::Unauthenticated | Kind::Unreachable | Kind::Server)
     }
 
+    /// What the error means for a request that targets a reservation.
+    pub fn in_reservation(self) -> ApiError {
+        ApiError { kind: if self.may_be_degraded { Kind::ReservationFull } else { self.kind }, ..self }
+    }
+
     pub fn in_doubt(self) -> ApiError {
         ApiError { doubtful: true, ..self }
     }
@@ -112,6 +148,8 @@ impl From<ApiError> for Failure {
         let class = match error.kind {
             _ if error.doubtful => FailureClass::Unknown,
             Kind::NotFound if error.message.contains("/reservations/") => FailureClass::ReservationMissing,
+            // The new VM has vanished, as when it is preempted while it is being made.
+            Kind::NotFound if error.message.contains("/instances/") => FailureClass::Stockout,
             Kind::Denied | Kind::Invalid | Kind::NotFound | Kind::Refused => FailureClass::Config,
             Kind::ReservationMissing => FailureClass::ReservationMissing,
             Kind::Quota => FailureClass::Quota,
@@ -147,7 +185,10 @@ impl Errors {
             {
                 message = format!("{name}: {message}");
             }
-            ApiError::new(kind, message)
+            ApiError {
+                may_be_degraded: DEGRADED_CODES.contains(&code.as_str()),
+                ..ApiError::new(kind, message)
+            }
         };
         let cause = self.errors.iter().map(classify).min_by_key(|error| error.kind);
         cause.unwrap_or_else(|| classify(&Entry::default()))
@@ -173,28 +214,29 @@ fn kind_of(code: &str, message: &str, details: &[&Value], status: u16) -> Kind {
     let coded = |parts: &[&str]| codes.iter().any(|code| parts.iter().any(|part| code.contains(part)));
     let message = message.to_lowercase();
     let says = |words: &str| message.contains(words);
+    let says_any = |all: &[&str]| all.iter().any(|words| says(words));
 
     if coded(&["ratelimitexceeded", "operationrateexceeded", "concurrentoperations"]) {
         Kind::Throttled
     } else if says("no available resources in specified reservation") {
         // The VM's shape does not match the reservation's.
         Kind::Invalid
-    } else if says("reservation") && (says("does not have available resources") || says("ready state")) {
+    } else if says("reservation") && says_any(FULL_RESERVATION_WORDS) {
         Kind::ReservationFull
-    } else if says("specified reservation") && says("not exist") {
+    } else if (says("specified reservation") && says("not exist")) || says_any(MISSING_RESERVATION_WORDS) {
         Kind::ReservationMissing
-    } else if coded(&["resourcepoolexhausted", "resourceavailability", "diskavailability", "stockout"])
-        || says("resource_pool_exhausted")
-        || says("does not have enough resources available")
-    {
+    } else if coded(STOCKOUT_CODES) || says_any(STOCKOUT_WORDS) {
         Kind::Stockout
-    } else if coded(&["quotaexceeded"]) {
+    } else if coded(&["quotaexceeded", "quotaerror", "ipspaceexhausted"]) {
+        // A full subnet, like a quota, concerns a whole region and may still have room for a smaller request.
         Kind::Quota
     } else if coded(&["mincountnotreached"]) {
         if status == 400 { Kind::Refused } else { Kind::TooFew }
     } else if coded(&["alreadyexists"]) {
         Kind::Exists
-    } else if coded(&["notready", "inusebyanother"]) {
+    } else if coded(&["notready", "inusebyanother"])
+        || says_any(&["' is not ready", "is already being used by"])
+    {
         Kind::Busy
     } else if coded(&["notfound"]) {
         Kind::NotFound
@@ -202,7 +244,7 @@ fn kind_of(code: &str, message: &str, details: &[&Value], status: u16) -> Kind {
         Kind::Unauthenticated
     } else if coded(&["permission", "forbidden"]) {
         Kind::Denied
-    } else if coded(&["ipspaceexhausted", "conditionnotmet", "invalid", "unsupported", "badrequest"]) {
+    } else if coded(&["conditionnotmet", "invalid", "unsupported", "badrequest"]) {
         Kind::Invalid
     } else if coded(&["timeout", "timedout", "expired", "deadline"]) && status != 504 {
         Kind::Expired
@@ -221,131 +263,4 @@ fn kind_of(code: &str, message: &str, details: &[&Value], status: u16) -> Kind {
 }
 
 #[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    fn immediate(status: u16, reason: &str, message: &str, details: Value) -> ApiError {
-        let errors = json!([{"message": message, "domain": "global", "reason": reason}]);
-        let body =
-            json!({"error": {"code": status, "message": message, "errors": errors, "details": details}});
-        ApiError::immediate(status, body.to_string().as_bytes())
-    }
-
-    fn deferred(status: u16, errors: Value) -> ApiError {
-        Errors::deserialize(json!({"errors": errors})).unwrap().cause(status)
-    }
-
-    #[test]
-    fn each_class_is_the_same_whether_immediate_or_deferred() {
-        use FailureClass::*;
-        let full = "Specified reservation 'r' does not have available resources for the request.";
-        let absent = "Specified reservations [r] do not exist.";
-        let early = "Cannot use reservation 'r' as it is not in READY state.";
-        let shape = "No available resources in specified reservations [r].";
-        let cases = [
-            (
-                503,
-                "ZONE_RESOURCE_POOL_EXHAUSTED",
-                "ZONE_RESOURCE_POOL_EXHAUSTED",
-                "m",
-                Kind::Stockout,
-                Stockout,
-            ),
-            (
-                503,
-                "RESOURCE_POOL_EXHAUSTED",
-                "ZONE_RESOURCE_POOL_EXHAUSTED_WITH_DETAILS",
-                "m",
-                Kind::Stockout,
-                Stockout,
-            ),
-            (403, "quotaExceeded", "QUOTA_EXCEEDED", "Quota 'CPUS' exceeded.", Kind::Quota, Quota),
-            (
-                403,
-                "rateLimitExceeded",
-                "RATE_LIMIT_EXCEEDED",
-                "Quota exceeded for",
-                Kind::Throttled,
-                Unavailable,
-            ),
-            (429, "other", "RESOURCE_OPERATION_RATE_EXCEEDED", "m", Kind::Throttled, Unavailable),
-            (409, "alreadyExists", "RESOURCE_ALREADY_EXISTS", "m", Kind::Exists, Unavailable),
-            (404, "notFound", "RESOURCE_NOT_FOUND", "no subnet", Kind::NotFound, Config),
-            (
-                404,
-                "notFound",
-                "RESOURCE_NOT_FOUND",
-                "'zones/z/reservations/r'",
-                Kind::NotFound,
-                ReservationMissing,
-            ),
-            (400, "resourceNotReady", "RESOURCE_NOT_READY", "m", Kind::Busy, Unavailable),
-            (
-                400,
-                "resourceInUseByAnotherResource",
-                "RESOURCE_IN_USE_BY_ANOTHER_RESOURCE",
-                "m",
-                Kind::Busy,
-                Unavailable,
-            ),
-            (400, "invalid", "CONDITION_NOT_MET", full, Kind::ReservationFull, ReservationFull),
-            (400, "invalid", "CONDITION_NOT_MET", early, Kind::ReservationFull, ReservationFull),
-            (400, "invalid", "CONDITION_NOT_MET", absent, Kind::ReservationMissing, ReservationMissing),
-            (400, "invalid", "CONDITION_NOT_MET", shape, Kind::Invalid, Config),
-            (412, "conditionNotMet", "CONDITION_NOT_MET", "Constraint violated", Kind::Invalid, Config),
-            (503, "IP_SPACE_EXHAUSTED", "IP_SPACE_EXHAUSTED_WITH_DETAILS", "m", Kind::Invalid, Config),
-            (403, "forbidden", "PERMISSIONS_ERROR", "m", Kind::Denied, Config),
-            (400, "somethingNew", "SOMETHING_NEW", "m", Kind::Refused, Config),
-            (401, "authError", "UNAUTHENTICATED", "m", Kind::Unauthenticated, Unavailable),
-            (503, "backendError", "INTERNAL_ERROR", "m", Kind::Server, Unavailable),
-        ];
-        for (status, reason, code, message, kind, class) in cases {
-            let both = [
-                immediate(status, reason, message, json!([])),
-                deferred(status, json!([{"code": code, "message": message}])),
-            ];
-            for error in both {
-                assert_eq!(error.kind, kind, "{code}: {message}");
-                assert_eq!(Failure::from(error), Failure::new(class, message), "{code}");
-            }
-        }
-    }
-
-    #[test]
-    fn a_detail_outranks_a_vague_reason() {
-        let detail =
-            |reason: &str| json!([{"@type": "type.googleapis.com/google.rpc.ErrorInfo", "reason": reason}]);
-        assert_eq!(immediate(503, "backendError", "m", detail("resource_availability")).kind, Kind::Stockout);
-        let concurrent = detail("CONCURRENT_OPERATIONS_QUOTA_EXCEEDED");
-        assert_eq!(immediate(403, "quotaExceeded", "m", concurrent).kind, Kind::Throttled);
-    }
-
-    #[test]
-    fn a_missed_minimum_yields_to_its_cause_and_a_shortage_to_a_mistake() {
-        let missed = json!({"code": "VM_MIN_COUNT_NOT_REACHED", "message": "too few"});
-        let stockout = json!({"code": "ZONE_RESOURCE_POOL_EXHAUSTED", "message": "empty"});
-        let denied = json!({"code": "PERMISSIONS_ERROR", "message": "denied"});
-        assert_eq!(Failure::from(deferred(503, json!([missed]))).class, FailureClass::Stockout);
-        assert_eq!(Failure::from(deferred(400, json!([missed]))).class, FailureClass::Config);
-        assert_eq!(deferred(503, json!([missed, stockout])).message, "empty");
-        assert_eq!(deferred(503, json!([missed, stockout, denied])).message, "denied");
-    }
-
-    #[test]
-    fn a_long_message_is_one_short_line_that_still_names_the_quota() {
-        let details = json!([{"quotaInfo": {"metricName": "compute.googleapis.com/cpus_per_vm_family"}}]);
-        let message = "Überschritten\n\t".repeat(100);
-        let error =
-            deferred(403, json!([{"code": "QUOTA_EXCEEDED", "message": message, "errorDetails": details}]));
-        assert!(error.message.starts_with("compute.googleapis.com/cpus_per_vm_family: Überschritten Über"));
-        assert_eq!(error.message.chars().count(), MAX_MESSAGE_CHARS + 3);
-    }
-
-    #[test]
-    fn a_proxy_s_not_found_is_not_a_missing_vm() {
-        assert_eq!(ApiError::immediate(404, b"<html>Not Found</html>").kind, Kind::Unreachable);
-        assert_eq!(ApiError::immediate(502, b"<html>Bad Gateway</html>").kind, Kind::Server);
-    }
-}
+mod tests;

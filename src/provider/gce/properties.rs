@@ -148,7 +148,10 @@ fn scheduling(request: &Create, inherited: &Value, terms: &SchedulingOptions) ->
     }
     let inherited = &inherited["scheduling"];
     remove(&mut scheduling, inherited, &["maxRunDuration", "terminationTime", "instanceTerminationAction"]);
-    if rung.kind != Capacity::Spot {
+    if rung.kind == Capacity::Spot {
+        // An ordinary template says `false`, which Google refuses beside SPOT.
+        scheduling["preemptible"] = json!(true);
+    } else {
         remove(&mut scheduling, inherited, &["preemptionNoticeDuration"]);
         if inherited["preemptible"] == true {
             scheduling["preemptible"] = json!(false);

@@ -226,7 +226,8 @@ impl Client {
         let narrow = |count: Long| u32::try_from(count.0).unwrap_or(u32::MAX);
         let total = narrow(specific.assured_count.unwrap_or(specific.count));
         let free = total.saturating_sub(narrow(specific.in_use_count));
-        let usable = matches!(reservation.status.as_str(), "READY" | "UPDATING");
+        // A DEGRADED one, which has lost a host, is usable as far as it is assured.
+        let usable = !matches!(reservation.status.as_str(), "CREATING" | "DELETING" | "INVALID");
         let state = if !usable || ends_at.is_some_and(|end| end <= Time::now()) {
             StockState::Inactive
         } else if reference.block.is_none() {
