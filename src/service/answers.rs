@@ -189,7 +189,12 @@ impl Service {
                 .iter()
                 .position(|s| *s == state)
         };
-        let slowest = nodes.iter().copied().max_by_key(rank);
+        // Of a job's parts that wait, the one whose turn it is has a deadline.
+        let has_turn = |node: &NodeId| {
+            self.engine.node_status(*node).state == NodeState::Waiting
+                && self.engine.next_for(*node).1.is_some()
+        };
+        let slowest = nodes.iter().copied().max_by_key(|node| (rank(node), has_turn(node)));
         let (next, next_at) = match slowest {
             Some(node) if job.is_none() || rank(&node).is_some() => self.engine.next_for(node),
             Some(_) => ("nothing; its nodes are up".to_owned(), None),

@@ -244,7 +244,7 @@ impl Worker {
             Order::RestoreDrain(reason) => self.client.restore_drain(names, &reason).await,
             Order::Down(reason) => {
                 let jobs = self.client.down(names, &reason).await?;
-                self.follow_evicted(&jobs, None);
+                self.follow_evicted(&jobs, None).await;
                 Ok(())
             }
             Order::Fail { reason, not_before, rescue } => {
@@ -253,15 +253,20 @@ impl Worker {
                 report(self.client.allow_requeue(&rescued, true).await);
                 let failed = self.client.fail(names, &reason).await;
                 report(self.client.allow_requeue(&rescued, false).await);
-                self.follow_evicted(&failed?, not_before);
+                self.follow_evicted(&failed?, not_before).await;
                 Ok(())
             }
         }
     }
 
-    fn follow_evicted(&mut self, jobs: &[JobRow], not_before: Option<Time>) {
+    async fn follow_evicted(&mut self, jobs: &[JobRow], not_before: Option<Time>) {
         for job in jobs {
             self.comments.remove(&job.id);
+            // When a heterogeneous job's first component loses a node, Slurm may requeue that component alone.
+            // It refuses this command for the components that it has requeued, and carries it out for the others.
+            if job.batch && job.leader == Some(job.id) {
+                let _ = self.client.requeue_job(job.id).await;
+            }
             // With `requeue_on_resume_failure`, Slurm also requeues a batch job that forbids it.
             if job.batch {
                 self.restart_soon(job.leader.unwrap_or(job.id), not_before);

@@ -38,3 +38,18 @@ fn a_heterogeneous_job_keeps_no_vm_through_a_stockout_and_runs_after_it() {
         until("it has run", || run("touch hosts; sort -u hosts | wc -l") == "3");
     });
 }
+
+#[test]
+fn all_components_are_requeued_when_the_first_cannot_be_had() {
+    let flex = "machine_type = 'g2-standard-4'\ncapacity = [{ kind = 'flex-start', wait = '1h' }]";
+    let pools = format!("{flex}\n{FAT}zones = ['us-central1-a']");
+    sandbox(policy("", &pools), &format!("timing.flex_wait = '1h'\n{NO_FAT_IN_A}"), || {
+        let id = sbatch("-t5 -p fat -N1 : -t5 -p a -N1", "true");
+        until("one part is queued", || story(id) == ["flex-start a pending"]);
+        let why = run(&format!("ebbtide why {id}+1"));
+        assert!(why.contains("1 x fat") && why.contains("1 x a") && why.contains("flex-start"), "{why}");
+        post(json!({ "kind": "grant" }));
+        until("both components are pending", || run("squeue -h -o %T | xargs") == "PENDING PENDING");
+        until_only(&[]);
+    });
+}

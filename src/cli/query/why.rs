@@ -76,7 +76,7 @@ fn about_node(name: &str, flag: Option<&Path>) -> anyhow::Result<Answer> {
 fn about_job(id: &str, flag: Option<&Path>) -> anyhow::Result<Answer> {
     let slurm =
         load_policy(flag).map_or_else(|_| Client::from_environment(), |loaded| Client::new(&loaded.policy));
-    let found = block_on(async { Ok(slurm.job(id).await) })?;
+    let found = block_on(async { Ok(whole_job(&slurm, id).await) })?;
     let row = found.as_ref().ok().and_then(Option::as_ref);
     let job = row.map(|row| row.id).or(id.parse().ok());
     let live = row.filter(|row| ["PENDING", "CONFIGURING", "RUNNING"].contains(&row.state.as_str()));
@@ -101,9 +101,23 @@ fn about_job(id: &str, flag: Option<&Path>) -> anyhow::Result<Answer> {
     Ok(Answer { summary: format!("Job {id}: {summary}"), job, why })
 }
 
+/// A heterogeneous job starts as one, so it is told as one: with all its nodes, and waiting while any component is.
+async fn whole_job(slurm: &Client, id: &str) -> Result<Option<JobRow>, crate::slurm::Error> {
+    let row = slurm.job(id).await?;
+    let Some(leader) = row.as_ref().and_then(|row| row.leader) else { return Ok(row) };
+    let components = slurm.jobs_among(&[leader]).await?;
+    let joined = |field: fn(&JobRow) -> &str| {
+        components.iter().map(field).filter(|text| !text.is_empty()).collect::<Vec<_>>().join(",")
+    };
+    let (nodes, partition) = (joined(|row| &row.nodes), joined(|row| &row.partition));
+    let slowest = components.iter().find(|row| row.state != "RUNNING").cloned();
+    Ok(slowest.or(row).map(|row| JobRow { id: leader, nodes, partition, ..row }))
+}
+
 fn describe(row: &JobRow, why: &control::Why) -> String {
-    let pool = why.nodes.first().map(|node| node.pool.as_str()).unwrap_or_default();
-    let size = format!("{} x {pool}", why.nodes.len());
+    let parts =
+        why.nodes.chunk_by(|a, b| a.pool == b.pool).map(|part| format!("{} x {}", part.len(), part[0].pool));
+    let size = parts.collect::<Vec<_>>().join(" and ");
     let held = why.nodes.iter().filter(|node| node.capacity.is_some()).count();
     match (row.state.as_str(), why.waiting_since) {
         ("CONFIGURING", Some(since)) => {

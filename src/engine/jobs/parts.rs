@@ -78,11 +78,19 @@ impl Engine {
     }
 
     /// Parts with equal ranks are requested at once.
-    fn rank(&self, job: JobId, pool: PoolId) -> (bool, bool, bool, Option<PoolId>) {
+    fn rank(&self, job: JobId, pool: PoolId) -> (bool, bool, bool, bool, Option<PoolId>) {
         let lead = self.jobs.history.get(&job).and_then(|history| history.plan.lead);
         let ladder = &self.pools[pool].ladder;
         let may_wait = ladder.may_wait || self.pools[pool].cap().is_some();
-        (lead != Some(pool), !ladder.queues, !may_wait, may_wait.then_some(pool))
+        // Slurm requeues a heterogeneous job whose first component has been up for long without its script.
+        let goes_last = may_wait && self.has_first_component(job, pool);
+        (lead != Some(pool), !may_wait, goes_last, !ladder.queues, may_wait.then_some(pool))
+    }
+
+    fn has_first_component(&self, job: JobId, pool: PoolId) -> bool {
+        let mut components = self.jobs.waiting.get(&job).into_iter().flat_map(|waiting| &waiting.components);
+        let first = components.find(|component| component.leader == Some(component.id));
+        first.and_then(|first| first.nodes.first()).is_some_and(|id| self.nodes[*id].pool == pool)
     }
 
     /// Whether the part may climb its ladder now. A discarded instance that has registered cannot be replaced behind

@@ -46,6 +46,16 @@ fn nothing_is_bought_while_a_part_waits_in_a_queue() {
 }
 
 #[test]
+fn of_two_parts_that_queue_a_heterogeneous_jobs_first_goes_last() {
+    let queue = "capacity = [{ kind = 'flex-start', wait = '1h' }]\n";
+    let other =
+        "[pool.b]\nmachine_type = 'g2-standard-16'\ninstance_template = 't'\nzones = ['us-central1-a']\n";
+    let mut bench = Bench::new(&format!("{DYNAMIC}{queue}{other}node_count_dynamic_max = 1\n{queue}"));
+    let [_, heterogeneous] = both_forms();
+    assert_eq!(requests(bench.start(&[]).allocate(&heterogeneous)), [(1, "a".into())]);
+}
+
+#[test]
 fn the_other_parts_vms_go_when_one_part_cannot_be_had() {
     for jobs in both_forms() {
         let mut bench = two_pools("zones = ['us-central1-a']");
