@@ -134,13 +134,15 @@ fn parse(text: &str) -> Vec<JobRow> {
             return None;
         };
         let (id, leader) = id.split_once('@').unwrap_or((id, ""));
+        // From 25.11, a job that was submitted with `--requeue=expedite` pends under another name.
+        let state = if state == "EXPEDITING" { "PENDING" } else { state };
         Some(JobRow {
             leader: leader.parse().ok().filter(|leader| *leader != 0),
             id: id.parse().ok()?,
-            // From 25.11, a job that was submitted with `--requeue=expedite` pends under this name.
-            state: if state == "EXPEDITING" { "PENDING" } else { state }.to_owned(),
+            state: state.to_owned(),
             partition: partition.to_owned(),
-            nodes: nodes.to_owned(),
+            // A requeued component of a heterogeneous job may still show the nodes that it has lost.
+            nodes: if state == "PENDING" { "" } else { nodes }.to_owned(),
             limit: parse_duration(limit).filter(|limit| *limit < UNLIMITED),
             requeueable: is_requeueable(requeue, batch),
             batch: batch != "0",
@@ -191,6 +193,11 @@ mod tests {
             jobs.iter().map(|job| (job.id, job.leader)).collect::<Vec<_>>(),
             [(8, Some(7)), (9, None)]
         );
+    }
+
+    #[test]
+    fn a_pending_job_holds_no_node() {
+        assert_eq!(parse("8@7|PENDING|main|n1|5:00|1|1|Resources\n")[0].nodes, "");
     }
 
     #[test]

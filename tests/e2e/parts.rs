@@ -53,3 +53,19 @@ fn all_components_are_requeued_when_the_first_cannot_be_had() {
         until_only(&[]);
     });
 }
+
+#[test]
+fn a_heterogeneous_job_gets_a_node_that_has_been_failed() {
+    let flex =
+        "machine_type = 'g2-standard-4'\nnode_count_dynamic_max = 1\ncapacity = [{ kind = 'flex-start' }]";
+    let pools = format!("{flex}\n{FAT}zones = ['us-central1-a']");
+    sandbox(policy("", &pools), "timing.flex_wait = '1h'", || {
+        let cancelled = sbatch("-t5 -p a", "true");
+        until("its request is queued", || story(cancelled) == ["flex-start a pending"]);
+        run(&format!("scancel {cancelled}"));
+        until("its node has been failed", || !events("--kind failed").is_empty());
+        until_node("t-a-0", "off");
+        let id = sbatch("-t5 -p fat -N1 : -t5 -p a -N1", "true");
+        until("backfill has started the job", || story(id) == ["flex-start a pending"]);
+    });
+}

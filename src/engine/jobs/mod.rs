@@ -24,7 +24,7 @@ const MAX_REQUEUES_IN_WINDOW: usize = 3;
 /// What waits for a node that is powering up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Claim {
-    /// A job for which an earlier run queued a request. If no reading names that job, it was cancelled.
+    /// A job that an earlier run knew of. If no reading names that job, it was cancelled.
     Unnamed,
     Job(JobClaim),
 }

@@ -21,7 +21,7 @@ const MAX_TRIES: u8 = 4;
 pub(super) struct Plan {
     /// The part that fell short last.
     lead: Option<PoolId>,
-    /// Locations in which one part fell short although another was chosen for being scarce.
+    /// Locations in which a part had nothing.
     ruled_out: Vec<LocationId>,
     tries: u8,
 }
@@ -180,9 +180,10 @@ impl Engine {
             return false;
         }
         let plan = &mut self.jobs.history_mut(job, self.now).plan;
-        if plan.lead.replace(demand.pool).is_some() {
-            plan.ruled_out.extend(location);
-        }
+        // A part that queues stays first, as nothing may be bought while it waits.
+        let has_grant = holdings.iter().any(|(_, class)| class.queue.is_some());
+        plan.lead = (!has_grant).then_some(demand.pool);
+        plan.ruled_out.extend(location.filter(|_| shortfall == Shortfall::Exhausted));
         plan.tries += 1;
         if plan.tries > MAX_TRIES {
             *plan = Plan::default();

@@ -31,6 +31,8 @@ pub(in crate::engine) struct Commands {
     pub failure: Option<Command>,
     /// We suspend a node once to clear NOT_RESPONDING; a second try would loop.
     pub unresponsive_cleared: bool,
+    /// We have failed it, and have not reopened it since.
+    pub was_downed: bool,
 }
 
 impl Engine {
@@ -87,6 +89,11 @@ impl Engine {
         let id = fresh.node();
         let node = &mut self.nodes[id];
         node.seen.view_floor = self.now;
+        match command {
+            Command::Fail { .. } => node.commands.was_downed = true,
+            Command::Reopen | Command::PowerUp => node.commands.was_downed = false,
+            _ => {}
+        }
         let up = node.view.power == Power::On;
         let premise = match command {
             Command::Drain(_) | Command::RestoreDrain(_) | Command::PowerDown if !up => Premise::NoJob,

@@ -7,6 +7,7 @@ use super::{Role, Stage};
 use crate::engine::Engine;
 use crate::engine::event::{Detail, DrainOwner, Job, NodeView, Power, Reading};
 use crate::engine::fleet::{NodeId, PoolId};
+use crate::engine::jobs::Claim;
 use crate::engine::record::StopReason;
 use crate::time::{Span, Time};
 
@@ -52,8 +53,8 @@ impl Engine {
         let seen = &mut self.nodes[id].seen;
         seen.future_boot = detail.booted_at.filter(|at| !is_past(at) || Some(*at) == seen.future_boot);
         let detail = Detail { booted_at: detail.booted_at.filter(|_| seen.future_boot.is_none()), ..detail };
-        seen.detail = Some((as_of, detail));
-        if let Some(last_busy) = detail.last_busy.filter(is_past) {
+        let is_first = seen.detail.replace((as_of, detail)).is_none();
+        if let Some(last_busy) = detail.last_busy.filter(|at| is_first || is_past(at)) {
             seen.idle_since = seen.idle_since.max(last_busy.min(as_of));
         }
         if self.is_contested(id) {
@@ -81,6 +82,11 @@ impl Engine {
         if view.power == Power::PoweringUp && old.power != Power::PoweringUp && !first {
             node.resume = Resume::begin(at, node.has_instance());
             self.pools[pool].breaker.observe_start(id);
+        }
+        // Slurm resumed it before this run, and no job holds it: that job was cancelled meanwhile.
+        let is_unexplained = !view.busy && !node.has_instance() && node.resume.timer_started_at.is_none();
+        if first && view.power == Power::PoweringUp && is_unexplained {
+            node.claim.get_or_insert(Claim::Unnamed);
         }
         // An earlier run had let this instance go, so Slurm has resumed the node since, and will refuse its boot.
         if first && view.power == Power::PoweringUp && was_let_go {
@@ -149,6 +155,9 @@ impl Engine {
                 node.resume.renewal.bar_before(at);
             }
             let view = node.view;
+            if view.power == Power::Unknown {
+                node.resume.timer_started_at = Some(at);
+            }
             if Some(at) >= self.read_at
                 && matches!(view.power, Power::Off | Power::Requested | Power::PoweringDown)
             {

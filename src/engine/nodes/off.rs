@@ -119,6 +119,11 @@ impl Engine {
                     "it is off and marked as not responding, which a suspension clears",
                 );
             }
+        } else if node.commands.was_downed && !view.stopping {
+            // A suspension ends DOWN, but Slurm 22.05's backfill still passes the node over, and so do heterogeneous jobs.
+            if self.ask(id, Command::Reopen) {
+                self.note(id, EventKind::Resumed, "its failure is over");
+            }
         } else {
             self.nodes[id].commands.pending = None;
         }

@@ -47,6 +47,15 @@ fn a_vm_that_registers_after_its_job_was_cancelled_is_not_kept_warm() {
 }
 
 #[test]
+fn a_start_buys_nothing_for_a_job_that_was_cancelled_meanwhile_but_obeys_an_admins_power_up() {
+    let mut bench = Bench::new(DYNAMIC);
+    bench.views = vec![(N0, view("powering-up")), (N1, view("powering-up"))];
+    bench.tell(Event::Resume { at: START, nodes: &[N1], jobs: &[] }).start(&[]);
+    assert_eq!(bench.creates().iter().map(|create| &create.request.nodes[..]).collect::<Vec<_>>(), [[N1]]);
+    bench.expect(&["Fail"]);
+}
+
+#[test]
 fn no_vm_is_reset_on_the_strength_of_a_renewal_that_was_lost() {
     let (mut bench, _) = booting("", job(1, &[N0]));
     bar_the_boot(&mut bench);

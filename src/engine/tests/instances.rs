@@ -29,6 +29,15 @@ fn a_paid_vm_that_was_taken_for_a_reserved_one_still_idles_out() {
 }
 
 #[test]
+fn a_node_that_was_last_busy_in_the_future_gets_one_whole_idle_timeout() {
+    let mut bench = Bench::new(&format!("{DYNAMIC}idle_timeout = '5m'"));
+    let fact = bench.instance(N0, 1, Capacity::OnDemand);
+    bench.runs_on(&fact).views[0].1 = view("on");
+    bench.details[0].1.last_busy = Some(START + span("1h"));
+    bench.start(&[fact]).pass("4m50s").expect(&[]).pass("20s").expect(&["PowerDown"]);
+}
+
+#[test]
 fn a_stopped_vm_that_starts_again_harms_no_job() {
     for (has_booted_again, effects) in [(true, &[][..]), (false, &["Fail"])] {
         let mut bench = Bench::new(STATIC);

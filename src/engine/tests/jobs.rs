@@ -56,6 +56,19 @@ fn of_two_parts_that_queue_a_heterogeneous_jobs_first_goes_last() {
 }
 
 #[test]
+fn a_part_that_queues_tries_the_next_zone_when_the_other_has_nothing_in_the_first() {
+    let mut bench =
+        two_pools("zones = ['us-central1-a', 'us-central1-b']\ncapacity = [{ kind = 'flex-start' }]");
+    let granted = bench.allocate(&both_forms()[0]).creates().remove(0);
+    let fact = bench.grant(&granted, 1)[0];
+    let thin = bench.creates().remove(1);
+    bench.refuse(&thin).pass("6s").show(FAT, "powering-up busy renewing").show(FAT, "powering-up busy");
+    assert!(bench.did("Delete 1"));
+    bench.tell(Event::Deleted { target: fact.target(), failure: None });
+    assert_eq!(requests(&bench), [(1, "b".into())]);
+}
+
+#[test]
 fn the_other_parts_vms_go_when_one_part_cannot_be_had() {
     for jobs in both_forms() {
         let mut bench = two_pools("zones = ['us-central1-a']");
