@@ -10,7 +10,7 @@ use super::errors::{ApiError, Kind};
 use super::operations::{MAX_OPERATION_TIME, overdue};
 use super::{Client, names};
 use crate::machines::Capacity;
-use crate::provider::{Failure, InstanceRef, Provider};
+use crate::provider::{Failure, FailureClass, InstanceRef, Provider};
 use crate::retry::Retry;
 
 #[derive(Default, Deserialize)]
@@ -50,14 +50,15 @@ impl Client {
         self.delete_at(zone, name, name, capacity).await.map(drop)
     }
 
-    /// A 404 for an id must not be able to leak a VM. So it counts only once a read of the name agrees.
+    /// Neither a 404 for an id nor a refusal of it may leak a VM. If its name still has that id, it goes by name.
     pub(super) async fn delete_by_id(&self, vm: &InstanceRef) -> Result<(), Failure> {
         let InstanceRef { location: zone, name, id, capacity } = vm;
-        let was_found = self.delete_at(zone, &id.to_string(), name, *capacity).await?;
-        if !was_found && Provider::get(self, vm).await?.is_some() {
-            self.delete(zone, name, *capacity).await?;
+        match self.delete_at(zone, &id.to_string(), name, *capacity).await {
+            Ok(true) => Ok(()),
+            Err(failure) if failure.class != FailureClass::Config => Err(failure),
+            Ok(false) | Err(_) if Provider::get(self, vm).await?.is_none() => Ok(()),
+            Ok(false) | Err(_) => self.delete(zone, name, *capacity).await,
         }
-        Ok(())
     }
 
     /// `key` is the VM's id or its name. Only a group must be told the name. Returns whether the VM was found.
