@@ -36,6 +36,9 @@ impl Node {
             }
             Ok(()) => {}
         }
+        if result.is_ok() && node.journal.read().config.is_some() {
+            warn_of(node.announce_address(&metadata));
+        }
         result
     }
 

@@ -2,6 +2,7 @@
 //!
 //! It opens no port and knows nothing of the engine. The controller needs only [`report`].
 
+mod address;
 mod boot;
 mod console;
 mod drain;

@@ -123,6 +123,9 @@ impl Cloud {
             "instance/name" | "instance/hostname" => self.world.text(vm.name).into(),
             "instance/id" => public_id(id.0).to_string(),
             "instance/zone" => format!("projects/0/zones/{}", self.world.zone_name(vm.zone)),
+            "instance/network-interfaces/0/ip" => {
+                return vm.address.map_or(NOT_FOUND, |ip| Ok(ip.to_string()));
+            }
             "instance/preempted" => if server.preempted { "TRUE" } else { "FALSE" }.into(),
             "instance/attributes/" if recursive => json!(server.items(vm)).to_string(),
             "instance/attributes/" => server.items(vm).keys().map(|key| format!("{key}\n")).collect(),
