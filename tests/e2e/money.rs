@@ -47,6 +47,21 @@ fn kinds(filter: &str, prefix: &str) -> Vec<String> {
 }
 
 #[test]
+fn a_vm_that_is_requested_before_an_edit_keeps_its_machines_price() {
+    sandbox(policy("", "price = { on_demand = 36 }"), "timing.provision = \"8s\"", || {
+        hold_job("");
+        until("its VM has been asked for", || vms() == ["t-a-0"]);
+        edit_policy("n2-standard-2", "n2-standard-4");
+        edit_policy("on_demand = 36", "on_demand = 72");
+        run("ebbtide reload");
+        until("it is billed", || number(&cost("--since 1h")["node_s"]["total"]) > 0.0);
+        let cost = cost("--since 1h");
+        let hourly = 3600.0 * number(&cost["cost_usd"]["total"]) / number(&cost["node_s"]["total"]);
+        assert!((hourly - 36.0).abs() < 0.1, "{cost}");
+    });
+}
+
+#[test]
 fn cost_agrees_with_the_emulator_through_a_restart_and_names_stay_text() {
     let pool = format!("{RESERVED_THEN_PAID}\nprice = {{ on_demand = 36, reservation = 3.6 }}");
     sandbox(policy("", &pool), &reservation("n2-standard-2", 1), || {

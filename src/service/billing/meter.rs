@@ -5,6 +5,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use crate::engine::{InstanceFact, NodeId, NodeState, Record, RecordKind, StopReason};
+use crate::machines::Capacity;
 use crate::policy::{Pool, Rung};
 use crate::provider::VmStatus;
 use crate::provider::{Instance, ProviderId};
@@ -23,6 +24,8 @@ pub(super) struct Meter {
     latest: HashMap<NodeId, u64>,
     /// VMs whose bill has lately ended, and when.
     ended: HashMap<u64, Time>,
+    /// The last price that a policy gave each kind of VM, for one that was requested before an edit and runs after it.
+    prices: HashMap<(String, Capacity, String), f64>,
     last_end: Time,
     listed_at: Time,
     /// Those that have ended and are not in the month's sum yet, by key.
@@ -35,6 +38,10 @@ struct Open {
     rung: Option<u8>,
     /// When it was last known to be running.
     seen_at: Time,
+}
+
+fn makes(pool: &Pool, capacity: Capacity, machine_type: &str) -> bool {
+    pool.rungs.iter().any(|rung| rung.kind == capacity && rung.machine_type == machine_type)
 }
 
 impl Meter {
@@ -153,7 +160,10 @@ impl Service {
     fn open_stint(&mut self, provider: ProviderId, vm: &Instance, start: Time, seen_at: Time) {
         let Some(InstanceFact { node, stock, .. }) = self.fact(provider, vm) else { return };
         let pool = self.engine.pool(self.engine.fleet().place_of(node).0);
-        let price = price_of(pool, vm.rung, vm.capacity, &vm.machine_type);
+        let kind = (pool.name.clone(), vm.capacity, vm.machine_type.clone());
+        let former =
+            self.billing.meter.prices.get(&kind).filter(|_| !makes(pool, vm.capacity, &vm.machine_type));
+        let price = former.copied().or_else(|| price_of(pool, vm.rung, vm.capacity, &vm.machine_type));
         let interval = UsageInterval {
             vm: vm.id,
             node: vm.name.clone(),
@@ -197,12 +207,17 @@ impl Service {
     /// A new price holds from now on, so past months stay as they were. One that was unknown is filled in.
     pub(super) fn reprice(&mut self, now: Time) {
         let (meter, changes) = (&mut self.billing.meter, &mut self.batch.records);
+        for pool in &self.policy.pools {
+            let priced =
+                |rung: &Rung| Some(((pool.name.clone(), rung.kind, rung.machine_type.clone()), rung.price?));
+            meter.prices.extend(pool.rungs.iter().rev().filter_map(priced));
+        }
         for vm in meter.open.keys().copied().collect::<Vec<_>>() {
             let Open { ref interval, node, rung, seen_at } = meter.open[&vm];
             // The pool's prices say nothing of a VM that it would no longer make.
-            let makes =
-                |rung: &Rung| rung.kind == interval.capacity && rung.machine_type == interval.machine_type;
-            let priced = |pool: &&Pool| pool.rungs.iter().any(makes) || interval.price.is_none();
+            let priced = |pool: &&Pool| {
+                makes(pool, interval.capacity, &interval.machine_type) || interval.price.is_none()
+            };
             let Some(pool) = self.policy.pool(&interval.pool).filter(priced) else { continue };
             let price = price_of(pool, rung, interval.capacity, &interval.machine_type).or(interval.price);
             if price == interval.price || interval.stopping_at.is_some() {
