@@ -128,7 +128,7 @@ impl Worker {
             let due = last_read.map_or_else(Instant::now, |at| at + pause);
             match timeout_at(due, inbox.recv()).await {
                 Ok(Some(work)) => {
-                    self.take(work).await;
+                    self.take_all(Some(work), &mut inbox).await;
                     if inbox.is_empty() {
                         self.push_addresses().await;
                     }
@@ -137,6 +137,7 @@ impl Worker {
                 Ok(None) => return,
                 Err(_) => {}
             }
+            self.push_some_addresses(false).await;
             let started = Instant::now();
             let eager = last_read.is_some_and(|at| started < at + MAX_READ_GAP * 2);
             gap = if eager { (gap + Duration::from_millis(10)).min(MAX_READ_GAP) } else { Duration::ZERO };
@@ -153,8 +154,8 @@ impl Worker {
             };
             // What the engine makes of the reading goes before the chores.
             tokio::task::yield_now().await;
-            while let Ok(work) = inbox.try_recv() {
-                self.take(work).await;
+            while !inbox.is_empty() {
+                self.take_all(None, &mut inbox).await;
             }
             if let Some(settings) = settings {
                 // Someone may have deleted one of ours.
@@ -164,6 +165,22 @@ impl Worker {
                 }
             }
             self.chores().await;
+        }
+    }
+
+    /// Takes all that waits. VMs' addresses go first, since Slurm soon downs a node that it cannot reach.
+    async fn take_all(&mut self, first: Option<Work>, inbox: &mut mpsc::UnboundedReceiver<Work>) {
+        let waiting = first.into_iter().chain(std::iter::from_fn(|| inbox.try_recv().ok()));
+        let (addresses, rest): (Vec<_>, Vec<_>) =
+            waiting.partition(|work| matches!(work, Work::Addresses(_)));
+        for work in addresses {
+            self.take(work).await;
+        }
+        if rest.iter().any(|work| matches!(work, Work::Order(..))) {
+            self.push_some_addresses(false).await;
+        }
+        for work in rest {
+            self.take(work).await;
         }
     }
 
@@ -283,14 +300,18 @@ impl Worker {
 
     async fn push_addresses(&mut self) {
         // Jobs wait for the VMs' addresses, and one placeholder for a node that Slurm has dropped fails its whole call.
-        let (placeholders, real): (Vec<_>, Vec<_>) = (self.addresses.iter())
+        self.push_some_addresses(false).await;
+        self.push_some_addresses(true).await;
+    }
+
+    async fn push_some_addresses(&mut self, placeholders: bool) {
+        let pending: Vec<_> = (self.addresses.iter())
+            .filter(|(_, address)| is_placeholder(**address) == placeholders)
             .map(|(name, address)| (name.clone(), *address))
-            .partition(|(_, address)| is_placeholder(*address));
-        for pending in [real, placeholders] {
-            match self.client.set_addresses(&pending).await {
-                Ok(()) => pending.iter().for_each(|(name, _)| _ = self.addresses.remove(name)),
-                Err(error) => tracing::debug!(%error, "node addresses will be set after the next reading"),
-            }
+            .collect();
+        match self.client.set_addresses(&pending).await {
+            Ok(()) => pending.iter().for_each(|(name, _)| _ = self.addresses.remove(name)),
+            Err(error) => tracing::debug!(%error, "node addresses will be set after the next reading"),
         }
     }
 
