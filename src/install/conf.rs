@@ -185,10 +185,7 @@ impl Order {
         };
         outcome.notes.splice(..0, reloaded);
         if !outcome.restart_needed {
-            let pause = match version >= Version(23, 11) {
-                true => pause_launches(&target.slurm, policy, &target.census.ours()).await,
-                false => Guard::default(),
-            };
+            let pause = pause_launches(&target.slurm, policy, version, &target.census.ours()).await;
             let reconfigured = target.slurm.reconfigure().await;
             let _ = target.slurm.lift(pause).await;
             reconfigured.context("the file is written, but Slurm was not reconfigured")?;

@@ -9,7 +9,7 @@ use crate::engine::NodeState;
 use crate::policy::Policy;
 use crate::slurm::declared::{Change, Declared, NodeLine};
 use crate::slurm::guard::{self, Guard};
-use crate::slurm::{Client, Conflict, Transition, Vms, hostlist};
+use crate::slurm::{Client, Conflict, Transition, Version, Vms, hostlist};
 
 /// For Slurm to see a prolog end, and to send its job's launch.
 const LAUNCH_TIME: Duration = Duration::from_secs(1);
@@ -33,11 +33,20 @@ pub(super) fn known_vms(policy: &Policy) -> Vms {
 
 /// From 23.11 a reconfiguration kills every prolog. Slurm then starts the jobs whose nodes are up, and drops their
 /// launches as it shuts down. So no job may be allocated or have a prolog; without one, it waits for Slurm's next sweep.
-pub(super) async fn pause_launches(slurm: &Client, policy: &Policy, nodes: &[String]) -> Guard {
+///
+/// An older Slurm keeps its prologs, but can fail a message that it sends while it reads its configuration.
+pub(super) async fn pause_launches(
+    slurm: &Client,
+    policy: &Policy,
+    version: Version,
+    nodes: &[String],
+) -> Guard {
     let stem = format!("ebbtide-reconfigure_{}", policy.cluster);
     // The file is written, so Slurm must be reconfigured even if one of these fails.
     let guard = slurm.guard(&stem, nodes, guard::BRIEF).await.unwrap_or_default();
-    let _ = control::ask::<()>(&policy.state_dir, &Request::EndPrologs);
+    if version >= Version(23, 11) {
+        let _ = control::ask::<()>(&policy.state_dir, &Request::EndPrologs);
+    }
     tokio::time::sleep(LAUNCH_TIME).await;
     guard
 }

@@ -189,12 +189,26 @@ fn a_job_does_not_start_before_slurm_has_its_nodes_address() {
 }
 
 #[test]
+fn a_job_starts_on_a_vm_that_boots_while_the_service_is_down() {
+    sandbox(policy("", ""), "timing.provision = \"3s\"", || {
+        until("it has a placeholder", || address("t-a-0") == "127.128.0.0");
+        let id = sbatch("--no-requeue -w t-a-0", "true");
+        until("its VM has been asked for", || vms() == ["t-a-0"]);
+        kill_service();
+        run("scontrol update nodename=t-a-0 nodeaddr=127.128.0.0");
+        until_job(id, "COMPLETED");
+        revive_service();
+    });
+}
+
+#[test]
 fn slurm_conf_leaves_no_prolog_for_a_reconfiguration_to_kill() {
     sandbox(policy("", ""), "timing.boot = \"8s\"", || {
         let id = sbatch("--no-requeue", "true");
         until_node("t-a-0", "booting");
         apply();
         assert!(!run("cat $EBBTIDE_SANDBOX/slurmctld.log").contains("PrologSlurmctld killed"));
+        assert!(run("cat $EBBTIDE_SANDBOX/slurmctld.log").contains("reservation=ebbtide-reconfigure"));
         assert!(!run("scontrol show reservations").contains("ebbtide-reconfigure"));
         until_job(id, "COMPLETED");
     });
