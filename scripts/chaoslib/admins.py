@@ -17,7 +17,18 @@ REASON = "admin at work"
 REBOOT_PROGRAM = '#!/bin/sh\ntouch "{directory}/reboots/$(hostname)"\n'
 
 
+def offer_default_munge_socket() -> None:
+    """Slurm 22.05 looks there while it reads its configuration again. The mount is the sandbox's alone."""
+    resolver, socket = Path("/etc/resolv.conf").resolve(), Path("/run/munge/munge.socket.2")
+    slurm.ask("mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", "/run")
+    for link, own in ((socket, "munge.sock"), (resolver, "resolv.conf")):
+        if link.is_relative_to("/run"):
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(Path.cwd() / own)
+
+
 def prepare() -> None:
+    offer_default_munge_socket()
     Path("reboots").mkdir()
     Path("reboot").write_text(REBOOT_PROGRAM.format(directory=Path.cwd()))
     Path("reboot").chmod(0o755)
