@@ -10,8 +10,13 @@ from .judge import Violation
 
 TOLERANCE = {"USD": 0.01, "VM-seconds": 0.10}
 MINIMUM_S = 60
-# The longest `cloud.poll_interval`. An end that the service did not ask for is known no better.
+# The longest `cloud.poll_interval`. An end is known no better.
 POLL_S = 3
+
+
+def was_restarted(vm: Vm) -> bool:
+    """It stopped, as for host maintenance, and ran again. Each start has a minimum of its own."""
+    return bool(vm.billed_s) and (not vm.ended or vm.billed_s < vm.ended - (vm.running or 0) - 0.05)
 
 
 def life_range(evidence: Evidence, vm: Vm, now: float) -> tuple[float, float]:
@@ -29,7 +34,7 @@ def life_range(evidence: Evidence, vm: Vm, now: float) -> tuple[float, float]:
     if lost or last_seen - POLL_S < start:
         return 0, max(life, end - start) + missed - end
     if vm.cause == "deleted" and missed <= end + POLL_S and last_seen == end:
-        return life, end - start
+        return life - (POLL_S if was_restarted(vm) else 0), end - start + POLL_S
     return max(0, life - (end - last_seen) - POLL_S), max(life, end - start) + missed - end
 
 
@@ -48,7 +53,8 @@ def cost_range(evidence: Evidence, vm: Vm, now: float) -> tuple[float, float]:
     least, most = life_range(evidence, vm, now)
     free = least == 0 or may_be_free(vm, least)
     low = 0 if free else max(least, MINIMUM_S) * min(prices, default=0)
-    return low / 3600, max(most, MINIMUM_S) * max(prices, default=0) / 3600
+    high = (max(most, MINIMUM_S) + MINIMUM_S * was_restarted(vm)) * max(prices, default=0)
+    return low / 3600, high / 3600
 
 
 def compare(evidence: Evidence, cost: Any) -> Iterator[tuple[str, str, float, float, float]]:

@@ -263,13 +263,20 @@ class Money(Case):
         self.finds("two VMs for one node")
 
     def test_the_ledger_must_match(self) -> None:
-        for seconds, usd, wrong in ((100, 1.0, 0), (100, 1.03, 1), (100, 0.97, 1), (120, 1.0, 1), (0, 0, 2)):
+        for seconds, usd, wrong in ((100, 1.0, 0), (100, 1.05, 1), (100, 0.97, 1), (120, 1.0, 1), (0, 0, 2)):
             parts = {"total": seconds, "minimum": 0, "unused_reservation": 0}
             cost = {
                 "until": 300,
                 "rows": [{"name": "on-demand", "node_s": parts, "cost_usd": {"total": usd}}],
             }
             self.assertEqual(len(list(ledger.violations(self.evidence, cost))), wrong, (seconds, usd))
+
+    def test_only_a_vm_that_stopped_and_ran_again_has_two_minimums(self) -> None:
+        parts = {"total": 120, "minimum": 21, "unused_reservation": 0}
+        cost = {"until": 300, "rows": [{"name": "on-demand", "node_s": parts, "cost_usd": {"total": 1.2}}]}
+        for billed_s, wrong in ((100, 1), (99, 0)):
+            self.evidence.vms[0].billed_s = billed_s
+            self.assertEqual(len(list(ledger.violations(self.evidence, cost))), wrong, billed_s)
 
     def test_a_lost_spot_vm_is_free_only_in_its_first_minute(self) -> None:
         parts = {"total": 0, "minimum": 0, "unused_reservation": 0}
