@@ -19,6 +19,11 @@ CHANGE = re.compile(
 )
 ENDING = re.compile(r"[rR]equeu|Killing|REQUEST_KILL_JOB|_job_complete")
 STOPPING = re.compile(r"Terminate signal|Reconfigure signal")
+REGISTERED = re.compile(r"Node (\S+) now responding")
+# The longest that a VM may take to boot, and some restarts of slurmctld.
+BOOT_LIMIT_S = 180
+# These make a slurmd register again.
+REREGISTERING = ("resume a node", "reconfigure", "slurmctld is back")
 # How far from the start of slurmctld's shutdown it may queue a launch that it never sends.
 DROPPED_S = 0.5
 
@@ -68,6 +73,7 @@ class Judge:
             self.vms[vm.name].append(vm)
         self.forgotten = [(crash, self.changed_before(crash)) for crash in evidence.crashes]
         self.causes = evidence.causes + [self.forgotten_power_downs(crash) for crash in evidence.crashes]
+        self.causes += [self.forgotten_registrations(crash) for crash in evidence.crashes]
         # How many attempts ended well, and how many each rule explained.
         self.tally: Counter[str] = Counter()
 
@@ -139,6 +145,10 @@ class Judge:
                 return "preemption never cleared"
             if self.met_shutdown(part):
                 return "launch dropped by slurmctld"
+            if self.end_went_unheard(part):
+                return "end not heard by slurmctld"
+            if self.leader_was_missed(part):
+                return "waiting leader taken for missing"
             for crash, ids in self.forgotten:
                 # Slurm may go on for minutes with a job whose end it has forgotten.
                 had_ended = any(end and end <= crash.killed for end in self.ends_of_runs(part))
@@ -208,6 +218,40 @@ class Judge:
                 return True
         return False
 
+    def end_went_unheard(self, attempt: Attempt) -> bool:
+        """srun and salloc give an allocation back once. The script has finished, so no work is lost."""
+        if attempt.state != "CANCELLED" or self.jobs[attempt.job].kind not in ("srun", "salloc"):
+            return False
+        return any(
+            end and end <= crash.killed + 1 and crash.killed <= attempt.end
+            for end in self.ends_of_runs(attempt)
+            for crash in self.evidence.crashes
+        )
+
+    def leader_was_missed(self, attempt: Attempt) -> bool:
+        """A heterogeneous job's script waits for every component, but Slurm expects it once the first is ready."""
+        if self.jobs[attempt.job].kind != "heterogeneous" or self.started(attempt):
+            return False
+        others = {part.id for part in self.components(attempt)} - {attempt.id}
+        near = [line for line in self.evidence.log if 0 <= line.at - attempt.end <= 2]
+        missed = any(
+            "missing from batch node" in line.text and attempt.id in ids_in(line.text) for line in near
+        )
+        since = self.whole(attempt).start
+        ready = {
+            id
+            for line in self.evidence.log
+            if since <= line.at < attempt.end + 1 and "Configuration for" in line.text
+            for id in ids_in(line.text)
+        }
+        prompted = any(
+            op.name in REREGISTERING
+            and -1 <= attempt.end - op.at <= 10
+            and set(op.subjects) <= set(attempt.nodes)
+            for op in self.evidence.operations
+        )
+        return missed and prompted and bool(others - ready)
+
     def changed_before(self, crash: Crash) -> set[int]:
         """The jobs that changed after slurmctld last saved them. Saving takes up to a second."""
         lines = [line.text for line in self.evidence.log if crash.saved - 1 <= line.at <= crash.killed]
@@ -219,6 +263,20 @@ class Judge:
         nodes = [text.split()[-1] for text in lines if text.startswith("powering down node ")]
         until = self.evidence.recovered(crash.back, WITHDRAWAL_S, "service", "slurm")
         return Cause("power-down lost in a crash", crash.killed, until, nodes, without_vm=True)
+
+    def forgotten_registrations(self, crash: Crash) -> Cause:
+        """slurmd registers once, and Slurm never pings a node that it takes to be powering up."""
+        lines = [line.text for line in self.evidence.log if crash.nodes_saved - 1 <= line.at <= crash.killed]
+        nodes = {match[1] for text in lines if (match := REGISTERED.fullmatch(text))}
+        later = [line for line in self.evidence.log if line.at > crash.killed]
+        until = crash.back + BOOT_LIMIT_S
+        heard = {
+            match[1]
+            for line in later
+            if line.at < crash.back + DISCOVERY_S and (match := REGISTERED.fullmatch(line.text))
+        }
+        rule = "registration lost in a crash"
+        return Cause(rule, crash.killed, until, sorted(nodes - heard), unstarted=True, one_vm=True)
 
     def met_crash(self, job: Job) -> bool:
         own = {attempt.id for attempt in self.attempts[job.name]}

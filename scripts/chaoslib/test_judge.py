@@ -190,6 +190,35 @@ class Jobs(Case):
         self.evidence.crashes[0].nodes_saved = 124
         self.finds()
 
+    def test_a_crash_explains_only_a_registration_that_was_not_saved_or_repeated(self) -> None:
+        self.lose(started=False)
+        registered = Line(131, f"Node {NODE} now responding")
+        self.evidence.log = [registered]
+        self.evidence.crashes = [Crash(saved=133, killed=134, back=135, nodes_saved=133)]
+        self.finds("lost job")
+        self.evidence.crashes[0].nodes_saved = 130
+        self.finds()
+        self.evidence.log.append(replace(registered, at=137))
+        self.finds("lost job")
+
+    def test_a_crash_explains_an_allocation_that_was_left_only_if_its_script_had_finished(self) -> None:
+        self.lose("CANCELLED", kind="salloc")
+        self.evidence.crashes = [Crash(saved=133, killed=134, back=135)]
+        for end, found in ((None, ["lost job"]), (138, ["lost job"]), (133.9, [])):
+            self.evidence.runs[1].end = end
+            self.finds(*found)
+
+    def test_a_missing_leader_is_slurms_doing_only_while_a_component_waits(self) -> None:
+        self.lose(started=False, kind="heterogeneous")
+        self.evidence.attempts.append(Attempt("j2", 0, 3, "NODE_FAIL", [OTHER], 130, 140))
+        self.evidence.log = [Line(140.5, f"Batch JobId=2+0(2) missing from batch node {NODE}")]
+        self.evidence.operations = [Operation(139, "slurm-conf --apply")]
+        self.finds("lost job", "lost job")
+        self.evidence.operations = [Operation(139, "resume a node", NODE, [NODE])]
+        self.finds()
+        self.evidence.log.append(Line(135, "Configuration for JobId=2+1(3) is complete"))
+        self.finds("lost job", "lost job")
+
     def test_a_withdrawn_node_must_requeue_its_batch_job(self) -> None:
         self.lose(started=False)
         cause = Cause("node withdrawn by an edit", 135, 150, [NODE], requeued=True)
