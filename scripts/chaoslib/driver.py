@@ -22,7 +22,8 @@ SLURM_CONF = [
 # Settling is given up when nothing has changed for this long, and in any case after the second.
 STALLED_S, SETTLING_S = 120, 600
 # The service waits three minutes and a boot for maintenance that it has asked for, and that has been called off.
-MAINTENANCE_S = 300
+# A job whose launch Slurm has dropped runs for its limit of four minutes.
+LONG_WAIT_S = 300
 
 
 def schedule(seed: int, lasts_s: float, provider: Provider) -> list[tuple[float, Act, random.Random]]:
@@ -109,7 +110,9 @@ def settle(session: Session) -> None:
         if (state := str((evidence.queued, evidence.leftovers))) not in seen:
             seen.add(state)
             changed = time.monotonic()
-        patience_s = MAINTENANCE_S if any("host maintenance" in node.reason for node in nodes) else STALLED_S
+        in_maintenance = any("host maintenance" in node.reason for node in nodes)
+        runs = any(job.state == "RUNNING" for job in queue)
+        patience_s = LONG_WAIT_S if in_maintenance or runs else STALLED_S
         users.tidy(session, queue)
         admins.tidy(session, nodes)
         editing.apply_again(session)
