@@ -194,7 +194,7 @@ impl Engine {
             return;
         }
         // A controller that has lost its latest state may call a node off or booting while a job runs on it.
-        if (view.rebooting || view.started_job) && self.nodes[id].stage.live_instance().is_some() {
+        if (view.started_job || self.awaits_reboot(id)) && self.nodes[id].stage.live_instance().is_some() {
             return;
         }
         if view.power != Power::PoweringUp {

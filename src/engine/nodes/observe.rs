@@ -165,16 +165,25 @@ impl Engine {
                 // seemed taken, another would be started in its place.
                 let busy = view.busy || !node.spare || jobs.iter().any(|job| job.nodes.contains(&id));
                 self.set_view(id, NodeView { power: Power::PoweringUp, busy, ..view }, at);
-                self.nodes[id].seen.view_floor = at;
             } else if is_proof || was_let_go || is_overtaken {
                 self.mark_dirty(id);
             }
         }
         self.claim_nodes(jobs, None);
+        self.outdate_readings(at, nodes);
         self.out.read_slurm = true;
     }
 
+    /// A slow reading that began before a hook may show the node as it was, and its jobs as they are.
+    fn outdate_readings(&mut self, hook_at: Time, nodes: &[NodeId]) {
+        for &id in nodes.iter().filter(|_| hook_at <= self.now) {
+            let floor = &mut self.nodes[id].seen.view_floor;
+            *floor = hook_at.max(*floor);
+        }
+    }
+
     pub(in crate::engine) fn observe_suspend(&mut self, at: Time, nodes: &[NodeId]) {
+        self.outdate_readings(at, nodes);
         for &id in nodes {
             if let Some(instance) = self.instance_mut(id).filter(|instance| instance.fact.created_at <= at) {
                 instance.stop_reason.get_or_insert(StopReason::Suspended);

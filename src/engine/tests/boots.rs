@@ -56,6 +56,31 @@ fn a_start_buys_nothing_for_a_job_that_was_cancelled_meanwhile_but_obeys_an_admi
 }
 
 #[test]
+fn a_reading_from_before_a_nodes_hooks_does_not_fail_the_job_that_has_it_now() {
+    let mut bench = Bench::new(DYNAMIC);
+    bench.views[0].1 = view("on");
+    assert!(bench.start(&[]).list(&[]).list(&[]).did("Fail"));
+    let (as_of, jobs) = (bench.now + span("1s"), [Arc::new(job(1, &[N0]))]);
+    bench.now += span("12s");
+    let at = bench.now;
+    for event in [Event::Suspend { at, nodes: &[N0] }, Event::Resume { at, nodes: &[N0], jobs: &jobs }] {
+        bench.engine.step(at, event, &mut Vec::new());
+    }
+    bench.views[0].1 = view("powering-up busy");
+    bench.waiting = jobs.to_vec();
+    bench.tell(Event::Slurm(Reading { as_of, nodes: &[(N0, view("on"))], jobs: &jobs, details: &[] }));
+    assert_eq!(bench.pass("30s").creates().len(), 1);
+    bench.expect(&[]);
+}
+
+#[test]
+fn a_reboot_that_never_ends_costs_the_vm_after_the_time_allowed_for_a_boot() {
+    let mut bench = Bench::new(&format!("{STATIC}boot_timeout = '5m'"));
+    bench.start_up("on", Capacity::OnDemand);
+    bench.show(N0, "on down rebooting").pass("4m50s").expect(&[]).pass("15s").expect(&["Fail"]);
+}
+
+#[test]
 fn no_vm_is_reset_on_the_strength_of_a_renewal_that_was_lost() {
     let (mut bench, _) = booting("", job(1, &[N0]));
     bar_the_boot(&mut bench);

@@ -37,6 +37,7 @@ fn view(words: &str) -> NodeView {
             "busy" => view.busy = true,
             "down" => view.down = true,
             "stopping" => view.stopping = true,
+            "rebooting" => (view.rebooting, view.unresponsive) = (true, true),
             "renewing" => view.renewing = true,
             "ours" => (view.drain, view.drain_owner) = (true, DrainOwner::Ours),
             "admin's" => (view.drain, view.drain_owner) = (true, DrainOwner::Admin(DrainReasonId(7))),
