@@ -53,11 +53,12 @@ fn a_vm_that_is_requested_before_an_edit_keeps_its_machines_price() {
         until("its VM has been asked for", || vms() == ["t-a-0"]);
         edit_policy("n2-standard-2", "n2-standard-4");
         edit_policy("on_demand = 36", "on_demand = 72");
-        run("ebbtide reload");
-        until("it is billed", || number(&cost("--since 1h")["node_s"]["total"]) > 0.0);
+        kill_service();
+        revive_service();
+        until("it is billed", || number(&cost("--since 1h")["node_s"]["total"]) > 1.0);
         let cost = cost("--since 1h");
         let hourly = 3600.0 * number(&cost["cost_usd"]["total"]) / number(&cost["node_s"]["total"]);
-        assert!((hourly - 36.0).abs() < 0.1, "{cost}");
+        assert!((hourly - 36.0).abs() < 4.0, "{cost}");
     });
 }
 

@@ -16,6 +16,10 @@ use crate::time::{Span, Time};
 
 /// A listing may show a VM this long after it went, or lack one that exists.
 const LISTING_LAG: Span = Span::from_mins(10);
+const PRICES_NOTE: &str = "prices";
+
+/// A pool, a kind of capacity and a machine type.
+type Priced = (String, Capacity, String);
 
 #[derive(Default)]
 pub(super) struct Meter {
@@ -25,7 +29,7 @@ pub(super) struct Meter {
     /// VMs whose bill has lately ended, and when.
     ended: HashMap<u64, Time>,
     /// The last price that a policy gave each kind of VM, for one that was requested before an edit and runs after it.
-    prices: HashMap<(String, Capacity, String), f64>,
+    prices: BTreeMap<Priced, f64>,
     last_end: Time,
     listed_at: Time,
     /// Those that have ended and are not in the month's sum yet, by key.
@@ -189,6 +193,9 @@ impl Service {
     /// Takes up the bills that the last run left open, and ends those of VMs that have gone since.
     pub(super) fn resume_meter(&mut self, provider: ProviderId, vms: &[Instance]) {
         let (now, last_seen) = (Time::now(), self.journal.note(LAST_SEEN).unwrap_or(Time::EPOCH));
+        for (kind, price) in self.journal.note::<Vec<(Priced, f64)>>(PRICES_NOTE).unwrap_or_default() {
+            self.billing.meter.prices.entry(kind).or_insert(price);
+        }
         let status: HashMap<u64, VmStatus> = vms.iter().map(|vm| (vm.id, vm.status)).collect();
         for interval in self.journal.unfinished::<UsageInterval>().unwrap_or_default() {
             let (vm, node) = (interval.vm, self.engine.node_named(&interval.node));
@@ -212,6 +219,7 @@ impl Service {
                 |rung: &Rung| Some(((pool.name.clone(), rung.kind, rung.machine_type.clone()), rung.price?));
             meter.prices.extend(pool.rungs.iter().rev().filter_map(priced));
         }
+        changes.note(PRICES_NOTE, &Vec::from_iter(&meter.prices));
         for vm in meter.open.keys().copied().collect::<Vec<_>>() {
             let Open { ref interval, node, rung, seen_at } = meter.open[&vm];
             // The pool's prices say nothing of a VM that it would no longer make.
