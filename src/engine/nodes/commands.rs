@@ -29,8 +29,8 @@ pub(in crate::engine) struct Commands {
     pub pending: Option<(Discriminant<Command>, Time)>,
     /// A `Command::Fail`, which is sent until Slurm shows it.
     pub failure: Option<Command>,
-    /// We suspend a node once to clear NOT_RESPONDING; a second try would loop.
-    pub unresponsive_cleared: bool,
+    /// How often we have asked to suspend it, to clear NOT_RESPONDING.
+    pub clearing_suspensions: u8,
     /// We have failed it, and have not reopened it since.
     pub was_downed: bool,
 }
@@ -38,7 +38,8 @@ pub(in crate::engine) struct Commands {
 impl Engine {
     /// Whether this step brought a reading that is later than all that we have asked or heard of the node.
     pub(super) fn has_fresh_view(&self, id: NodeId) -> bool {
-        self.reading_is_fresh && self.read_at >= Some(self.nodes[id].seen.view_floor)
+        let seen = &self.nodes[id].seen;
+        self.reading_is_fresh && self.read_at >= Some(seen.view_floor.max(seen.hook_at))
     }
 
     /// If this step has no fresh reading of the node, asks for one, after which the node is reconciled.

@@ -88,6 +88,8 @@ pub(super) struct Schedule {
 pub(super) struct Seen {
     /// A reading begun before this does not show our latest command or Slurm's latest hook.
     pub view_floor: Time,
+    /// When Slurm last ran a hook for it. An earlier reading informs, but is not fresh.
+    pub hook_at: Time,
     pub idle_since: Time,
     pub unresponsive_since: Time,
     /// Since when it has been free of jobs, with a power-down asked for.

@@ -92,7 +92,9 @@ impl Engine {
         if first && view.power == Power::PoweringUp && was_let_go {
             node.resume.renewal.bar_before(at);
         }
-        node.commands.unresponsive_cleared &= view.unresponsive || view.power == Power::PoweringDown;
+        if !view.unresponsive && view.power != Power::PoweringDown {
+            node.commands.clearing_suspensions = 0;
+        }
         if view.unresponsive && (!old.unresponsive || view.power != old.power || old.rebooting) {
             node.seen.unresponsive_since = at;
         }
@@ -165,6 +167,7 @@ impl Engine {
                 // seemed taken, another would be started in its place.
                 let busy = view.busy || !node.spare || jobs.iter().any(|job| job.nodes.contains(&id));
                 self.set_view(id, NodeView { power: Power::PoweringUp, busy, ..view }, at);
+                self.nodes[id].seen.view_floor = at;
             } else if is_proof || was_let_go || is_overtaken {
                 self.mark_dirty(id);
             }
@@ -177,8 +180,8 @@ impl Engine {
     /// A slow reading that began before a hook may show the node as it was, and its jobs as they are.
     fn outdate_readings(&mut self, hook_at: Time, nodes: &[NodeId]) {
         for &id in nodes.iter().filter(|_| hook_at <= self.now) {
-            let floor = &mut self.nodes[id].seen.view_floor;
-            *floor = hook_at.max(*floor);
+            let latest = &mut self.nodes[id].seen.hook_at;
+            *latest = hook_at.max(*latest);
         }
     }
 

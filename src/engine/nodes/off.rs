@@ -12,6 +12,8 @@ use crate::engine::record::{EventKind, StopReason};
 
 /// How many listings must show an instance before it is deleted as an orphan.
 const ORPHAN_LISTINGS: u32 = 2;
+/// A command may be lost, but a mark that outlasts its suspension must not cause a loop.
+const MAX_CLEARING_SUSPENSIONS: u8 = 3;
 pub(super) const OLD_LINE_REASON: &str =
     "old line in slurm.conf, for another machine than the policy's; run `ebbtide slurm-conf --apply`";
 
@@ -106,13 +108,16 @@ impl Engine {
                 self.note(id, EventKind::Started, why);
             }
         } else if view.unresponsive
-            && !node.commands.unresponsive_cleared
+            && node.commands.clearing_suspensions < MAX_CLEARING_SUSPENSIONS
             && !node.has_instance()
             && !view.stopping
         {
             // Slurm uses such a node until slurmctld next starts or is reconfigured, and never after that.
-            if self.ask(id, Command::PowerDown) {
-                self.nodes[id].commands.unresponsive_cleared = true;
+            let before = node.commands.pending;
+            let is_first = self.ask(id, Command::PowerDown);
+            let commands = &mut self.nodes[id].commands;
+            commands.clearing_suspensions += u8::from(commands.pending != before);
+            if is_first {
                 self.note(
                     id,
                     EventKind::Resumed,

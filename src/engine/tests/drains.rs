@@ -12,6 +12,17 @@ fn a_lost_command_is_repeated_at_a_steady_pace_and_explained_once() {
 }
 
 #[test]
+fn the_suspension_that_clears_not_responding_is_sent_again_but_not_for_ever() {
+    let mut bench = Bench::new(DYNAMIC);
+    bench.views[0].1.unresponsive = true;
+    bench.start(&[]).pass("5m");
+    assert_eq!(
+        bench.actions.iter().filter(|action| matches!(action, Action::Slurm(Command::PowerDown, _))).count(),
+        3
+    );
+}
+
+#[test]
 fn an_admins_drain_comes_back_even_if_a_job_took_the_node_first() {
     let mut bench = Bench::new(DYNAMIC);
     bench.start(&[]).show(N0, "off admin's").show(N0, "powering-down").expect(&["RestoreDrain"]);
