@@ -147,6 +147,8 @@ class Judge:
                 return "launch dropped by slurmctld"
             if self.end_went_unheard(part):
                 return "end not heard by slurmctld"
+            if self.met_reconfiguration(part):
+                return "allocation cut off by a reconfiguration"
             if self.leader_was_missed(part):
                 return "waiting leader taken for missing"
             for crash, ids in self.forgotten:
@@ -226,6 +228,23 @@ class Judge:
             end and end <= crash.killed + 1 and crash.killed <= attempt.end
             for end in self.ends_of_runs(attempt)
             for crash in self.evidence.crashes
+        )
+
+    def met_reconfiguration(self, attempt: Attempt) -> bool:
+        """Slurm 22.05 cannot reach srun while it reads its configuration. `slurm-conf` must avoid that moment."""
+        asked = [op.at for op in self.evidence.operations if op.name == "reconfigure"]
+        begun = [
+            line.at
+            for line in self.evidence.log
+            if line.text == "Processing Reconfiguration Request"
+            and any(0 <= line.at - at <= 3 for at in asked)
+        ]
+        return not self.started(attempt) and any(
+            "Killing interactive" in line.text
+            and attempt.id in ids_in(line.text)
+            and abs(line.at - at) <= DROPPED_S
+            for at in begun
+            for line in self.evidence.log
         )
 
     def leader_was_missed(self, attempt: Attempt) -> bool:

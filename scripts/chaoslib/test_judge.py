@@ -219,6 +219,16 @@ class Jobs(Case):
         self.evidence.log.append(Line(135, "Configuration for JobId=2+1(3) is complete"))
         self.finds("lost job", "lost job")
 
+    def test_only_an_admins_reconfiguration_explains_an_allocation_that_it_cut_off(self) -> None:
+        self.lose("FAILED", started=False, kind="srun")
+        killed = Line(139.6, "Killing interactive JobId=2: Communication connection failure")
+        self.evidence.log = [Line(139.5, "Processing Reconfiguration Request"), killed]
+        self.finds("lost job")
+        self.evidence.operations = [Operation(139.2, "reconfigure")]
+        self.finds()
+        killed.at = 140.5
+        self.finds("lost job")
+
     def test_a_withdrawn_node_must_requeue_its_batch_job(self) -> None:
         self.lose(started=False)
         cause = Cause("node withdrawn by an edit", 135, 150, [NODE], requeued=True)
