@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from .evidence import Attempt, Cause, Crash, Evidence, Job, Vm
+from .evidence import Attempt, Cause, Crash, Evidence, Job, Line, Vm
 
 # How long a request that is on its way may outlive its policy.
 WITHDRAWAL_S = 15
@@ -61,6 +61,18 @@ def with_true_end(attempt: Attempt, evidence: Evidence) -> Attempt:
     return attempt
 
 
+def deaths(log: list[Line]) -> Iterator[Line]:
+    """Slurm 22.05 may use a lock that it has destroyed as it exits. That is no death, as it was told to stop."""
+    stopping = False
+    for line in log:
+        if line.text.startswith(("Terminate signal", "slurmctld version")):
+            stopping = line.text.startswith("Terminate signal")
+        elif line.text.startswith("fatal:") and not (
+            stopping and "_write_msg: pthread_mutex_lock" in line.text
+        ):
+            yield line
+
+
 class Judge:
     def __init__(self, evidence: Evidence) -> None:
         self.evidence = evidence
@@ -82,8 +94,7 @@ class Judge:
         found = [violation for job in evidence.jobs for violation in self.check_job(job)]
         found += self.check_purchases()
         found += [Violation("leak", name, state) for name, state in evidence.leftovers.items()]
-        fatal = [line for line in evidence.log if line.text.startswith("fatal:")]
-        found += [Violation("slurmctld died", "", line.text, line.at) for line in fatal[:1]]
+        found += [Violation("slurmctld died", "", line.text, line.at) for line in deaths(evidence.log)][:1]
         found += [Violation("operation failed", "", error) for error in evidence.errors]
         if not self.tally["ended well"]:
             found.append(Violation("nothing ran", "", "no job ended well, so the run shows nothing"))

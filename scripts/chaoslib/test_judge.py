@@ -267,6 +267,17 @@ class Jobs(Case):
         self.evidence.crashes[0].saved = 104
         self.finds()
 
+    def test_slurmctld_may_trip_on_its_own_lock_only_as_it_stops(self) -> None:
+        stop, fatal = Line(1, "Terminate signal received"), Line(3, "fatal: _write_msg: pthread_mutex_lock()")
+        self.evidence.log = [stop, fatal]
+        self.finds()
+        for log in (
+            [stop, Line(2, "slurmctld version 22.05.8 started"), fatal],
+            [stop, Line(3, "fatal: other")],
+        ):
+            self.evidence.log = log
+            self.finds("slurmctld died")
+
     def test_a_run_in_which_nothing_worked_fails(self) -> None:
         self.evidence = Evidence(log=[Line(1, "fatal: the nodes changed")], errors=["TimeoutError()"])
         self.finds("slurmctld died", "operation failed", "nothing ran")
