@@ -81,7 +81,8 @@ def leftovers(session: Session, nodes: list[slurm.Node]) -> Iterator[tuple[str, 
     for node in nodes:
         # A node that is off and NOT_RESPONDING gets no job once slurmctld has restarted.
         flags = node.state - {"IDLE", "CLOUD", "PLANNED"}
-        if flags != (set() if node.name in static else {"POWERED_DOWN"}):
+        # A crash can leave POWER_UP on a node that is up, where it does nothing.
+        if flags not in ((set(), {"POWER_UP"}) if node.name in static else ({"POWERED_DOWN"},)):
             yield node.name, f"{'+'.join(sorted(node.state))} {node.reason}"
     yield from ((name, "a Slurm reservation") for name in slurm.reservations())
     yield from ((path.name, "in the spool") for path in Path("state/spool").iterdir() if path.is_file())

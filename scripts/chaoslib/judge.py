@@ -86,6 +86,7 @@ class Judge:
         self.forgotten = [(crash, self.changed_before(crash)) for crash in evidence.crashes]
         self.causes = evidence.causes + [self.forgotten_power_downs(crash) for crash in evidence.crashes]
         self.causes += [self.forgotten_registrations(crash) for crash in evidence.crashes]
+        self.causes += [self.forgotten_power_ups(crash) for crash in evidence.crashes]
         # How many attempts ended well, and how many each rule explained.
         self.tally: Counter[str] = Counter()
 
@@ -293,6 +294,14 @@ class Judge:
         nodes = [text.split()[-1] for text in lines if text.startswith("powering down node ")]
         until = self.evidence.recovered(crash.back, WITHDRAWAL_S, "service", "slurm")
         return Cause("power-down lost in a crash", crash.killed, until, nodes, without_vm=True)
+
+    def forgotten_power_ups(self, crash: Crash) -> Cause:
+        """Slurm downs a node whose VM it has forgotten asking for, as one that rebooted unexpectedly."""
+        until = crash.back + DISCOVERY_S
+        log = " ".join(line.text for line in self.evidence.log if crash.killed <= line.at <= until)
+        asked = [vm.name for vm in self.evidence.vms if crash.nodes_saved <= vm.created <= crash.killed]
+        nodes = [name for name in asked if f"Node {name} unexpectedly rebooted" in log]
+        return Cause("power-up lost in a crash", crash.killed, until, nodes, unstarted=True, one_vm=True)
 
     def forgotten_registrations(self, crash: Crash) -> Cause:
         """slurmd registers once, and Slurm never pings a node that it takes to be powering up."""

@@ -52,7 +52,8 @@ def cost_range(evidence: Evidence, vm: Vm, now: float) -> tuple[float, float]:
     prices = [price for policy in policies if (price := policy.prices.get(vm.name, {}).get(vm.capacity))]
     least, most = life_range(evidence, vm, now)
     free = least == 0 or may_be_free(vm, least)
-    low = 0 if free else max(least, MINIMUM_S) * min(prices, default=0)
+    # A VM that still runs may yet use up its minimum.
+    low = 0 if free else max(least, MINIMUM_S if vm.ended else 0) * min(prices, default=0)
     high = (max(most, MINIMUM_S) + MINIMUM_S * was_restarted(vm)) * max(prices, default=0)
     return low / 3600, high / 3600
 

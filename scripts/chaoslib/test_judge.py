@@ -229,6 +229,15 @@ class Jobs(Case):
         killed.at = 140.5
         self.finds("lost job")
 
+    def test_a_crash_explains_an_unexpected_boot_only_if_the_power_up_was_not_saved(self) -> None:
+        self.lose(started=False)
+        self.evidence.crashes = [Crash(saved=99, killed=102, back=103, nodes_saved=99)]
+        self.finds("lost job")
+        self.evidence.log = [Line(140.2, f"validate_node_specs: Node {NODE} unexpectedly rebooted")]
+        self.finds()
+        self.evidence.crashes[0].nodes_saved = 101
+        self.finds("lost job")
+
     def test_a_withdrawn_node_must_requeue_its_batch_job(self) -> None:
         self.lose(started=False)
         cause = Cause("node withdrawn by an edit", 135, 150, [NODE], requeued=True)
@@ -327,6 +336,13 @@ class Money(Case):
         for billed_s, wrong in ((100, 1), (99, 0)):
             self.evidence.vms[0].billed_s = billed_s
             self.assertEqual(len(list(ledger.violations(self.evidence, cost))), wrong, billed_s)
+
+    def test_a_vm_owes_its_minimum_only_once_it_has_ended(self) -> None:
+        parts = {"total": 20, "minimum": 0, "unused_reservation": 0}
+        cost = {"until": 121, "rows": [{"name": "on-demand", "node_s": parts, "cost_usd": {"total": 0.2}}]}
+        for young, wrong in ((vm(100, 121), 1), (replace(vm(100, 101), ended=None, cause=None), 0)):
+            self.evidence.vms = [young]
+            self.assertEqual(len(list(ledger.violations(self.evidence, cost))), wrong, young)
 
     def test_a_lost_spot_vm_is_free_only_in_its_first_minute(self) -> None:
         parts = {"total": 0, "minimum": 0, "unused_reservation": 0}
