@@ -17,7 +17,8 @@ DISCOVERY_S = 60
 CHANGE = re.compile(
     r"_submit_batch|[aA]llocate|Started JobId|Configuration for|_job_complete|[rR]equeue|REQUEST_KILL_JOB|_suspend"
 )
-ENDING = re.compile(r"[rR]equeu|Killing|REQUEST_KILL_JOB|_job_complete")
+# A job's comment may speak of a requeue that is yet to come.
+ENDING = re.compile(r"^(?!.*setting comment).*([rR]equeu|Killing|REQUEST_KILL_JOB|_job_complete)")
 STOPPING = re.compile(r"Terminate signal|Reconfigure signal")
 REGISTERED = re.compile(r"Node (\S+) now responding")
 # The longest that a VM may take to boot, and some restarts of slurmctld.
@@ -54,7 +55,7 @@ def with_true_end(attempt: Attempt, evidence: Evidence) -> Attempt:
         for op in evidence.operations
         if op.name == "suspend" and attempt.job in op.subjects and task_of(op.detail) == attempt.task
     ]
-    if attempt.state != "COMPLETED" and any(0 <= at - attempt.end <= 5 for at in suspensions):
+    if any(0 <= at - attempt.end <= 5 for at in suspensions):
         for line in evidence.log:
             if line.at >= attempt.end and ENDING.search(line.text) and attempt.id in ids_in(line.text):
                 return replace(attempt, end=math.floor(line.at))

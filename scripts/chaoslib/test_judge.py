@@ -123,6 +123,22 @@ class Jobs(Case):
         self.evidence.operations = [Operation(140.5, "suspend", "2", ["j2"])]
         self.finds()
 
+    def test_a_comment_is_not_the_end_of_a_suspended_job(self) -> None:
+        self.lose("PENDING")
+        comment = Line(143, "_update_job: setting comment to it is requeued 4s before for JobId=2")
+        self.evidence.log = [comment, Line(150.2, "Requeuing JobId=2")]
+        self.evidence.operations = [Operation(140.5, "suspend", "2", ["j2"])]
+        self.given(Cause("maintenance", 148, 160, [NODE]))
+        self.given(Cause("maintenance", 142, 144, [NODE]), "lost job")
+
+    def test_a_job_may_run_and_end_well_while_slurm_calls_it_suspended(self) -> None:
+        self.evidence.runs = [Run("j1", 0, 121.2, 125)]
+        self.evidence.log = [Line(125.2, "_job_complete: JobId=1 done")]
+        self.evidence.operations = [Operation(120.8, "suspend", "1", ["j1"])]
+        self.finds()
+        self.evidence.runs[0].end = None
+        self.finds("lost job", "nothing ran")
+
     def test_the_suspension_of_one_task_does_not_move_the_end_of_another(self) -> None:
         self.lose("PENDING")
         self.evidence.log = [Line(150.2, "_job_complete: JobId=2 done")]
