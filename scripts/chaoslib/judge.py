@@ -86,7 +86,7 @@ class Judge:
             self.vms[vm.name].append(vm)
         self.forgotten = [(crash, self.changed_before(crash)) for crash in evidence.crashes]
         self.causes = evidence.causes + [self.forgotten_power_downs(crash) for crash in evidence.crashes]
-        self.causes += [self.forgotten_registrations(crash) for crash in evidence.crashes]
+        self.causes += [cause for crash in evidence.crashes for cause in self.forgotten_registrations(crash)]
         self.causes += [self.forgotten_power_ups(crash) for crash in evidence.crashes]
         # How many attempts ended well, and how many each rule explained.
         self.tally: Counter[str] = Counter()
@@ -304,19 +304,18 @@ class Judge:
         nodes = [name for name in asked if f"Node {name} unexpectedly rebooted" in log]
         return Cause("power-up lost in a crash", crash.killed, until, nodes, unstarted=True, one_vm=True)
 
-    def forgotten_registrations(self, crash: Crash) -> Cause:
+    def forgotten_registrations(self, crash: Crash) -> Iterator[Cause]:
         """slurmd registers once, and Slurm never pings a node that it takes to be powering up."""
-        lines = [line.text for line in self.evidence.log if crash.nodes_saved - 1 <= line.at <= crash.killed]
-        nodes = {match[1] for text in lines if (match := REGISTERED.fullmatch(text))}
-        later = [line for line in self.evidence.log if line.at > crash.killed]
-        until = crash.back + BOOT_LIMIT_S
-        heard = {
-            match[1]
-            for line in later
-            if line.at < crash.back + DISCOVERY_S and (match := REGISTERED.fullmatch(line.text))
-        }
-        rule = "registration lost in a crash"
-        return Cause(rule, crash.killed, until, sorted(nodes - heard), unstarted=True, one_vm=True)
+        heard = [
+            (line.at, match[1]) for line in self.evidence.log if (match := REGISTERED.fullmatch(line.text))
+        ]
+        for node in {name for at, name in heard if crash.nodes_saved - 1 <= at <= crash.killed}:
+            until = min(
+                [crash.back + BOOT_LIMIT_S, *(at for at, name in heard if name == node and at > crash.killed)]
+            )
+            yield Cause(
+                "registration lost in a crash", crash.killed, until, [node], unstarted=True, one_vm=True
+            )
 
     def met_crash(self, job: Job) -> bool:
         own = {attempt.id for attempt in self.attempts[job.name]}
