@@ -71,7 +71,7 @@ impl<'a> Target<'a> {
         let settings = self.slurm.settings().await.context(failed)?;
         let guard =
             self.slurm.guard_until_restart(&policy.cluster, &settings, nodes).await.context(failed)?;
-        match self.slurm.survey().await {
+        match self.slurm.survey_for_census().await {
             Ok(survey) => self.census = Census::new(policy, Some(&survey)),
             Err(error) => {
                 let _ = self.slurm.lift(guard).await;
@@ -144,7 +144,7 @@ impl Order {
         }
         let site = Site::load(&main)?;
         let can_ask = (self.apply || self.topology) && main.exists() && !lacks_include_file(&site, &main);
-        let survey = if can_ask { slurm.survey().await.ok() } else { None };
+        let survey = if can_ask { slurm.survey_for_census().await.ok() } else { None };
         let mut target = Target { census: Census::new(policy, survey.as_ref()), slurm, main, sandboxed };
         if self.topology && version >= Version(25, 5) && target.has(TOPOLOGY_YAML) {
             bail!(

@@ -79,6 +79,21 @@ impl Client {
         self.jobs("--states=CONFIGURING,RUNNING,SUSPENDED,STOPPED").await
     }
 
+    /// Each has its whole allocation, where `squeue` gives only the nodes that it has yet to leave.
+    pub(super) async fn completing_jobs(&self) -> Result<Vec<JobRow>, Error> {
+        let mut jobs = self.jobs("--states=COMPLETING").await?;
+        for job in &mut jobs {
+            // It may have gone meanwhile.
+            let shown =
+                self.run("scontrol", &["-d", "show", "job", &job.id.to_string()]).await.unwrap_or_default();
+            let had =
+                shown.lines().filter_map(|line| line.trim_start().strip_prefix("Nodes=")?.split(' ').next());
+            job.nodes =
+                had.chain([job.nodes.as_str()]).filter(|list| !list.is_empty()).collect::<Vec<_>>().join(",");
+        }
+        Ok(jobs)
+    }
+
     pub(super) async fn jobs_on(&self, hostlist: &str) -> Result<Vec<JobRow>, Error> {
         self.jobs(&format!("--nodelist={hostlist}")).await
     }

@@ -26,6 +26,14 @@ impl Client {
         Ok(Survey { complete: true, ..survey })
     }
 
+    /// Also has the completing jobs, with all the nodes that they had. Slurm 22.05 never finishes completing a job
+    /// if the CPUs of one of those change, even one that the job has left.
+    pub(crate) async fn survey_for_census(&self) -> Result<Survey, Error> {
+        let mut survey = self.survey().await?;
+        survey.jobs.extend(self.completing_jobs().await?);
+        Ok(survey)
+    }
+
     /// Far cheaper on a large cluster. It has details of the `named` nodes alone.
     pub(crate) async fn quick_survey(&self, named: &[String]) -> Result<Survey, Error> {
         let as_of = Time::now();

@@ -49,6 +49,22 @@ fn a_larger_machine_type_reaches_a_busy_node_after_its_job_and_a_rollout() {
 }
 
 #[test]
+fn a_node_keeps_its_line_while_its_last_job_completes_on_another() {
+    let options = ["--slurm-conf", "SlurmdTimeout=600"];
+    sandbox_with(Setup { policy: policy("", ""), cloud: "", options: &options }, || {
+        let id = hold_job("-N2 -w t-a-[0-1]");
+        until_job(id, "RUNNING");
+        post(json!({ "kind": "kill", "vm": "t-a-0", "how": "hang" }));
+        run(&format!("scancel {id}"));
+        until_node("t-a-1", "off");
+        assert_eq!(job(id, "State"), "COMPLETING");
+        edit_policy("n2-standard-2", "n2-standard-8");
+        let notes = apply()["notes"].to_string();
+        assert!(notes.contains("The old line stays for t-a-[0-1]"), "{notes}");
+    });
+}
+
+#[test]
 fn the_default_memory_fits_the_lines_that_are_kept_too() {
     sandbox(policy("", "node_count_dynamic_max = 1\nidle_timeout = \"1h\""), "", || {
         let running = hold_job("--exclusive");
