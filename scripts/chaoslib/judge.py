@@ -212,10 +212,10 @@ class Judge:
             for other in self.attempts[attempt.job]
             if other.id == attempt.id and other.end < attempt.end
         ]
-        return (
-            attempt.state == "FAILED"
-            and attempt.job in self.evidence.refused_steps
-            and any(other.state == "PREEMPTED" and not self.started(other) for other in earlier)
+        refused = attempt.state == "FAILED" and attempt.job in self.evidence.refused_steps
+        mislabelled = attempt.state == "TIMEOUT" and any(self.ends_of_runs(attempt))
+        return (refused or mislabelled) and any(
+            other.state == "PREEMPTED" and not self.started(other) for other in earlier
         )
 
     def met_shutdown(self, attempt: Attempt) -> bool:

@@ -172,6 +172,13 @@ class Jobs(Case):
         self.evidence.runs.append(Run("j2", 0, 126.5, None))
         self.finds("lost job")
 
+    def test_an_old_preemption_explains_a_timeout_only_if_the_script_finished(self) -> None:
+        self.lose("TIMEOUT")
+        self.evidence.attempts.append(Attempt("j2", 0, 2, "PREEMPTED", [OTHER], 126, 128))
+        self.finds("lost job")
+        self.evidence.runs[1].end = 140.1
+        self.finds()
+
     def test_a_shutdown_explains_only_a_launch_that_met_it_by_chance(self) -> None:
         self.lose("TIMEOUT", started=False)
         launch = Line(130.4, "prolog_running_decr: Configuration for JobId=2 is complete")
