@@ -160,6 +160,8 @@ class Judge:
                 return "launch dropped by slurmctld"
             if self.end_went_unheard(part):
                 return "end not heard by slurmctld"
+            if self.stayed_stopped(part):
+                return "suspension lost in a crash"
             if self.met_reconfiguration(part):
                 return "allocation cut off by a reconfiguration"
             if self.leader_was_missed(part):
@@ -240,6 +242,15 @@ class Judge:
         return any(
             end and end <= crash.killed + 1 and crash.killed <= attempt.end
             for end in self.ends_of_runs(attempt)
+            for crash in self.evidence.crashes
+        )
+
+    def stayed_stopped(self, attempt: Attempt) -> bool:
+        """Slurm refuses to resume a job whose suspension it has forgotten, so its processes never go on."""
+        return attempt.state == "TIMEOUT" and any(
+            max(crash.saved, attempt.start) <= op.at <= crash.killed <= attempt.end
+            for op in self.evidence.operations
+            if op.name == "suspend" and attempt.job in op.subjects and task_of(op.detail) == attempt.task
             for crash in self.evidence.crashes
         )
 

@@ -261,6 +261,14 @@ class Jobs(Case):
         self.evidence.crashes[0].nodes_saved = 101
         self.finds("lost job")
 
+    def test_a_crash_explains_a_timeout_only_if_the_suspension_was_not_saved(self) -> None:
+        self.lose("TIMEOUT")
+        self.evidence.operations = [Operation(132, "suspend", "2", ["j2"])]
+        self.evidence.crashes = [Crash(saved=133, killed=134, back=135)]
+        self.finds("lost job")
+        self.evidence.crashes[0].saved = 131
+        self.finds()
+
     def test_a_withdrawn_node_must_requeue_its_batch_job(self) -> None:
         self.lose(started=False)
         cause = Cause("node withdrawn by an edit", 135, 150, [NODE], requeued=True)
