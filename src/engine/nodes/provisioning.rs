@@ -129,8 +129,10 @@ impl Engine {
             instance.reuse == crate::engine::instances::Reuse::AnyJob && instance.stop_reason.is_none();
         if is_reusable && !self.pools[self.nodes[id].pool].exclusive && instance.fact.class.can(Verb::Reset) {
             self.set_stage(id, Stage::Barred { instance: key, replace_for: None });
-        } else {
+        } else if instance.fact.maintenance.is_none_or(|notice| notice.starts > self.now) {
             self.delete(&fresh, key, StopReason::Stale);
+        } else if self.renew(id, "so that its VM cannot register, should maintenance have restarted it") {
+            self.set_stage(id, Stage::Barred { instance: key, replace_for: Some(StopReason::Stale) });
         }
     }
 

@@ -81,6 +81,17 @@ fn a_reboot_that_never_ends_costs_the_vm_after_the_time_allowed_for_a_boot() {
 }
 
 #[test]
+fn a_vm_that_maintenance_may_have_restarted_unseen_is_kept_from_registering_before_it_is_deleted() {
+    let mut bench = Bench::new(&format!("{DYNAMIC}maintenance.response = 'none'"));
+    let fact = bench.start_up("on busy", Capacity::OnDemand);
+    let (starts, ends) = (START + span("10s"), START + span("1m"));
+    let maintenance = Some(Maintenance { starts, ends, can_reschedule: false, ongoing: false });
+    assert!(bench.list(&[InstanceFact { maintenance, ..fact }]).pass("1m").show(N0, "on down").did("Fail"));
+    bench.allocate(&[job(1, &[N0])]).expect(&["PowerUp"]);
+    show_renewal(&mut bench).expect(&["Delete 1"]);
+}
+
+#[test]
 fn no_vm_is_reset_on_the_strength_of_a_renewal_that_was_lost() {
     let (mut bench, _) = booting("", job(1, &[N0]));
     bar_the_boot(&mut bench);
