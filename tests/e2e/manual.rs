@@ -81,6 +81,10 @@ fn the_pages_on_setting_up_run_as_written() {
         hide_systemd();
         follow(page("docs/migrating.md").split("## 3. Cut over").next().unwrap());
         follow(&page("docs/security.md"));
+        // The install page drops these pools, which `slurm-conf` refuses while a node of theirs is on its way down.
+        until("the node of doctor's trial is off", || {
+            run("sinfo -h -O statecomplete:").lines().all(|state| state.contains("powered_down"))
+        });
         run("rm $EBBTIDE_POLICY");
         follow(&page("docs/install.md"));
         assert_eq!(run("srun hostname"), "hpc-h4d-0");
