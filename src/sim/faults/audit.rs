@@ -95,6 +95,7 @@ impl Audit {
         self.told = Told::default();
         // The live service works a cap out again from the ledger.
         self.truth.capped.clear();
+        self.truth.drop_unsent();
         if !keeps_journal {
             self.truth.forget();
         }
@@ -214,6 +215,7 @@ impl Audit {
 
     /// A command that rests on a reading begun at `as_of` is about to take effect.
     pub fn see_landing(&mut self, now: Time, as_of: Time, command: &Command, id: NodeId, cluster: &Cluster) {
+        self.truth.unsent.remove(&id);
         let (node, notes) = (cluster.node(id), &mut self.nodes[id.0 as usize]);
         // Slurm has no compare-and-set, so a drain that came after the reading can be overwritten.
         let is_drain_new = notes.drained_at >= as_of;

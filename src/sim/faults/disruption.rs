@@ -41,6 +41,8 @@ pub(super) struct Truth {
     pub capped: BTreeSet<PoolId>,
     /// Nodes that the engine has taken out of service, and whether each was static then.
     taken: BTreeMap<NodeId, bool>,
+    /// Those among them for which no command has reached Slurm yet. A crash leaves them in service.
+    pub unsent: BTreeSet<NodeId>,
     /// The site's windows: their nodes, and their ends.
     windows: Vec<(Vec<NodeId>, Time)>,
     /// When an admin last resumed each node.
@@ -53,6 +55,10 @@ impl Truth {
     /// The service has lost what it stored.
     pub fn forget(&mut self) {
         (self.paused, self.holds) = (false, BTreeMap::new());
+    }
+
+    pub fn drop_unsent(&mut self) {
+        self.taken.retain(|id, _| !self.unsent.remove(id));
     }
 
     /// A node that a new policy makes dynamic need not come back.
@@ -251,6 +257,7 @@ impl Audit {
                 use StopReason::{Age, Rollout, Unhealthy};
                 if matches!(record.kind, RecordKind::PowerDown(Rollout | Age | Unhealthy)) {
                     record.nodes.iter().for_each(|id| self.take_out(now, *id, engine));
+                    self.truth.unsent.extend(&record.nodes);
                 }
                 // A node that is still sick, or a dynamic one that has failed, is no longer out by our choice.
                 for id in &record.nodes {
