@@ -10,6 +10,7 @@ use crate::engine::Engine;
 use crate::engine::fleet::{LocationId, NodeId};
 use crate::engine::instances::Reuse;
 use crate::engine::jobs::Shortfall;
+use crate::engine::nodes::Role;
 use crate::engine::record::{AttemptDetail, AttemptRecord, EventKind, Outcome, RecordKind};
 use crate::policy::Pool;
 use crate::provider::OnOutage;
@@ -83,7 +84,8 @@ impl Engine {
                 || self.nodes[*id].request.is_some()
                 || self.instances.has_unbound(*id)
         };
-        if demand.nodes.iter().any(is_occupied) {
+        // A surplus node leaves the demand as soon as it can be failed.
+        if demand.nodes.iter().any(|id| is_occupied(id) || self.nodes[*id].role == Role::Surplus) {
             return false;
         }
         if let Some(reason) = self.pools[demand.pool].breaker.refusal(&demand.nodes) {

@@ -26,6 +26,10 @@ impl Deletion {
     pub fn target(&self) -> InstanceTarget {
         self.target
     }
+
+    pub fn is_in_flight(&self) -> bool {
+        self.retry_at.is_none()
+    }
 }
 
 fn retry_delay(failures: u32) -> Span {

@@ -17,7 +17,10 @@ const UNWANTED: &str = "no job waits for it any more";
 impl Engine {
     pub(super) fn reconcile_powering_up(&mut self, id: NodeId) {
         self.fail_if_closed(id);
-        if self.send_failure(id) || !self.absorb_loss(id) || !self.follow_renewal(id) {
+        if self.nodes[id].commands.failure.is_some() {
+            return self.fail_when_safe(id);
+        }
+        if !self.absorb_loss(id) || !self.follow_renewal(id) {
             return;
         }
         self.instance_mut(id).into_iter().for_each(|instance| instance.orphan = None);
@@ -62,6 +65,17 @@ impl Engine {
                 self.fail(id, "its agent found a fault at boot", None);
             }
             _ => {}
+        }
+    }
+
+    /// A failure lifts the renewal's bar, so an instance that is being deleted could register, and be given a job.
+    fn fail_when_safe(&mut self, id: NodeId) {
+        self.leave_demand(id);
+        let node = &self.nodes[id];
+        let is_going = matches!(node.stage, Stage::Deleting { instance, may_boot: true }
+            if self.instances[instance].deletion.is_some_and(|deletion| deletion.is_in_flight()));
+        if !is_going || node.view.down {
+            self.send_failure(id);
         }
     }
 

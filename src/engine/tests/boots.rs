@@ -138,3 +138,35 @@ fn a_stray_vm_does_not_hide_the_end_of_a_queued_requests_wait() {
     assert!(!bench.list(&[stray]).pass("4m50s").did("Withdraw"));
     assert!(bench.pass("15s").did("Withdraw"));
 }
+
+#[test]
+fn a_node_is_not_failed_while_a_vm_that_could_then_register_is_being_deleted() {
+    let mut bench = Bench::new(DYNAMIC);
+    bench.start(&[]).allocate(&[job(1, &[N0])]);
+    let create = bench.creates()[0].clone();
+    let fact = bench.grant(&create, 1)[0];
+    bench.inspect(InstanceFact { status: VmStatus::Stopped, ..fact });
+    bench.show(N0, "powering-up busy renewing").show(N0, "powering-up busy").expect(&["PowerUp", "Delete 1"]);
+    bench.waiting.clear();
+    bench.show(N0, "powering-up").pass("30s").expect(&[]);
+    bench.tell(Event::Deleted { target: fact.target(), failure: None }).expect(&["Fail"]);
+}
+
+#[test]
+fn an_inherited_request_wins_no_new_one_for_a_node_that_the_pool_has_lost() {
+    let mut bench = Bench::new(&format!("{DYNAMIC}capacity = [{{ kind = 'flex-start', wait = '1h' }}]"));
+    bench.start(&[]).allocate(&[job(1, &[N1])]);
+    let request = bench.creates()[0].request.clone();
+    let mut restarted =
+        Bench::new("node_count_dynamic_max = 1\ncapacity = [{ kind = 'flex-start', wait = '1h' }]");
+    restarted.engine.node_named("c-a-1");
+    restarted.views.push((N1, NodeView::default()));
+    restarted.start(&[]).allocate(&[job(1, &[N1])]).expect(&["Fail"]);
+    let location = restarted.engine.location_named(ProviderId(0), "us-central1-a");
+    let open = [OpenRequest { location, ..request }];
+    restarted.tell(Event::Inventory { provider: ProviderId(0), instances: &[], open: &open });
+    assert!(restarted.did("Withdraw"));
+    let failure = Some(Failure::new(FailureClass::Timeout, "not granted"));
+    restarted.tell(Event::Created { request: open[0].id, instances: &[], failure, taken: &[] }).pass("5s");
+    assert_eq!(restarted.creates(), []);
+}
