@@ -144,4 +144,6 @@ pub enum ReservationPurpose {
     Maintenance,
     /// The site's window of this number.
     Site(u32),
+    /// The policy can no longer give these nodes an instance.
+    Withdrawn,
 }

@@ -135,6 +135,7 @@ impl Service {
             ReservationPurpose::Expiry => format!("expiry_{from}"),
             ReservationPurpose::Maintenance => format!("maintenance_{from}_{}", reservation.until.secs()),
             ReservationPurpose::Site(id) => format!("window{id}_{from}"),
+            ReservationPurpose::Withdrawn => "withdrawn".to_owned(),
         };
         let name = reservation_prefix(&self.policy) + &name;
         Reservation {

@@ -135,6 +135,24 @@ fn a_no_requeue_job_that_waits_for_a_node_that_the_pool_loses_gets_another() {
 }
 
 #[test]
+fn a_node_that_the_pool_has_lost_takes_no_job_when_its_drain_is_lifted() {
+    sandbox(policy("", "node_count_dynamic_max = 2"), "", || {
+        edit_policy("dynamic_max = 2", "dynamic_max = 1");
+        run("ebbtide reload");
+        until("it is reserved", || run("scontrol show reservations").contains("Nodes=t-a-1 "));
+        kill_service();
+        run("scontrol update nodename=t-a-1 state=idle");
+        let id = sbatch("-t 5 -w t-a-1", "true");
+        until("Slurm has looked at the job", || job(id, "Reason") != "None" || job(id, "State") != "PENDING");
+        assert_eq!(job(id, "State"), "PENDING");
+        edit_policy("dynamic_max = 1", "dynamic_max = 2");
+        revive_service();
+        until_job(id, "COMPLETED");
+        assert!(!run("scontrol show reservations").contains("withdrawn"));
+    });
+}
+
+#[test]
 fn a_partition_is_not_dropped_under_its_jobs() {
     sandbox(policy("", "[partition.old]\npools = [\"a\"]"), "", || {
         let id = sbatch("-p old --hold", "true");

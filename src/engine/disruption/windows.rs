@@ -1,7 +1,7 @@
 //! Maintenance windows, the providers' and the site's own, and the Slurm reservations that keep new jobs clear of
-//! them and of instances' expiry.
+//! them, of instances' expiry and of withdrawn nodes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::engine::Engine;
@@ -18,6 +18,7 @@ const WINDOW_MARGIN: Span = Span::from_secs(30);
 /// The fixed length that `response = "toolkit"` reserves.
 const FIXED_RESERVATION: Span = Span::from_hours(3);
 const EXPIRY_RESERVATION: Span = Span::from_hours(1);
+const WITHDRAWN_RESERVATION: Span = Span::from_hours(360 * 24);
 
 /// A window that the site has booked for work of its own.
 #[derive(Clone, Debug, PartialEq)]
@@ -36,6 +37,7 @@ pub(in crate::engine) struct Windows {
     /// Host maintenance that has not begun.
     pub notices: BTreeMap<NodeId, Maintenance>,
     pub site: Vec<SiteWindow>,
+    withdrawn: BTreeSet<NodeId>,
 }
 
 impl Windows {
@@ -77,7 +79,18 @@ impl Engine {
         let site = self.windows.site.iter().map(|window| {
             reserve(ReservationPurpose::Site(window.id), window.starts, window.ends, window.nodes.clone())
         });
-        self.out.set_reservations(expiries.chain(hosts).chain(site).collect());
+        let withdrawn = Some(&self.windows.withdrawn).filter(|nodes| !nodes.is_empty()).map(|nodes| {
+            let (from, nodes) = (self.now.to_second(), nodes.iter().copied().collect());
+            reserve(ReservationPurpose::Withdrawn, from, from + WITHDRAWN_RESERVATION, nodes)
+        });
+        self.out.set_reservations(expiries.chain(hosts).chain(site).chain(withdrawn).collect());
+    }
+
+    /// A drain alone does not keep jobs off a withdrawn node, since a suspension or an admin's resume lifts it.
+    pub(in crate::engine) fn reserve_if_withdrawn(&mut self, id: NodeId) {
+        let withdrawn = &mut self.windows.withdrawn;
+        self.reservations_changed |=
+            if self.nodes[id].is_withdrawn() { withdrawn.insert(id) } else { withdrawn.remove(&id) };
     }
 
     /// Lists the node under its host's window, or takes it off the list.

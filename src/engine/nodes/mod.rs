@@ -28,7 +28,7 @@ pub(super) use stragglers::BootTimes;
 use super::Engine;
 use super::capacity::DemandId;
 use super::disruption::{Disruption, Repair};
-use super::event::{Detail, DrainOwner, NodeView, Power};
+use super::event::{Detail, DrainOwner, LineFit, NodeView, Power};
 use super::fleet::{JobId, NodeId, PoolId, RequestId, index_by};
 use super::jobs::{Claim, JobClaim};
 use super::timers::Alarm;
@@ -86,7 +86,7 @@ pub(super) struct Schedule {
 #[derive(Debug, Default)]
 #[repr(C)]
 pub(super) struct Seen {
-    /// A reading begun before this does not show our latest command or Slurm's latest hook.
+    /// A reading begun before this does not show our latest command, or a resumption that a hook has told of.
     pub view_floor: Time,
     /// When Slurm last ran a hook for it. An earlier reading informs, but is not fresh.
     pub hook_at: Time,
@@ -136,6 +136,16 @@ impl Node {
         self.kept_drain.is_some() || self.held_until.is_some()
     }
 
+    /// Slurm still has it, but the policy could not give it an instance that suits its line.
+    pub fn is_withdrawn(&self) -> bool {
+        match self.view.power {
+            Power::Unknown => false,
+            _ if self.role == Role::Surplus => true,
+            Power::On if !self.view.stopping => false,
+            _ => self.view.line == LineFit::TooLarge,
+        }
+    }
+
     /// It should be serving, and nobody but us keeps it from that.
     pub fn is_owed_an_instance(&self) -> bool {
         self.role == Role::Static
@@ -181,6 +191,7 @@ impl Node {
 impl Engine {
     pub(super) fn reconcile_node(&mut self, id: NodeId) {
         self.nodes[id].schedule.steady = false;
+        self.reserve_if_withdrawn(id);
         self.expire_hold(id);
         self.retry_deletions(id);
         self.tell_job_of_change(id);
