@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from .evidence import Attempt, Cause, Crash, Evidence, Job, Line, Vm
+from .slurm import REQUEUED
 
 # How long a request that is on its way may outlive its policy.
 WITHDRAWAL_S = 15
@@ -27,6 +28,8 @@ BOOT_LIMIT_S = 180
 REREGISTERING = ("resume a node", "reconfigure", "slurmctld is back")
 # How far from the start of slurmctld's shutdown it may queue a launch that it never sends.
 DROPPED_S = 0.5
+# How long slurmctld may take to reach its prologs as it stops, and the service to repeat the launches that it drops.
+SHUTDOWN_S, RELAUNCH_S = 5, 20
 
 
 @dataclass
@@ -158,6 +161,8 @@ class Judge:
                 return "preemption never cleared"
             if self.met_shutdown(part):
                 return "launch dropped by slurmctld"
+            if self.was_relaunched(part):
+                return "launch dropped and repeated"
             if self.end_went_unheard(part):
                 return "end not heard by slurmctld"
             if self.stayed_stopped(part):
@@ -234,6 +239,21 @@ class Judge:
             ):
                 return True
         return False
+
+    def was_relaunched(self, attempt: Attempt) -> bool:
+        """A shutdown that kills a prolog launches its job in vain. That may cost the job a requeue, and no more."""
+        if attempt.state not in REQUEUED or self.started(attempt):
+            return False
+        log = self.evidence.log
+        stops = [line.at for line in log if STOPPING.search(line.text)]
+        own = [line for line in log if attempt.id in ids_in(line.text) and line.at <= attempt.end + 1]
+        return any(
+            stop <= line.at <= stop + SHUTDOWN_S
+            and attempt.end <= self.evidence.recovered(line.at, RELAUNCH_S, "slurm")
+            for line in own
+            if "Configuration for" in line.text
+            for stop in stops
+        )
 
     def end_went_unheard(self, attempt: Attempt) -> bool:
         """srun and salloc give an allocation back once. The script has finished, so no work is lost."""

@@ -196,6 +196,19 @@ class Jobs(Case):
         self.evidence.runs.append(Run("j2", 0, 130.5, None))
         self.finds("lost job")
 
+    def test_a_launch_that_a_killed_prolog_caused_may_cost_only_a_prompt_requeue(self) -> None:
+        self.lose("REQUEUED", started=False)
+        stop = Line(128, "Terminate signal (SIGINT or SIGTERM) received")
+        launch = Line(130, "prolog_running_decr: Configuration for JobId=2 is complete")
+        self.evidence.log = [launch]
+        self.finds("lost job")
+        self.evidence.log = [replace(stop, at=100), replace(launch, at=101)]
+        self.finds("lost job")
+        self.evidence.log = [stop, launch]
+        self.finds()
+        self.evidence.attempts[-1].state = "NODE_FAIL"
+        self.finds("lost job")
+
     def test_a_crash_explains_only_a_job_that_changed_after_the_last_save(self) -> None:
         self.lose()
         self.evidence.log = [Line(130.1, f"sched: Allocate JobId=2 NodeList={NODE}")]

@@ -131,7 +131,7 @@ pub fn prolog() -> ExitCode {
         let (job, nodes) = (env::var("SLURM_JOB_ID").ok()?, env::var("SLURM_JOB_NODELIST").ok()?);
         let mut service = UnixStream::connect(Spool::new(&settings.state_dir).prolog_socket()).ok()?;
         service.write_all(format!("{job} {nodes}\n").as_bytes()).ok()?;
-        service.read(&mut [0]).ok()
+        service.read(&mut [0]).ok().and(service.write_all(b"\n").ok())
     };
     wait();
     ExitCode::SUCCESS

@@ -1,11 +1,15 @@
 //! Hands each message to the part of the service that it concerns.
 
 use super::listener::Call;
+use super::requeues::DROPPED_LAUNCH;
 use super::slurm_worker::Work;
 use super::{Message, Service};
 use crate::control;
 use crate::engine::Event;
 use crate::provider::ProviderId;
+use crate::report::Entry;
+use crate::slurm::{Client, hostlist};
+use crate::time::Time;
 
 impl Service {
     pub(super) fn receive(&mut self, message: Message) {
@@ -17,6 +21,19 @@ impl Service {
                 if self.prologs.admit(waiter, nodes) {
                     self.slurm.send(Work::Read { details: Vec::new() });
                 }
+            }
+            Message::PrologKilled(job) => self.launches.check(Client::new(&self.policy), job),
+            Message::LaunchDropped(job) => {
+                self.enter(Entry {
+                    at: Time::now(),
+                    kind: "requeued".into(),
+                    pool: None,
+                    nodes: hostlist::expand(&job.nodes).unwrap_or_default(),
+                    jobs: vec![job.id],
+                    reason: DROPPED_LAUNCH.into(),
+                    attempt: None,
+                });
+                self.slurm.send(Work::Relaunch(job));
             }
             Message::Control(Call { request: control::Request::Staging, .. }, reply) => {
                 self.ask_for_reports(reply)

@@ -77,6 +77,7 @@ impl Host {
                     | Message::Query(..)
                     | Message::Overview(_)
                     | Message::Prolog(_)
+                    | Message::PrologKilled(_)
             ) {
                 let _ = self.sender.send(message);
             }

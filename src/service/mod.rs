@@ -10,6 +10,7 @@ mod clock;
 mod consoles;
 mod dispatch;
 mod election;
+mod launches;
 mod leadership;
 mod listener;
 mod notify;
@@ -20,6 +21,7 @@ mod prologs;
 mod provider_facts;
 mod providers;
 mod queries;
+mod requeues;
 mod self_drains;
 mod shadow;
 mod slurm_facts;
@@ -56,6 +58,10 @@ enum Message {
     /// A hook has left something in the spool.
     Spool,
     Prolog(prologs::Waiter),
+    /// Slurm has killed this job's prolog while we held it.
+    PrologKilled(u32),
+    /// Slurm takes this job to be running, and never sent it to its node.
+    LaunchDropped(crate::slurm::JobRow),
     Control(listener::Call, oneshot::Sender<listener::Reply>),
     Query(crate::control::Request, oneshot::Sender<queries::Deferred<listener::Reply>>),
     StateDir(state_dir::Finding),
@@ -107,6 +113,7 @@ struct Service {
     notes: views::Notes,
     slurm_facts: slurm_facts::SlurmFacts,
     prologs: prologs::Prologs,
+    launches: launches::Handle,
     shadow: shadow::Shadow,
     counters: web::metrics::Counters,
     boots: boots::Boots,

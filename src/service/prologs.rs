@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::oneshot;
 
@@ -51,15 +51,17 @@ async fn hold(mut stream: UnixStream, service: Sender) -> Option<()> {
     BufReader::with_capacity(256, (&mut stream).take(MAX_LINE_BYTES)).read_line(&mut line).await.ok()?;
     let (job, hostlist) = line.trim_end().split_once(' ')?;
     let (release, released) = oneshot::channel();
-    service
-        .send(Message::Prolog(Waiter { job: job.parse().ok()?, hostlist: hostlist.to_owned(), release }))
-        .ok()?;
+    let job = job.parse().ok()?;
+    service.send(Message::Prolog(Waiter { job, hostlist: hostlist.to_owned(), release })).ok()?;
     tokio::select! {
-        _ = released => {}
-        // `scancel` kills the prolog.
-        _ = stream.read_u8() => {}
+        // `scancel` kills the prolog, and so does a slurmctld that stops.
+        _ = stream.read_u8() => service.send(Message::PrologKilled(job)).ok(),
+        _ = released => {
+            // The prolog answers with a byte as it exits. Without one, it was killed first.
+            let _ = stream.shutdown().await;
+            stream.read_u8().await.err().and_then(|_| service.send(Message::PrologKilled(job)).ok())
+        }
     }
-    Some(())
 }
 
 impl Prologs {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout_at};
 
+use super::requeues::Requeues;
 use super::slurm_reader::Reader;
 use super::{Message, Sender};
 use crate::engine::{JobId, JobOrder, Premise};
@@ -14,15 +15,13 @@ use crate::policy::Policy;
 use crate::slurm::conf::is_placeholder;
 use crate::slurm::guard::{self, Guard};
 use crate::slurm::{Client, Error, JobRow, Reservation, hostlist};
-use crate::time::{Span, Time};
+use crate::time::Time;
 
 /// A command that has waited this long rests on a reading that is too old. The engine asks again.
 const STALE_AFTER: Duration = Duration::from_secs(5);
 const HURRIED_POLL: Duration = Duration::from_millis(400);
 /// The most that a stream of requests for readings is slowed to.
 const MAX_READ_GAP: Duration = Duration::from_millis(300);
-/// After this long, Slurm's own wait for a requeued job is over anyway.
-const RESTART_TIMEOUT: Span = Span::from_mins(2);
 
 pub(super) enum Order {
     SetState { state: &'static str, reason: Option<String> },
@@ -39,6 +38,7 @@ pub(super) enum Work {
     /// Read the running jobs, and these whatever their state.
     ReadJobs(Vec<u32>),
     Job(u32, JobOrder),
+    Relaunch(JobRow),
     Read {
         details: Vec<String>,
     },
@@ -47,6 +47,13 @@ pub(super) enum Work {
     /// Whether each reading must cover the nodes that are in no partition.
     AlwaysComplete(bool),
     Reconfigure(Client, Duration),
+}
+
+/// The two kinds of address that a node is given.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Vms,
+    Placeholders,
 }
 
 pub(super) struct Handle(mpsc::UnboundedSender<Work>);
@@ -72,7 +79,7 @@ impl Handle {
             reservations: None,
             reservations_due: false,
             comments: BTreeMap::new(),
-            restarts: BTreeMap::new(),
+            requeues: Requeues::default(),
             jobs_wanted: None,
             job_orders: Vec::new(),
             reader: Reader::default(),
@@ -107,8 +114,7 @@ struct Worker {
     /// These three are kept until Slurm has taken them.
     addresses: BTreeMap<String, Ipv4Addr>,
     comments: BTreeMap<u32, String>,
-    /// Requeued jobs: when they may start, and when we stop trying to say so.
-    restarts: BTreeMap<u32, (Time, Time)>,
+    requeues: Requeues,
     /// Present while a reading of the jobs is wanted, with the watched ones.
     jobs_wanted: Option<Vec<u32>>,
     job_orders: Vec<(u32, JobOrder)>,
@@ -120,7 +126,7 @@ impl Worker {
         let (mut last_read, mut cost, mut gap) = (None::<Instant>, Duration::ZERO, Duration::ZERO);
         loop {
             // A large cluster's reading is expensive, so hurrying never takes more than a fifth of the time.
-            let hurried = self.hurry || !self.restarts.is_empty();
+            let hurried = self.hurry || !self.requeues.is_empty();
             let interval =
                 if hurried { HURRIED_POLL.max(cost * 4).min(self.interval) } else { self.interval };
             let wanted = if self.details.is_some() { gap } else { interval };
@@ -137,7 +143,7 @@ impl Worker {
                 Ok(None) => return,
                 Err(_) => {}
             }
-            self.push_some_addresses(false).await;
+            self.push_addresses_of(Kind::Vms).await;
             let started = Instant::now();
             let eager = last_read.is_some_and(|at| started < at + MAX_READ_GAP * 2);
             gap = if eager { (gap + Duration::from_millis(10)).min(MAX_READ_GAP) } else { Duration::ZERO };
@@ -177,7 +183,7 @@ impl Worker {
             self.take(work).await;
         }
         if rest.iter().any(|work| matches!(work, Work::Order(..))) {
-            self.push_some_addresses(false).await;
+            self.push_addresses_of(Kind::Vms).await;
         }
         for work in rest {
             self.take(work).await;
@@ -205,6 +211,7 @@ impl Worker {
                 self.job_orders.push((job, order));
                 self.details.get_or_insert_default();
             }
+            Work::Relaunch(job) => report(self.requeues.relaunch(&self.client, &job).await),
             Work::Read { details } => self.details.get_or_insert_default().extend(details),
             Work::Hurry(hurry) => self.hurry = hurry,
             Work::AlwaysComplete(always) => self.reader.always_complete = always,
@@ -279,34 +286,22 @@ impl Worker {
     async fn follow_evicted(&mut self, jobs: &[JobRow], not_before: Option<Time>) {
         for job in jobs {
             self.comments.remove(&job.id);
-            // When a heterogeneous job's first component loses a node, Slurm may requeue that component alone.
-            // It refuses this command for the components that it has requeued, and carries it out for the others.
-            if job.batch && job.leader == Some(job.id) {
-                let _ = self.client.requeue_job(job.id).await;
-            }
-            // With `requeue_on_resume_failure`, Slurm also requeues a batch job that forbids it.
             if job.batch {
-                self.restart_soon(job.leader.unwrap_or(job.id), not_before);
+                self.requeues.add_evicted(&self.client, job, not_before).await;
             }
         }
         let _ = self.service.send(Message::Requeued(jobs.iter().map(|job| job.id).collect()));
     }
 
-    fn restart_soon(&mut self, job: u32, not_before: Option<Time>) {
-        let now = Time::now();
-        // A launch in the same second as the kill would be taken for the old one.
-        self.restarts.insert(job, (not_before.unwrap_or(now + Span::from_secs(1)), now + RESTART_TIMEOUT));
-    }
-
     async fn push_addresses(&mut self) {
         // Jobs wait for the VMs' addresses, and one placeholder for a node that Slurm has dropped fails its whole call.
-        self.push_some_addresses(false).await;
-        self.push_some_addresses(true).await;
+        self.push_addresses_of(Kind::Vms).await;
+        self.push_addresses_of(Kind::Placeholders).await;
     }
 
-    async fn push_some_addresses(&mut self, placeholders: bool) {
+    async fn push_addresses_of(&mut self, kind: Kind) {
         let pending: Vec<_> = (self.addresses.iter())
-            .filter(|(_, address)| is_placeholder(**address) == placeholders)
+            .filter(|(_, address)| is_placeholder(**address) == (kind == Kind::Placeholders))
             .map(|(name, address)| (name.clone(), *address))
             .collect();
         match self.client.set_addresses(&pending).await {
@@ -324,7 +319,7 @@ impl Worker {
             self.addresses.retain(|name, _| known.contains(name));
             self.push_addresses().await;
         }
-        report(self.restart_jobs().await);
+        report(self.requeues.shorten_waits(&self.client).await);
         if let Some(wanted) = self.reservations.as_ref().filter(|_| self.reservations_due) {
             let result = self.client.keep_reservations(&self.prefix, wanted).await;
             self.reservations_due = result.is_err();
@@ -355,7 +350,7 @@ impl Worker {
         };
         match result {
             Err(error) => tracing::warn!(job, %error, "a command about a job failed"),
-            Ok(()) if order == JobOrder::Requeue => self.restart_soon(job, None),
+            Ok(()) if order == JobOrder::Requeue => self.requeues.add(job, None),
             Ok(()) => {}
         }
     }
@@ -368,29 +363,6 @@ impl Worker {
         let watched =
             watched.into_iter().map(|id| (id, rows.iter().find(|row| row.id == id).cloned())).collect();
         let _ = self.service.send(Message::Jobs(as_of, running, watched));
-        Ok(())
-    }
-
-    /// Slurm imposes its wait when a requeued job has finished completing, so ours is set after that.
-    async fn restart_jobs(&mut self) -> Result<(), Error> {
-        let now = Time::now();
-        self.restarts.retain(|_, (_, give_up)| *give_up > now);
-        if self.restarts.is_empty() {
-            return Ok(());
-        }
-        let jobs = self.client.jobs_among(&self.restarts.keys().copied().collect::<Vec<_>>()).await?;
-        let mut ready: BTreeMap<Time, Vec<u32>> = BTreeMap::new();
-        self.restarts.retain(|id, (start, _)| {
-            // Each component of a heterogeneous job has a wait of its own.
-            let components = || jobs.iter().filter(|job| job.id == *id || job.leader == Some(*id));
-            let is_completing = components().any(|job| job.state == "COMPLETING");
-            let pending = components().filter(|job| job.state == "PENDING" && !is_completing);
-            ready.entry((*start).max(now).to_second()).or_default().extend(pending.map(|job| job.id));
-            is_completing
-        });
-        for (start, ids) in ready {
-            self.client.start_jobs_at(&ids, start).await?;
-        }
         Ok(())
     }
 }

@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 use super::election::{Election, Term};
 use super::leadership::Host;
 use super::state_dir::StateDir;
-use super::{Message, Sender, Service, policy_file, slurm_worker, storage, web};
+use super::{Message, Sender, Service, launches, policy_file, slurm_worker, storage, web};
 use crate::engine::Engine;
 use crate::provider;
 use crate::store::journal::Journal;
@@ -80,6 +80,7 @@ impl Service {
             notes: Default::default(),
             slurm_facts: Default::default(),
             prologs: Default::default(),
+            launches: launches::Handle::start(sender.clone()),
             shadow: Default::default(),
             counters: host.counters.clone(),
             boots: Default::default(),

@@ -3,7 +3,7 @@
 use std::env;
 use std::ffi::OsStr;
 use std::path::PathBuf;
-use std::process::Stdio;
+use std::process::{Output, Stdio};
 use std::time::Duration;
 
 use rustix::fs::{Access, access};
@@ -75,6 +75,10 @@ impl Client {
 
     /// Standard output, if the command succeeds.
     pub(super) async fn run<S: AsRef<OsStr>>(&self, program: &str, args: &[S]) -> Result<String, Error> {
+        Ok(String::from_utf8_lossy(&self.output(program, args).await?.stdout).into_owned())
+    }
+
+    pub(super) async fn output<S: AsRef<OsStr>>(&self, program: &str, args: &[S]) -> Result<Output, Error> {
         if self.read_only && !only_reads(program, args) {
             return Err(Error::Shadow);
         }
@@ -87,7 +91,7 @@ impl Client {
             Err(_) => return Err(Error::Timeout { program }),
         };
         if output.status.success() {
-            return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
+            return Ok(output);
         }
         let said = if output.stderr.is_empty() { &output.stdout } else { &output.stderr };
         Err(Error::Failed { program, message: one_line(&String::from_utf8_lossy(said), 300) })

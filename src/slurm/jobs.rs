@@ -1,7 +1,7 @@
 //! Reading jobs. Free text, such as a name, is never asked for beside other fields.
 
 use super::client::{Client, Error};
-use crate::time::Span;
+use crate::time::{Span, Time};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct JobRow {
@@ -18,12 +18,14 @@ pub struct JobRow {
     pub reason: String,
     /// For a component of a heterogeneous job, the id of the whole.
     pub(crate) leader: Option<u32>,
+    /// When it started, or was given the nodes that it waits for.
+    pub(crate) start: Option<Time>,
 }
 
 /// Slurm gives a job without a limit a year, which a change of clocks may shorten.
 pub(super) const UNLIMITED: Span = Span::from_hours(364 * 24);
 const FORMAT: &str =
-    "JobID:@,HetJobID:|,State:|,Partition:|,NodeList:|,TimeLimit:|,Requeue:|,BatchFlag:|,Reason:";
+    "JobID:@,HetJobID:@,StartTime:|,State:|,Partition:|,NodeList:|,TimeLimit:|,Requeue:|,BatchFlag:|,Reason:";
 
 /// How the reasons begin for which a job pends whatever nodes there are.
 const HELD_BACK: [&str; 10] = [
@@ -121,6 +123,13 @@ impl Client {
         Ok(parse(&self.run("squeue", &["-a", "-h", "--states=all", &selection_of(ids), "-O", FORMAT]).await?))
     }
 
+    /// Whether the job's first node says that it does not run the job's script. `None` if it gives no answer.
+    pub(crate) async fn lacks_script(&self, id: u32) -> Result<Option<bool>, Error> {
+        // sstat exits with 0 whatever it finds, and complains only when it could not ask.
+        let output = self.output("sstat", &["-n", "-P", "-o", "JobID", "-j", &format!("{id}.batch")]).await?;
+        Ok(output.stderr.is_empty().then_some(output.stdout.is_empty()))
+    }
+
     /// Which of these jobs have someone else's text in a comment `field`.
     pub(super) async fn commented(&self, jobs: &[u32], field: &str) -> Result<Vec<u32>, Error> {
         let marker = format!("|{}|", uuid::Uuid::new_v4().simple());
@@ -148,12 +157,14 @@ fn parse(text: &str) -> Vec<JobRow> {
         else {
             return None;
         };
-        let (id, leader) = id.split_once('@').unwrap_or((id, ""));
+        let mut numbers = id.split('@').map(|number| number.parse::<u32>().ok());
+        let (id, leader, start) = (numbers.next()??, numbers.next().flatten(), numbers.next().flatten());
         // From 25.11, a job that was submitted with `--requeue=expedite` pends under another name.
         let state = if state == "EXPEDITING" { "PENDING" } else { state };
         Some(JobRow {
-            leader: leader.parse().ok().filter(|leader| *leader != 0),
-            id: id.parse().ok()?,
+            id,
+            leader: leader.filter(|leader| *leader != 0),
+            start: start.filter(|_| state != "PENDING").map(|secs| Time::from_secs(secs.into())),
             state: state.to_owned(),
             partition: partition.to_owned(),
             // A requeued component of a heterogeneous job may still show the nodes that it has lost.

@@ -215,6 +215,28 @@ fn slurm_conf_leaves_no_prolog_for_a_reconfiguration_to_kill() {
 }
 
 #[test]
+fn a_job_whose_launch_a_stopping_slurmctld_drops_is_started_again() {
+    sandbox(policy("", ""), "timing.boot = \"4s\"", || {
+        let started = hold_job("--no-requeue --exclusive");
+        until_job(started, "RUNNING");
+        let id = sbatch("--no-requeue", "echo ran >>runs");
+        until("the prolog waits for an addressed node", || {
+            try_run("pgrep -x ebbtide-prolog").status.success() && address("t-a-1").starts_with("127.1.")
+        });
+        run("kill -STOP $(cat $EBBTIDE_SANDBOX/service.pid)");
+        until("the node is up", || !slurm_node("t-a-1", "StateComplete").contains("powering_up"));
+        restart_slurmctld();
+        run("kill -CONT $(cat $EBBTIDE_SANDBOX/service.pid)");
+        until_job(id, "COMPLETED");
+        assert_eq!((run("cat runs"), job(id, "Requeue")), ("ran".into(), "0".into()));
+        // Slurm 26.05 drops the launch. 22.05 keeps the job waiting, and then it must not be requeued.
+        assert_eq!(events(&format!("--kind requeued --job {id}")).len(), restarts(id) as usize);
+        finish(started);
+        assert_eq!(restarts(started), 0);
+    });
+}
+
+#[test]
 fn an_srun_that_waits_outlives_a_crash_of_slurmctld() {
     sandbox(policy("", ""), "timing.boot = \"6s\"", || {
         run("(srun hostname; echo $?) >said 2>&1 &");
