@@ -159,6 +159,11 @@ pub fn placement_limit(machine_type: &str, max_distance: Option<u8>) -> u32 {
     }
 }
 
+/// Whether a group of flex-start VMs may have a workload policy. Only A4, A3 Ultra and H4D may.
+pub(crate) fn takes_workload_policy(machine_type: &str) -> bool {
+    ["a4-", "a3-ultragpu-", "h4d-"].iter().any(|series| machine_type.starts_with(series))
+}
+
 /// `us-central1` for `us-central1-a`.
 pub fn region_of(zone: &str) -> &str {
     zone.rsplit_once('-').map_or(zone, |(region, _)| region)

@@ -6,6 +6,7 @@ use super::cloud::World;
 use super::errors::{Problem, Reply};
 use super::mask::Mask;
 use super::metadata::Servers;
+use super::script::Script;
 use super::shapes::Shape;
 use super::wire::check_name;
 use crate::names::bare_name;
@@ -24,6 +25,8 @@ pub struct Call<'a> {
     pub query: Vec<(String, String)>,
     pub mask: Option<Mask>,
     pub raw_body: &'a [u8],
+    /// An error that a test has ordered for what the call begins.
+    pub script: Option<&'a Script>,
 }
 
 impl Call<'_> {
@@ -70,7 +73,8 @@ impl Call<'_> {
         act: impl FnOnce(&mut World, Time, RequestId) -> Result<OperationId, Refusal>,
     ) -> Reply {
         let request_id = self.request_id()?;
-        let id = act(self.world, self.now, request_id).map_err(|refusal| self.refuse(refusal))?;
+        let id = self.scripted_operation(request_id).unwrap_or_else(|| act(self.world, self.now, request_id));
+        let id = id.map_err(|refusal| self.refuse(refusal))?;
         let operation = self.world.operation(id).ok_or_else(|| self.not_found())?;
         Ok(self.operation_view(operation, None))
     }

@@ -1,5 +1,7 @@
 //! Google's error bodies. One [`Problem`] has both forms: refusing a call, and failing an operation.
 
+use std::borrow::Cow;
+
 use serde_json::{Value, json};
 
 use super::call::Call;
@@ -16,9 +18,9 @@ const MAX_QUOTED: usize = 200;
 pub struct Problem {
     pub status: u16,
     /// As a refusal spells it.
-    reason: &'static str,
+    pub reason: Cow<'static, str>,
     /// As an operation spells it.
-    code: &'static str,
+    code: Cow<'static, str>,
     pub message: String,
     /// An object with `errorInfo` or `quotaInfo`, or null.
     detail: Value,
@@ -26,11 +28,22 @@ pub struct Problem {
 
 impl Problem {
     pub fn new(status: u16, reason: &'static str, message: String) -> Problem {
-        Problem { status, reason, code: "INVALID_USAGE", message, detail: Value::Null }
+        Problem { status, reason: reason.into(), code: "INVALID_USAGE".into(), message, detail: Value::Null }
+    }
+
+    /// One whose `code` is spelt alike in both forms.
+    pub fn worded(status: u16, code: &str, message: &str, detail: Option<&str>) -> Problem {
+        let code = Cow::<str>::Owned(code.to_owned());
+        let problem =
+            Problem { status, reason: code.clone(), code, message: message.into(), detail: Value::Null };
+        match detail {
+            Some(detail) => problem.info(detail, json!({})),
+            None => problem,
+        }
     }
 
     fn code(self, code: &'static str) -> Problem {
-        Problem { code, ..self }
+        Problem { code: code.into(), ..self }
     }
 
     fn info(self, reason: &str, metadata: Value) -> Problem {
@@ -95,7 +108,7 @@ impl Problem {
     }
 
     pub fn body(&self) -> Value {
-        let domain = if matches!(self.reason, "rateLimitExceeded" | "quotaExceeded") {
+        let domain = if matches!(&*self.reason, "rateLimitExceeded" | "quotaExceeded") {
             "usageLimits"
         } else {
             "global"
@@ -191,6 +204,14 @@ impl Call<'_> {
                 "Specified reservation '{}' does not have available resources for the request.",
                 reservation(name)
             )),
+            Refusal::ReservationDegraded(name) => {
+                let message =
+                    format!("The resource '{}' cannot hold this many instances.", reservation(name));
+                Problem::worded(503, "GCE_STOCKOUT", &message, None)
+            }
+            Refusal::Scripted { status, code, message, detail } => {
+                Problem::worded(status, text(code), text(message), detail.map(text))
+            }
             Refusal::ReservationEarly(name) => unmet(format!(
                 "Cannot use reservation '{}', it requires the reservation to be in READY state.",
                 reservation(name)

@@ -21,6 +21,7 @@ use super::buckets::Buckets;
 use super::cloud::Cloud;
 use super::errors::{Problem, Reply};
 use super::interference::{Effect, Interference, Loss, Moment};
+use super::script::{Place, Script};
 use super::{control, iam, metadata, operations, routes, storage};
 use crate::machines::region_of;
 use crate::time::{Span, Time};
@@ -54,6 +55,8 @@ pub struct Inner {
     exchange_bytes: usize,
     /// Calls in the present minute, by region and by whether they write.
     rates: (i64, BTreeMap<(String, bool), u32>),
+    /// When each `bulkInsert` of the last second came.
+    bulk_calls: VecDeque<Time>,
 }
 
 #[derive(serde::Serialize)]
@@ -66,9 +69,18 @@ pub struct LoggedCall {
 
 impl Front {
     pub fn new(cloud: Cloud, buckets: Buckets, record: bool) -> Front {
-        let (interference, denied, calls, exchanges, rates) = Default::default();
-        let inner =
-            Inner { cloud, buckets, interference, denied, calls, exchanges, exchange_bytes: 0, rates };
+        let (interference, denied, calls, exchanges, rates, bulk_calls) = Default::default();
+        let inner = Inner {
+            cloud,
+            buckets,
+            interference,
+            denied,
+            calls,
+            exchanges,
+            exchange_bytes: 0,
+            rates,
+            bulk_calls,
+        };
         Front { inner: Mutex::new(inner), record, called: Notify::new(), changed: Notify::new() }
     }
 
@@ -122,16 +134,17 @@ impl Front {
         if let Some(Effect::Stall(stall @ (_, Moment::Before, _))) = effect {
             self.stall(request, stall).await;
         }
-        let mut reply = match effect {
-            Some(Effect::Fail(status)) => Err(Problem::injected(status)),
-            _ => self.act(|inner, now| inner.answer(now, request, body)),
+        let script = if let Some(Effect::Fail(script)) = &effect { Some(&**script) } else { None };
+        let mut reply = match script {
+            Some(script) if script.place == Place::Reply => Err(script.problem()),
+            _ => self.act(|inner, now| inner.answer(now, request, body, script)),
         };
         if let Some(id) = operations::awaited(request).filter(|_| reply.is_ok()) {
             let done = |Inner { cloud: Cloud { world, .. }, .. }: &Inner| {
                 world.faults().early_waits || world.operation(id).is_none_or(|each| each.ended.is_some())
             };
             self.until(LONGEST_WAIT, done).await;
-            reply = self.act(|inner, now| routes::answer(&mut inner.cloud, now, request, body));
+            reply = self.act(|inner, now| routes::answer(&mut inner.cloud, now, request, body, None));
         }
         if let Some(Effect::Lose(_)) = effect {
             reply = Err(Problem::injected(503));
@@ -179,7 +192,7 @@ impl Front {
 }
 
 impl Inner {
-    fn answer(&mut self, now: Time, request: &Parts, body: &[u8]) -> Reply {
+    fn answer(&mut self, now: Time, request: &Parts, body: &[u8], script: Option<&Script>) -> Reply {
         self.cloud.world.api_call(now).map_err(|_| Problem::injected(503))?;
         if !self.has_token(request)? {
             return Err(Problem::no_token());
@@ -192,7 +205,10 @@ impl Inner {
             && !path.ends_with("/wait")
             && !path.ends_with("/listManagedInstances");
         self.count_rate(now, path, writes)?;
-        let reply = routes::answer(&mut self.cloud, now, request, body)?;
+        if path.ends_with("/bulkInsert") {
+            self.count_bulk_call(now)?;
+        }
+        let reply = routes::answer(&mut self.cloud, now, request, body, script)?;
         if writes && self.cloud.world.loses_reply() { Err(Problem::injected(503)) } else { Ok(reply) }
     }
 
@@ -225,6 +241,16 @@ impl Inner {
         let used = self.rates.1.entry((region.into(), writes)).or_default();
         *used += 1;
         if *used > limit { Err(Problem::rate(region, writes, limit)) } else { Ok(()) }
+    }
+
+    fn count_bulk_call(&mut self, now: Time) -> Result<(), Problem> {
+        let Some(limit) = self.cloud.world.limits().bulk_per_second else { return Ok(()) };
+        self.bulk_calls.retain(|at| now - *at < Span::from_secs(1));
+        if self.bulk_calls.len() >= limit as usize {
+            return Err(Problem::new(403, "rateLimitExceeded", "Rate Limit Exceeded".into()));
+        }
+        self.bulk_calls.push_back(now);
+        Ok(())
     }
 
     fn record(&mut self, request: &Parts, body: &[u8], status: u16, reply: &str) {

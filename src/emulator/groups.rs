@@ -148,7 +148,10 @@ impl Call<'_> {
         }
         let vms = self.requested_names(key, &body)?;
         let run_duration = duration(&body["requestedRunDuration"]);
-        self.mutate(|world, now, id| world.create_request(now, key, name, &vms, run_duration, id))
+        let operation =
+            self.mutate(|world, now, id| world.create_request(now, key, name, &vms, run_duration, id))?;
+        self.script_request(key);
+        Ok(operation)
     }
 
     fn requested_names(&mut self, key: Key, body: &Value) -> Result<Vec<Name>, Problem> {

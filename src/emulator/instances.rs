@@ -106,6 +106,7 @@ impl Call<'_> {
             merge_patch(&mut properties, overrides);
         }
         let spec = read_spec(self.world, self.project, &properties)?;
+        self.world.check_nameable(self.now, zone, &spec).map_err(|refusal| self.refuse(refusal))?;
         // These are only ever input.
         merge_patch(&mut properties, &json!({"params": null, "resourceManagerTags": null, "region": null}));
         Ok(Order { zone, spec, payload: Arc::new(json!({"properties": properties})) })

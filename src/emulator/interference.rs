@@ -3,11 +3,13 @@
 //! A call meets at most one: the oldest that matches it.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use http::request::Parts;
 use serde::{Deserialize, Serialize};
 
 use super::front::Front;
+use super::script::{MAX_TEXT_BYTES, Place, Script};
 use crate::time::Span;
 
 const MAX_RULES: usize = 1000;
@@ -21,6 +23,11 @@ pub enum HttpEvent {
         path: Option<String>,
         count: Option<u32>,
         status: Option<u16>,
+        code: Option<String>,
+        message: Option<String>,
+        detail: Option<String>,
+        #[serde(default, rename = "in")]
+        place: Place,
     },
     DropReply {
         method: Option<String>,
@@ -63,9 +70,9 @@ pub enum Moment {
 /// The number of releases when it was ordered, its moment and its length.
 pub type Stall = (u64, Moment, Span);
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub enum Effect {
-    Fail(u16),
+    Fail(Arc<Script>),
     Lose(Loss),
     Stall(Stall),
 }
@@ -100,8 +107,14 @@ impl Interference {
             HttpEvent::Fail { status: Some(status @ (..400 | 600..)), .. } => {
                 return Err(format!("status {status} is not an error; use 400 to 599"));
             }
-            HttpEvent::Fail { method, path, count, status } => {
-                (method, path, count, Effect::Fail(status.unwrap_or(503)))
+            HttpEvent::Fail { method, path, count, status, code, message, detail, place } => {
+                if [&code, &message, &detail].into_iter().flatten().any(|text| text.len() > MAX_TEXT_BYTES) {
+                    return Err(format!(
+                        "code, message and detail may each have {MAX_TEXT_BYTES} bytes; shorten it"
+                    ));
+                }
+                let script = Script { status: status.unwrap_or(503), code, message, detail, place };
+                (method, path, count, Effect::Fail(Arc::new(script)))
             }
             HttpEvent::DropReply { method, path, count, how } => (method, path, count, Effect::Lose(how)),
             HttpEvent::Stall { method, path, count, when, lasts } => {
@@ -132,7 +145,7 @@ impl Interference {
         })?;
         let rule = &mut self.rules[index];
         rule.remaining -= 1;
-        Some(if rule.remaining == 0 { self.rules.remove(index).effect } else { rule.effect })
+        Some(if rule.remaining == 0 { self.rules.remove(index).effect } else { rule.effect.clone() })
     }
 }
 

@@ -24,6 +24,7 @@ mod power;
 mod properties;
 mod reservations;
 mod routes;
+mod script;
 mod shapes;
 mod storage;
 mod templates;

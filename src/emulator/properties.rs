@@ -88,6 +88,7 @@ pub fn read_spec(world: &mut World, project: &str, properties: &Value) -> Result
             .as_str()
             .map_or(spot, |action| action == "TERMINATE"),
         automatic_restart: scheduling["automaticRestart"].as_bool().unwrap_or(!spot),
+        min_cpu_platform: properties["minCpuPlatform"].as_str().map(|platform| world.name(platform)),
         placement: policies.first().and_then(Value::as_str).map(|policy| world.name(bare_name(policy))),
         image: image.map(|image| world.name(bare_name(image))),
         rdma_zone: rdma_zone.map(|zone| world.zone(zone)),

@@ -21,7 +21,11 @@ impl Call<'_> {
     }
 
     fn find_reservation(&self, zone: Zone, name: &str) -> Result<&Reservation, Problem> {
-        match self.in_project().find(|each| each.zone == zone && self.world.text(each.name) == name) {
+        self.readable(self.in_project().find(|each| each.zone == zone && self.world.text(each.name) == name))
+    }
+
+    fn readable<'a>(&self, found: Option<&'a Reservation>) -> Result<&'a Reservation, Problem> {
+        match found {
             Some(found) if found.readable => Ok(found),
             Some(found) => Err(self.refuse(Refusal::Forbidden(Kind::Reservation, found.name))),
             None => Err(self.not_found()),
@@ -70,7 +74,12 @@ impl Call<'_> {
         let policy = reservation.placement.map(|policy| self.link(scope, Kind::Policy, policy));
         self.shared_fields("reservation", reservation, wanted)
             .put("selfLink", || url(&self.reservation_path(reservation)))
-            .put("status", || if ready { "READY" } else { "CREATING" })
+            // Google's troubleshooting guide names DEGRADED, though its API description does not.
+            .put("status", || match (ready, reservation.degraded) {
+                (false, _) => "CREATING",
+                (true, 0) => "READY",
+                (true, _) => "DEGRADED",
+            })
             .put("reservationMode", || self.beta.then_some(mode(reservation)))
             .put("deleteAtTime", || reservation.ends.map(timestamp))
             .put("resourcePolicies", || policy.map(|link| json!({"policy": link})))
@@ -78,17 +87,20 @@ impl Call<'_> {
                 json!({
                     "count": reservation.count().to_string(),
                     "inUseCount": reservation.in_use().to_string(),
-                    "assuredCount": if ready { reservation.count() } else { 0 }.to_string(),
-                    "instanceProperties": {"machineType": self.world.machine_type_name(reservation.machine_type)},
+                    "assuredCount": if ready { reservation.assured() } else { 0 }.to_string(),
+                    "instanceProperties": Object::new(None)
+                        .put("machineType", || self.world.machine_type_name(reservation.machine_type))
+                        .put("minCpuPlatform", || reservation.min_cpu_platform.map(|name| self.world.text(name)))
+                        .done(),
                 })
             })
             .done()
     }
 
     pub fn get_future_reservation(&self, zone: Zone, name: &str) -> Reply {
-        let reservation = Some(self.find_reservation(zone, name)?)
-            .filter(|found| found.future)
-            .ok_or_else(|| self.not_found())?;
+        let is_named = |each: &&Reservation| self.world.text(each.future_name.unwrap_or(each.name)) == name;
+        let reservation =
+            self.readable(self.in_project().filter(|each| each.future && each.zone == zone).find(is_named))?;
         let count = reservation.count().to_string();
         let status = if self.now >= reservation.begins {
             let made = [url(&self.reservation_path(reservation))];
@@ -104,7 +116,8 @@ impl Call<'_> {
         Ok(self
             .shared_fields("futureReservation", reservation, None)
             .put("selfLink", || url(self.path))
-            .put("reservationName", || name)
+            .put("name", || name)
+            .put("reservationName", || self.world.text(reservation.name))
             .put("reservationMode", || mode(reservation))
             .put("timeWindow", || window.done())
             .put(

@@ -7,12 +7,19 @@ use super::call::Call;
 use super::cloud::{Cloud, World};
 use super::errors::{Problem, Reply};
 use super::mask::Mask;
+use super::script::Script;
 use super::wire::{is_name, own_id};
 use crate::machines::region_of;
 use crate::time::Time;
 use crate::world::{Name, Scope, VmId, Zone};
 
-pub fn answer(cloud: &mut Cloud, now: Time, request: &Parts, raw_body: &[u8]) -> Reply {
+pub fn answer(
+    cloud: &mut Cloud,
+    now: Time,
+    request: &Parts,
+    raw_body: &[u8],
+    script: Option<&Script>,
+) -> Reply {
     let full = request.uri.path();
     let (beta, path) = match (full.strip_prefix("/compute/v1/"), full.strip_prefix("/compute/beta/")) {
         (Some(path), _) => (false, path),
@@ -31,8 +38,19 @@ pub fn answer(cloud: &mut Cloud, now: Time, request: &Parts, raw_body: &[u8]) ->
     let Query(query) =
         Query::try_from_uri(&request.uri).map_err(|error| Problem::new(400, "invalid", error.body_text()))?;
     let Cloud { world, servers, .. } = cloud;
-    let mut call =
-        Call { world, servers, now, beta, project, scope: Scope::Global, path, query, mask: None, raw_body };
+    let mut call = Call {
+        world,
+        servers,
+        now,
+        beta,
+        project,
+        scope: Scope::Global,
+        path,
+        query,
+        mask: None,
+        raw_body,
+        script,
+    };
     call.mask = call.parameter("fields").map(Mask::parse).transpose()?;
     let method = request.method.as_str();
     let reply = match rest {

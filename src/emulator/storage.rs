@@ -49,8 +49,8 @@ fn route(front: &Arc<Front>, request: &Parts, body: Bytes) -> Result<Response, P
     let parts: Vec<_> = rest.split('/').map(|part| percent_decode_str(part).decode_utf8_lossy()).collect();
     let parts: Vec<&str> = parts.iter().map(AsRef::as_ref).collect();
     let (crc, inner) = (crc32c::crc32c(&body), &mut *front.lock());
-    if let Some(Effect::Fail(status)) = inner.interference.meet(method, path) {
-        return Err(Problem::injected(status));
+    if let Some(Effect::Fail(script)) = inner.interference.meet(method, path) {
+        return Err(script.problem());
     }
     let mut reply = match (method, root, &parts[..]) {
         ("POST", "", ["b"]) => {

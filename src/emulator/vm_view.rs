@@ -99,7 +99,9 @@ impl Call<'_> {
 
     fn resource_status(&self, vm: &Vm<Payload>) -> Value {
         let mut status = Object::new(None);
-        if let Some(topology) = vm.topology.filter(|_| vm.status == Status::Running) {
+        if let Some(topology) =
+            vm.topology.filter(|_| matches!(vm.status, Status::Running | Status::Repairing))
+        {
             let (cluster, block) = (self.cluster_id(vm.zone), block_id(topology.block));
             let (sub_block, host) = (
                 sub_block_id(topology.block, topology.sub_block),

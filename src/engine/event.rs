@@ -60,6 +60,13 @@ pub enum Event<'a> {
         failure: Option<Failure>,
         taken: &'a [NodeId],
     },
+    /// A request is still queued, and its provider says what holds it up.
+    HeldUp {
+        request: RequestId,
+        obstacle: Failure,
+    },
+    /// The provider has certainly not taken the report of this instance's host.
+    ReportRefused(InstanceTarget),
     /// The answer to a delete.
     Deleted {
         target: InstanceTarget,

@@ -154,6 +154,8 @@ impl Engine {
             Event::Created { request, instances, failure, taken } => {
                 self.complete_request(request, instances, failure, taken)
             }
+            Event::HeldUp { request, obstacle } => self.observe_obstacle(request, obstacle),
+            Event::ReportRefused(target) => self.observe_refused_report(target),
             Event::Deleted { target, failure } => self.complete_deletion(target, failure),
             Event::Stock { as_of, id, state } => self.observe_stock(as_of, id, state),
             Event::Collected { provider, clean } => self.complete_collection(provider, clean),

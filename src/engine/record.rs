@@ -84,6 +84,8 @@ pub enum StopReason {
     Preemptible,
     /// Its job's other part cannot be had now, or not in this location.
     Discarded,
+    /// It was meant for a stock, and is metered instead.
+    Unreserved,
     CannotReset,
     Maintenance,
     Rollout,
@@ -206,6 +208,7 @@ impl StopReason {
             Self::TooShortLived => "it would expire under a job that has joined its node",
             Self::Preemptible => "it can be preempted, and a job that cannot be requeued has joined its node",
             Self::Discarded => "the rest of its job cannot be had with it now",
+            Self::Unreserved => "it is outside the reservation that it was meant for",
             Self::CannotReset => "it must boot again, and its provider cannot reset it",
             Self::Maintenance => "it is idle, and maintenance has been announced for its host",
             Self::Rollout => "a rollout replaces it",

@@ -16,6 +16,7 @@ use tokio::sync::watch;
 pub(crate) use offering::{
     Billing, CapacityClass, Catalog, Label, OfferingSpec, OnOutage, ProviderId, SpanRange, Stock, Verb,
 };
+pub(crate) use types::Extent;
 pub use types::{
     Create, Failure, FailureClass, Instance, InstanceRef, Inventory, Listing, Maintenance, Outcome, Request,
     StockState, VmStatus,
@@ -44,6 +45,11 @@ pub(crate) trait Provider: Send + Sync {
 
     /// Follows a request that may have been sent, and never sends it again.
     async fn resolve(&self, request: &Request, withdrawal: Withdrawal) -> Outcome;
+
+    /// What holds up each queued request that is being followed, by its serial, if the provider says.
+    fn obstacles(&self) -> Vec<(u64, Failure)> {
+        Vec::new()
+    }
 
     /// Succeeds only when that instance has gone, which it may have already. Another of its name is left alone.
     async fn delete(&self, instance: &InstanceRef) -> Result<(), Failure>;

@@ -65,11 +65,23 @@ pub struct Failure {
     pub class: FailureClass,
     /// The cloud's own words, on one line.
     pub message: Arc<str>,
+    pub(crate) extent: Extent,
+}
+
+/// Where else the same request would fail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Extent {
+    /// As its class says: a stockout in its location, a quota in its scope, and a mistake everywhere.
+    OfClass,
+    /// Perhaps nowhere else. It is a mistake that concerns one location, or an error that we do not know.
+    Location,
+    /// A quota that all locations share.
+    Everywhere,
 }
 
 impl Failure {
     pub fn new(class: FailureClass, message: impl Into<Arc<str>>) -> Failure {
-        Failure { class, message: message.into() }
+        Failure { class, message: message.into(), extent: Extent::OfClass }
     }
 }
 
@@ -179,7 +191,7 @@ pub struct Create {
 pub struct Outcome {
     /// The requested names that exist as ours. Unless the class is `Unknown`, the others do not.
     pub vms: Vec<Instance>,
-    /// `None` exactly when all of them exist.
+    /// `None` exactly when all of them exist, with the capacity that was asked for.
     pub failure: Option<Failure>,
     /// Names held by VMs that are not ours.
     pub taken: Vec<String>,

@@ -64,6 +64,8 @@ impl Service {
             }
             Message::Inspected(target, as_of, found) => self.take_inspection(target, as_of, found),
             Message::Created(provider, request, outcome) => self.take_outcome(provider, request, outcome),
+            Message::HeldUp(request, obstacle) => self.step(Event::HeldUp { request, obstacle }),
+            Message::ReportRefused(target) => self.step(Event::ReportRefused(target)),
             Message::Deleted(target, failure) => self.step(Event::Deleted { target, failure }),
             Message::Stock(as_of, id, state) => self.step(Event::Stock { as_of, id, state }),
             Message::Billing(message) => self.take_money(message),

@@ -79,6 +79,8 @@ enum Message {
     Unreachable(ProviderId, Failure),
     Inspected(InstanceTarget, Time, Option<provider::Instance>),
     Created(ProviderId, RequestId, provider::Outcome),
+    HeldUp(RequestId, Failure),
+    ReportRefused(InstanceTarget),
     Deleted(InstanceTarget, Option<Failure>),
     Stock(Time, StockId, StockState),
     Collected(ProviderId, bool),

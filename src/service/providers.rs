@@ -8,7 +8,7 @@ use tokio::sync::watch;
 
 use super::{Message, Sender, Service};
 use crate::engine::{Create, InstanceTarget, LocationId, OpenRequest, RequestId, StockId};
-use crate::provider::{self, InstanceRef, Provider, ProviderId, Stock, Verb, Withdrawal};
+use crate::provider::{self, FailureClass, InstanceRef, Provider, ProviderId, Stock, Verb, Withdrawal};
 use crate::time::Time;
 
 /// A provider, and what the service keeps for it.
@@ -54,6 +54,9 @@ async fn poll(id: ProviderId, mut settings: watch::Receiver<Poll>, service: Send
             inventory.map(|inventory| Message::Inventory(id, inventory))
         };
         let _ = service.send(message.unwrap_or_else(|failure| Message::Unreachable(id, failure)));
+        for (request, obstacle) in poll.provider.obstacles() {
+            let _ = service.send(Message::HeldUp(request, obstacle));
+        }
         if let Ok(Ok(())) = tokio::time::timeout(poll.interval, settings.changed()).await {
             let provider = settings.borrow().provider.clone();
             provider.warm_up().await;
@@ -169,7 +172,8 @@ impl Service {
         );
     }
 
-    /// The engine expects no answer: it notices when nothing comes of the call.
+    /// The engine expects no answer: it notices when nothing comes of the call. That takes long for the report of
+    /// a host, so it is told of a refusal.
     pub(super) fn act_on(&self, target: InstanceTarget, verb: Verb) {
         let (provider, instance) = self.locate(target);
         let what = match verb {
@@ -181,7 +185,8 @@ impl Service {
         self.spawn(async move {
             let failure = provider.act(&instance, verb).await.err()?;
             tracing::warn!(node = instance.name, "{what}: {}", failure.message);
-            None
+            (verb == Verb::ReportFaulty && failure.class != FailureClass::Unknown)
+                .then_some(Message::ReportRefused(target))
         });
     }
 

@@ -40,6 +40,9 @@ impl<P: Clone + Default> World<P> {
         let scope = Scope::Zone(order.zone);
         self.mutate(now, scope, request_id, |world| {
             require((1..=MAX_BULK_COUNT).contains(&names.len()), "count", "Must be between 1 and 5000.")?;
+            if world.limits.bulk_operations.is_some_and(|limit| world.operations.bulk_in_flight >= limit) {
+                return Err(Refusal::TooManyOperations);
+            }
             let count = names.len() as u32;
             require((1..=count).contains(&min_count), "minCount", "Must be between 1 and count.")?;
             let (target, shortfall) = world.admit(now, order, names, min_count)?;
@@ -202,6 +205,7 @@ impl<P: Clone + Default> World<P> {
             boots: 0,
             billing: false,
             noticed: false,
+            recalled: false,
             claim: None,
             waiting_insert: None,
             leaving: None,

@@ -42,25 +42,27 @@ pub struct Timing {
     pub preemption_notice: Delay,
     /// From a booted guest to staged data, in a simulated pool that has datasets. The sandbox really stages.
     pub staging: Delay,
+    /// From the report of a faulty host until its VM stops.
+    pub fault_report: Delay,
 }
 
 impl Timing {
     pub fn simulator() -> Timing {
-        Timing::fixed([20_000, 60_000, 30_000, 600_000, 0, 30_000, 120_000])
+        Timing::fixed([20_000, 60_000, 30_000, 600_000, 0, 30_000, 120_000, 660_000])
     }
 
     pub fn sandbox() -> Timing {
-        Timing::fixed([500, 1000, 300, 2000, 50, 2000, 0])
+        Timing::fixed([500, 1000, 300, 2000, 50, 2000, 0, 1000])
     }
 
     pub fn zero() -> Timing {
-        Timing::fixed([0; 7])
+        Timing::fixed([0; 8])
     }
 
-    fn fixed(millis: [i64; 7]) -> Timing {
-        let [provision, boot, delete, flex_wait, operation, preemption_notice, staging] =
+    fn fixed(millis: [i64; 8]) -> Timing {
+        let [provision, boot, delete, flex_wait, operation, preemption_notice, staging, fault_report] =
             millis.map(|millis| Delay::Fixed(Span::from_millis(millis)));
-        Timing { provision, boot, delete, flex_wait, operation, preemption_notice, staging }
+        Timing { provision, boot, delete, flex_wait, operation, preemption_notice, staging, fault_report }
     }
 }
 
@@ -75,6 +77,7 @@ pub struct TimingFile {
     pub operation: Option<Delay>,
     pub preemption_notice: Option<Delay>,
     pub staging: Option<Delay>,
+    pub fault_report: Option<Delay>,
 }
 
 impl TimingFile {
@@ -85,6 +88,7 @@ impl TimingFile {
             delete: self.delete.unwrap_or(base.delete),
             flex_wait: self.flex_wait.unwrap_or(base.flex_wait),
             staging: self.staging.unwrap_or(base.staging),
+            fault_report: self.fault_report.unwrap_or(base.fault_report),
             operation: self.operation.unwrap_or(base.operation),
             preemption_notice: self.preemption_notice.unwrap_or(base.preemption_notice),
         }

@@ -57,6 +57,16 @@ pub enum Event {
         name: String,
         count: u32,
     },
+    /// Sets how many of a reservation's slots are on hosts under repair. Its VMs keep running.
+    Degrade {
+        name: String,
+        count: u32,
+    },
+    /// Each queued resize request makes its first `count` VMs, deletes them after `lasts`, and stays queued.
+    FalseStart {
+        count: usize,
+        lasts: Span,
+    },
     /// Ends the `flex_wait` of every queued request. Stock and quota still apply.
     Grant {},
     /// Breaks or mends a template, for boots that begin from now on.
@@ -112,7 +122,9 @@ impl<P: Clone + Default> World<P> {
                 let zone = self.zone(zone);
                 self.names.zone_mut(zone).unreachable_until = now + *lasts;
             }
-            Event::Reservation { name, count } => self.resize_reservation(name, *count)?,
+            Event::Reservation { name, count } => self.reservation_named(name)?.spread(*count),
+            Event::Degrade { name, count } => self.reservation_named(name)?.degraded = *count,
+            Event::FalseStart { count, lasts } => self.start_falsely(now, *count, *lasts),
             Event::Grant {} => self.ripen_all(),
             Event::Template { name, never_boots } => self.set_broken(name, *never_boots),
         }

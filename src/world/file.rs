@@ -35,11 +35,12 @@ impl<'de> Deserialize<'de> for CloudFile {
         let cloud = CloudFile::deserialize(deserializer)?;
         let is_known = |name: &String| cloud.reservation.iter().any(|entry| entry.name == *name);
         for timed in cloud.event.iter() {
-            if let Event::Reservation { name, .. } = &timed.event
+            if let Event::Reservation { name, .. } | Event::Degrade { name, .. } = &timed.event
                 && !is_known(name)
             {
-                let cause =
-                    format!("an event resizes the reservation {name:?}, which no [[reservation]] names");
+                let cause = format!(
+                    "an event resizes or degrades the reservation {name:?}, which no [[reservation]] names"
+                );
                 return Err(de::Error::custom(format!("{cause}; correct the name, or add one")));
             }
         }
@@ -135,6 +136,13 @@ pub struct ReservationEntry {
     pub ends: Option<Span>,
     #[serde(default)]
     pub calendar: bool,
+    /// The name of the future reservation that delivers it, if that is not `name`. Emulator only.
+    pub future_name: Option<String>,
+    /// If it is not `specific`, only a VM that asks for this platform consumes it. Emulator only.
+    pub min_cpu_platform: Option<String>,
+    /// How many of its slots are on hosts under repair.
+    #[serde(default)]
+    pub degraded: u32,
 }
 
 pub(super) fn yes() -> bool {
@@ -157,6 +165,9 @@ impl Default for ReservationEntry {
             begins: None,
             ends: None,
             calendar: false,
+            future_name: None,
+            min_cpu_platform: None,
+            degraded: 0,
         }
     }
 }
@@ -285,6 +296,10 @@ pub struct Limits {
     /// The most items on one page of a listing.
     pub page_size: Option<NonZeroU32>,
     pub concurrent_operations: Option<u32>,
+    /// Unfinished bulk creates. Google allows 10.
+    pub bulk_operations: Option<u32>,
+    /// Calls to `bulkInsert` in any second. Google allows 20.
+    pub bulk_per_second: Option<u32>,
     /// How long a finished operation, and with it its request id, is remembered.
     pub keep_operations: Span,
 }
@@ -296,6 +311,8 @@ impl Default for Limits {
             writes_per_minute: None,
             page_size: None,
             concurrent_operations: None,
+            bulk_operations: None,
+            bulk_per_second: None,
             keep_operations: Span::from_hours(1),
         }
     }

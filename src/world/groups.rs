@@ -271,7 +271,12 @@ impl<P: Clone + Default> World<P> {
     /// True if the request is settled.
     pub(super) fn try_grant_request(&mut self, now: Time, zone: Zone, name: Name, id: u64) -> bool {
         let Some(request) = self.open_request(zone, name, id) else { return true };
-        let order = self.member_order(&self.groups[&(zone, name)], request.run_duration);
+        let group = &self.groups[&(zone, name)];
+        // The VMs of a false start must have gone first.
+        if request.vms.iter().any(|&vm| self.get(zone, vm).is_some_and(|vm| vm.recalled)) {
+            return false;
+        }
+        let order = self.member_order(group, request.run_duration);
         if let Ok(room) = self.room(now, zone, &order.spec)
             && (room.count as usize) < request.vms.len()
         {
@@ -284,14 +289,48 @@ impl<P: Clone + Default> World<P> {
             return true;
         }
         for vm in vms {
-            let vm = self.add_vm(now, &order, vm);
-            self.vms[vm].group = Some(name);
-            self.group_mut(zone, name).members.insert(vm);
-            self.provision(now, vm, None);
-            self.announce(now, vm);
+            self.add_member(now, &order, name, vm);
         }
         self.settle(now, zone, name, id, RequestState::Succeeded);
         true
+    }
+
+    fn add_member(&mut self, now: Time, order: &Order<P>, group: Name, name: Name) -> VmId {
+        let vm = self.add_vm(now, order, name);
+        self.vms[vm].group = Some(group);
+        self.group_mut(order.zone, group).members.insert(vm);
+        self.provision(now, vm, None);
+        self.announce(now, vm);
+        vm
+    }
+
+    /// Each open request makes those of its first `count` VMs that fit, and takes them back after `lasts`.
+    pub(super) fn start_falsely(&mut self, now: Time, count: usize, lasts: Span) {
+        let mut starts = Vec::new();
+        for group in self.groups() {
+            for request in group.open_requests() {
+                let order = self.member_order(group, request.run_duration);
+                starts.extend(request.vms.iter().take(count).map(|&vm| (order.clone(), group.name, vm)));
+            }
+        }
+        for (order, group, name) in starts {
+            let fits = self.room(now, order.zone, &order.spec).is_ok_and(|room| room.count > 0);
+            if fits && self.get(order.zone, name).is_none() {
+                let vm = self.add_member(now, &order, group, name);
+                self.vms[vm].recalled = true;
+                self.timers.set(now + lasts, Timer::Recall(vm));
+            }
+        }
+    }
+
+    /// Gives the group's newest request an error, with which it fails or, if it `waits`, stays queued.
+    pub fn hinder_request(&mut self, now: Time, (zone, name): (Zone, Name), error: Refusal, waits: bool) {
+        let newest = self.groups.get(&(zone, name)).and_then(|group| group.open_requests().last());
+        match newest.map(|request| request.id) {
+            Some(id) if waits => self.request_mut(zone, name, id).last_attempt = Some(error),
+            Some(id) => self.settle(now, zone, name, id, RequestState::Failed(error)),
+            None => {}
+        }
     }
 
     fn settle(&mut self, now: Time, zone: Zone, group: Name, id: u64, state: RequestState) {

@@ -82,7 +82,7 @@ impl<P: Clone + Default> World<P> {
         })
     }
 
-    /// Moves a reservation-bound VM to another host, where it boots again. That shows as maintenance.
+    /// Reports the host of a reservation-bound VM, which runs on until the operation ends.
     pub fn report_faulty(
         &mut self,
         now: Time,
@@ -98,16 +98,29 @@ impl<P: Clone + Default> World<P> {
                 return Err(Refusal::NotReady(Kind::Vm, name));
             }
             let (id, operation) = (vm.id, vm.operation(now, Verb::ReportFaulty));
-            let ends = now
-                + world.random.delay(Purpose::Delete, world.timing.delete)
-                + world.random.delay(Purpose::Provision, world.timing.provision);
-            let host = world.next_id();
-            world.vms[id].topology.iter_mut().for_each(|topology| topology.host = host);
-            let window = Maintenance { starts: now, ends, can_reschedule: false, ongoing: true };
-            world.set_maintenance(now, id, Some(window));
-            world.halt(now, id, Status::Repairing, Cause::Maintenance);
-            Ok(world.operate(operation, ends))
+            let operation = world.operations.add(operation);
+            let ends = now + world.random.delay(Purpose::Operation, world.timing.fault_report);
+            world.timers.set(ends, Timer::Reported(id, operation));
+            Ok(operation)
         })
+    }
+
+    /// The VM is REPAIRING, with no notice, until it boots on another host. Stopping or deleting it fails the report.
+    pub(super) fn leave_faulty_host(&mut self, now: Time, id: VmId, operation: OperationId) {
+        if self.vm(id).is_none_or(|vm| vm.status != Status::Running) {
+            return self.fail(now, operation, Refusal::Unavailable);
+        }
+        let host = self.next_id();
+        self.vms[id].topology.iter_mut().for_each(|topology| topology.host = host);
+        if self.vms[id].maintenance.is_some() {
+            self.set_maintenance(now, id, None);
+        }
+        self.halt(now, id, Status::Repairing, Cause::Maintenance);
+        let arrives = now
+            + self.random.delay(Purpose::Delete, self.timing.delete)
+            + self.random.delay(Purpose::Provision, self.timing.provision);
+        self.timers.set(arrives, Timer::Moved(id));
+        self.finish(now, operation);
     }
 
     pub(super) fn set_maintenance(&mut self, now: Time, id: VmId, window: Option<Maintenance>) {

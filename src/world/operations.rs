@@ -100,12 +100,14 @@ pub(super) struct Operations {
     forgotten: u64,
     by_request: FxHashMap<u128, OperationId>,
     in_flight: u32,
+    pub bulk_in_flight: u32,
 }
 
 impl Operations {
     pub fn add(&mut self, mut operation: Operation) -> OperationId {
         operation.id = OperationId(self.forgotten + self.kept.len() as u64 + 1);
         self.in_flight += u32::from(operation.parent.is_none() && operation.ended.is_none());
+        self.bulk_in_flight += u32::from(operation.bulk.is_some());
         self.kept.push_back(operation);
         operation.id
     }
@@ -173,6 +175,31 @@ impl<P: Clone + Default> World<P> {
         Ok(id)
     }
 
+    /// Takes a mutation, does nothing, and fails its operation. A bulk insert misses its minimum count, and unless
+    /// it `explains` that, only the operation of a single VM has the error.
+    pub fn fail_mutation(
+        &mut self,
+        now: Time,
+        (scope, verb): (Scope, Verb),
+        error: Refusal,
+        explains: bool,
+        request_id: RequestId,
+    ) -> Result<OperationId, Refusal> {
+        self.mutate(now, scope, request_id, |world| {
+            let (ends, error) = (world.shortly(now), Some(error));
+            let operation = Operation { error, ..Operation::new(now, scope, verb, None) };
+            if verb != Verb::BulkInsert {
+                return Ok(world.operate(operation, ends));
+            }
+            let bulk = Some(BulkStatus { min_count_missed: true, ..BulkStatus::default() });
+            let parent =
+                world.operations.add(Operation { bulk, error: error.filter(|_| explains), ..operation });
+            world.operate(Operation { verb: Verb::Insert, parent: Some(parent), ..operation }, ends);
+            world.timers.set(ends, Timer::Finish(parent));
+            Ok(parent)
+        })
+    }
+
     /// Starts an operation that ends at a known time.
     pub(super) fn operate(&mut self, operation: Operation, ends: Time) -> OperationId {
         let id = self.operations.add(operation);
@@ -193,7 +220,9 @@ impl<P: Clone + Default> World<P> {
     pub(super) fn finish(&mut self, now: Time, id: OperationId) {
         let operation = self.operations.unfinished(id);
         operation.ended = Some(now);
-        let (parent, failed) = (operation.parent, operation.error.is_some());
+        let (parent, failed, is_bulk) =
+            (operation.parent, operation.error.is_some(), operation.bulk.is_some());
+        self.operations.bulk_in_flight -= u32::from(is_bulk);
         let Some(parent) = parent else {
             self.operations.in_flight -= 1;
             return self.emit(now, Happened::OperationDone(id));

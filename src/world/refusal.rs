@@ -34,6 +34,8 @@ pub enum Refusal {
         limit: u32,
     },
     ReservationFull(Name),
+    /// The slots that are left are on hosts under repair.
+    ReservationDegraded(Name),
     /// A future reservation that has not been delivered yet.
     ReservationEarly(Name),
     ReservationMissing(Name),
@@ -43,6 +45,13 @@ pub enum Refusal {
     WaitExpired(Zone, MachineType),
     /// A flex-start VM was deleted while it waited.
     Cancelled,
+    /// An error that a test has ordered, in the test's own words.
+    Scripted {
+        status: u16,
+        code: Name,
+        message: Name,
+        detail: Option<Name>,
+    },
 }
 
 pub(super) fn require(holds: bool, field: &'static str, why: &'static str) -> Result<(), Refusal> {

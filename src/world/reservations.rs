@@ -36,12 +36,17 @@ pub struct Reservation {
     pub owner: Option<Name>,
     pub zone: Zone,
     pub machine_type: MachineType,
+    pub min_cpu_platform: Option<Name>,
     pub specific: bool,
     pub dense: bool,
     pub calendar: bool,
     pub readable: bool,
-    /// It was ordered ahead, so a future reservation of the same name describes it.
+    /// It was ordered ahead, so a future reservation describes it.
     pub future: bool,
+    /// The future reservation's name, if that is another.
+    pub future_name: Option<Name>,
+    /// Slots whose hosts are under repair.
+    pub degraded: u32,
     pub placement: Option<Name>,
     pub begins: Time,
     pub ends: Option<Time>,
@@ -51,6 +56,11 @@ pub struct Reservation {
 impl Reservation {
     pub fn count(&self) -> u32 {
         self.cells.iter().map(|cell| cell.count).sum()
+    }
+
+    /// The slots that can be used now.
+    pub fn assured(&self) -> u32 {
+        self.count().saturating_sub(self.degraded)
     }
 
     pub fn in_use(&self) -> u32 {
@@ -70,12 +80,13 @@ impl Reservation {
     pub fn free(&self, target: Option<ReservationTarget>) -> u32 {
         let cells = self.cells.iter().filter(|cell| cell.is_in(target));
         let free: u32 = cells.map(|cell| cell.count.saturating_sub(cell.in_use)).sum();
-        free.min(self.count().saturating_sub(self.in_use()))
+        free.min(self.assured().saturating_sub(self.in_use()))
     }
 
     pub(super) fn is_open_to(&self, now: Time, zone: Zone, spec: &Spec) -> bool {
         (spec.affinity, spec.provisioning) == (Affinity::Any, Provisioning::Standard)
             && (self.zone, self.machine_type, self.placement) == (zone, spec.machine_type, spec.placement)
+            && self.min_cpu_platform == spec.min_cpu_platform
             && !(self.specific || self.is_bound() || now < self.begins || self.has_ended(now))
     }
 
@@ -83,7 +94,7 @@ impl Reservation {
         (self.zone, self.owner, self.name) == (zone, owner, name)
     }
 
-    fn spread(&mut self, count: u32) {
+    pub(super) fn spread(&mut self, count: u32) {
         let cells = self.cells.len() as u32;
         for (index, cell) in (0..).zip(&mut self.cells) {
             cell.count = count / cells + u32::from(index < count % cells);
@@ -141,11 +152,14 @@ impl<P: Clone + Default> World<P> {
             owner: entry.project.as_deref().map(|project| self.name(project)),
             zone: self.zone(&entry.zone),
             machine_type: self.machine_type(&entry.machine_type),
+            min_cpu_platform: entry.min_cpu_platform.as_deref().map(|platform| self.name(platform)),
             specific: entry.specific,
             dense: entry.dense,
             calendar: entry.calendar,
             readable: entry.readable,
-            future: entry.begins.is_some() || entry.calendar,
+            future: entry.begins.is_some() || entry.calendar || entry.future_name.is_some(),
+            future_name: entry.future_name.as_deref().map(|name| self.name(name)),
+            degraded: entry.degraded,
             placement: entry.placement.as_deref().map(|policy| self.name(policy)),
             begins: start + entry.begins.unwrap_or_default(),
             ends: entry.ends.map(|ends| start + ends),
@@ -161,11 +175,22 @@ impl<P: Clone + Default> World<P> {
         self.reservations.push(reservation);
     }
 
-    pub(super) fn resize_reservation(&mut self, text: &str, count: u32) -> Result<(), EventError> {
+    pub(super) fn reservation_named(&mut self, text: &str) -> Result<&mut Reservation, EventError> {
         let name = self.find_name(text);
         let reservation = self.reservations.iter_mut().find(|each| Some(each.name) == name);
-        reservation.ok_or_else(|| EventError::NoSuchReservation(text.into()))?.spread(count);
-        Ok(())
+        reservation.ok_or_else(|| EventError::NoSuchReservation(text.into()))
+    }
+
+    /// Refuses to name a reservation that is consumed automatically. Only the API applies this rule: the simulator
+    /// names any reservation, which buys what the real client buys once it has counted the free slots.
+    pub fn check_nameable(&self, now: Time, zone: Zone, spec: &Spec) -> Result<(), Refusal> {
+        let Affinity::Specific(target) = spec.affinity else { return Ok(()) };
+        let found = self.find_reservation(now, zone, target.owner, target.name);
+        require(
+            found.is_none_or(|reservation| reservation.specific || reservation.is_bound()),
+            "reservationAffinity",
+            "The reservation is consumed automatically and cannot be targeted by name.",
+        )
     }
 
     /// Bound VMs get their termination action. Others run on.
@@ -191,11 +216,6 @@ impl<P: Clone + Default> World<P> {
             .filter(|reservation| reservation.cells.iter().any(|cell| cell.is_in(Some(target))))
             .ok_or(Refusal::ReservationMissing(target.name))?;
         require(
-            reservation.specific || reservation.is_bound(),
-            "reservationAffinity",
-            "The reservation is consumed automatically and cannot be targeted by name.",
-        )?;
-        require(
             reservation.is_bound() == (spec.provisioning == Provisioning::ReservationBound),
             "scheduling.provisioningModel",
             "RESERVATION_BOUND is required for dense and calendar reservations, and allowed for no others.",
@@ -208,6 +228,8 @@ impl<P: Clone + Default> World<P> {
         }
         Ok(if now < reservation.begins {
             Room { count: 0, then: Refusal::ReservationEarly(target.name) }
+        } else if reservation.degraded > 0 {
+            Room { count: reservation.free(Some(target)), then: Refusal::ReservationDegraded(target.name) }
         } else {
             Room { count: reservation.free(Some(target)), then: Refusal::ReservationFull(target.name) }
         })

@@ -50,6 +50,7 @@ pub struct Spec {
     /// The VM stops for host maintenance instead of migrating.
     pub stops_for_maintenance: bool,
     pub automatic_restart: bool,
+    pub min_cpu_platform: Option<Name>,
     /// A placement policy in the VM's region.
     pub placement: Option<Name>,
     /// The bare name of the original template, by which the cloud file breaks boots.
@@ -87,6 +88,7 @@ impl<P> World<P> {
             run_duration: None,
             stops_for_maintenance: !standard || !self.live_migrates(machine_type),
             automatic_restart: standard,
+            min_cpu_platform: None,
             placement: None,
             image: None,
             rdma_zone: None,

@@ -22,6 +22,12 @@ pub(super) enum Timer {
     Died(VmId),
     Gone(VmId),
     Maintenance(VmId),
+    /// The report of a faulty host has been dealt with.
+    Reported(VmId, OperationId),
+    /// The VM has reached its new host.
+    Moved(VmId),
+    /// A false start ends.
+    Recall(VmId),
     /// The next notice of the recurring maintenance.
     Recur,
     Ripe(Waiter),
@@ -91,12 +97,15 @@ impl<P: Clone + Default> World<P> {
                 let window = self.vm(id).and_then(|vm| vm.maintenance);
                 window.is_some_and(|window| at == if window.ongoing { window.ends } else { window.starts })
             }
+            Timer::Moved(id) => status(id) == Some(Status::Repairing),
+            Timer::Recall(id) => status(id).is_some(),
             Timer::WaitExpired(id) => status(id) == Some(Status::Pending),
             Timer::Ripe(waiter) => self.queue.is_unripe(waiter),
             Timer::Event(_)
             | Timer::Recur
             | Timer::Finish(_)
             | Timer::Provisioned(..)
+            | Timer::Reported(..)
             | Timer::Gone(_)
             | Timer::Cancel(..)
             | Timer::GroupGone(..)
@@ -124,6 +133,9 @@ impl<P: Clone + Default> World<P> {
             Timer::Died(id) => self.die(now, id, Death::Stop),
             Timer::Gone(id) => self.remove(now, id),
             Timer::Maintenance(id) => self.step_maintenance(now, id),
+            Timer::Reported(id, operation) => self.leave_faulty_host(now, id, operation),
+            Timer::Moved(id) => self.start(now, id),
+            Timer::Recall(id) => _ = self.begin_delete(now, id, Cause::Deleted),
             Timer::Recur => self.recur(now),
             Timer::Ripe(waiter) => self.ripen(now, waiter),
             Timer::WaitExpired(id) => self.expire_wait(now, id),

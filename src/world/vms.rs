@@ -82,6 +82,8 @@ pub struct Vm<P> {
     pub(super) boots: u32,
     pub(super) billing: bool,
     pub(super) noticed: bool,
+    /// Its resize request is still queued, and will take it back.
+    pub(super) recalled: bool,
     pub(super) claim: Option<Claim>,
     /// The insert operation, while the VM is PENDING.
     pub(super) waiting_insert: Option<OperationId>,

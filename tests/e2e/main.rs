@@ -27,6 +27,7 @@ mod notify;
 mod overrides;
 mod parts;
 mod planning;
+mod replies;
 mod responsive;
 mod rollout;
 mod safety;

@@ -193,3 +193,24 @@ async fn empty_pages_and_operations_that_end_or_answer_early_change_no_outcome()
     assert_eq!(rig.live("vms").await, 0);
     rig.validate().await;
 }
+
+#[tokio::test]
+async fn a_burst_of_creates_keeps_within_google_s_limits_for_bulk_calls() {
+    let rig = Rig::start(CPU, "limits = { bulk_operations = 10, bulk_per_second = 20 }").await;
+    let burst: Vec<_> = (0..45).map(|index| rig.begin(rig.request(index.into(), index..index + 1))).collect();
+    for pending in burst {
+        granted(pending.outcome().await);
+    }
+    assert_eq!(rig.exchanges("POST", "bulkInsert").await.len(), 45);
+
+    // Others in the project may use up either limit.
+    for (serial, limits) in [(50, json!({"bulk_operations": 0})), (51, json!({"bulk_per_second": 0}))] {
+        let mut event = limits;
+        event["kind"] = json!("limits");
+        rig.event(event).await;
+        let request = rig.request(serial, 50..51);
+        let outcome =
+            hasty(rig.policy.clone(), &rig.url).create(&request, tokio::sync::watch::channel(false).1).await;
+        assert_failed(&outcome, 0, Unavailable, "Rate Limit Exceeded");
+    }
+}

@@ -211,3 +211,26 @@ async fn a_sweep_spares_a_template_whose_group_is_about_to_be_made() {
     rig.event(json!({"kind": "release"})).await;
     until_queued(&rig, 2).await;
 }
+
+#[tokio::test]
+async fn a_group_of_a_series_that_takes_no_workload_policy_gets_none() {
+    let pool = "machine_type = 'g2-standard-4'\nzones = ['us-central1-a']\nplacement = 'compact'\n\
+                capacity = [{ kind = 'flex-start' }, { kind = 'on-demand' }]";
+    let rig = Rig::start(pool, "").await;
+    assert_eq!(grant(&rig, rig.request(1, 0..2)).await[0].placement, None);
+    assert_eq!(rig.live("policies").await, 0);
+}
+
+#[tokio::test]
+async fn vms_that_come_and_go_while_the_request_is_accepted_are_no_grant() {
+    let rig = start("", "").await;
+    let pending = rig.begin(rig.request(1, 0..3));
+    until_queued(&rig, 3).await;
+    rig.event(json!({"kind": "false-start", "count": 2, "lasts": "300ms"})).await;
+    rig.event(json!({"kind": "grant"})).await;
+    let vms = granted(pending.outcome().await);
+    let all = rig.get("/emulator/vms").await;
+    let lasting = all.as_array().unwrap().iter().skip(2).map(|vm| vm["id"].as_str().unwrap().to_owned());
+    assert!(vms.iter().map(|vm| vm.id.to_string()).eq(lasting), "{all}");
+    rig.validate().await;
+}

@@ -88,3 +88,22 @@ async fn only_the_host_of_a_reservation_bound_vm_can_be_reported() {
     assert_eq!(rig.client.report_faulty(ZONE, "hpc-a-1", "slow").await.unwrap_err().class, Config);
     rig.validate().await;
 }
+
+#[tokio::test]
+async fn a_reported_vm_runs_until_the_report_ends_and_is_then_stopped_for_repair() {
+    let pool = format!("{H4D}capacity = [{{ kind = 'reservation', name = 'r' }}]");
+    let cloud = "[[reservation]]\nname = 'r'\nzone = 'us-central1-a'\nmachine_type = 'h4d-standard-192'\ncount = 2\ndense = true";
+    let rig = Rig::start(&pool, cloud).await;
+    rig.made(rig.request(1, 0..2)).await;
+    rig.event(json!({"kind": "timing", "provision": "1h", "fault_report": "10ms"})).await;
+    rig.client.report_faulty(ZONE, NODE, "slow").await.unwrap();
+    rig.event(json!({"kind": "timing", "fault_report": "11m"})).await;
+    let client = rig.client.clone();
+    tokio::spawn(async move { client.report_faulty(ZONE, "hpc-a-1", "slow").await });
+    rig.until("Z/operations?filter=operationType=reportHostAsFaulty", |list| list["items"].get(1).is_some())
+        .await;
+
+    assert_eq!(rig.get("Z/instances/hpc-a-0").await["status"], "REPAIRING");
+    let vms = rig.client.list().await.unwrap().vms;
+    assert_eq!([vms[0].status, vms[1].status], [VmStatus::Stopped, VmStatus::Running]);
+}

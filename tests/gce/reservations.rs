@@ -136,3 +136,40 @@ async fn a_calendar_reservation_that_is_not_dense_binds_its_vms() {
     rig.made(rig.request(1, 0..1)).await;
     assert_eq!(sent(&rig).await["scheduling"]["provisioningModel"], "RESERVATION_BOUND");
 }
+
+#[tokio::test]
+async fn a_degraded_reservation_is_used_as_far_as_it_is_assured() {
+    let rig = start("name = 'r'", "degraded = 1").await;
+    assert_eq!(rig.get("Z/reservations/r").await["status"], "DEGRADED");
+    rig.made(rig.request(1, 0..3)).await;
+    assert_eq!(state(&rig).await, Ready { total: 3, free: 0, ends_at: None });
+    assert_failed(&rig.create(rig.request(2, 3..4)).await, 0, ReservationFull, "");
+    rig.event(json!({"kind": "faults", "immediate_errors": 1.0})).await;
+    assert_failed(&rig.create(rig.request(3, 3..4)).await, 0, ReservationFull, "");
+    rig.event(json!({"kind": "degrade", "name": "r", "count": 0})).await;
+    rig.made(rig.request(4, 3..4)).await;
+}
+
+#[tokio::test]
+async fn a_future_reservation_that_may_not_be_read_is_not_targeted_by_a_guess() {
+    let deny = json!({"kind": "fail", "status": 403, "path": "/futureReservations/", "count": 1000});
+    let rig = start("name = 'f', future = true", "future_name = 'f'").await;
+    rig.event(deny.clone()).await;
+    assert_failed(
+        &rig.create(rig.request(1, 0..1)).await,
+        0,
+        Config,
+        "roles/compute.futureReservationViewer",
+    );
+    assert!(rig.exchanges("POST", "bulkInsert").await.is_empty());
+    let findings = rig.client.review().await;
+    assert!(findings[0].error && findings[0].cure.contains("futureReservationViewer"), "{findings:?}");
+    rig.event(json!({"kind": "release"})).await;
+    assert_eq!(rig.made(rig.request(2, 0..1)).await[0].reservation.as_deref(), Some("r"));
+
+    // A delivered reservation of the same name will do.
+    let rig = start("name = 'r', future = true", "calendar = true\nends = '2h'").await;
+    rig.event(deny).await;
+    rig.made(rig.request(1, 0..1)).await;
+    assert!(matches!(state(&rig).await, Ready { free: 3, .. }));
+}

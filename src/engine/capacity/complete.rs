@@ -12,7 +12,7 @@ use crate::engine::instances::Origin;
 use crate::engine::nodes::Stage;
 use crate::engine::record::{AttemptDetail, AttemptRecord, Outcome, RecordKind, StopReason};
 use crate::engine::timers::Timer;
-use crate::provider::{Failure, FailureClass, OnOutage};
+use crate::provider::{Extent, Failure, FailureClass, OnOutage};
 use crate::time::Span;
 
 const OUTAGE_RETRY_DELAY: Span = Span::from_secs(5);
@@ -46,6 +46,19 @@ impl Engine {
             }
         }
         if let Some(failure) = failure {
+            // A wait that an error has used up is no shortage, and must not lead on to dearer capacity.
+            let ran_out =
+                request.withdrawn == Some(Outcome::Timeout) && failure.class == FailureClass::Cancelled;
+            let error =
+                request.obstacle.clone().filter(|obstacle| ran_out && obstacle.class == FailureClass::Config);
+            let failure = error.unwrap_or(failure);
+            if let Some(demand) = demand.as_mut().filter(|_| failure.class == FailureClass::Config) {
+                // New instances for these nodes would miss their stock as well, so the nodes fail with the rest.
+                let waits = |id: &NodeId| self.nodes[*id].view.power == Power::PoweringUp;
+                demand.nodes.extend(
+                    made.iter().filter(|fact| request.missed_stock(fact)).map(|fact| fact.node).filter(waits),
+                );
+            }
             self.respond(&request, demand.as_mut(), &failure, taken);
         }
         if let Some(mut demand) = demand {
@@ -101,19 +114,22 @@ impl Engine {
             }
             self.mark_dirty(id);
         }
-        if !made.is_empty() {
-            let nodes: Vec<NodeId> = existing.iter().map(|(id, _)| *id).collect();
+        let mut nodes: Vec<NodeId> =
+            made.iter().filter(|fact| !request.missed_stock(fact)).map(|fact| fact.node).collect();
+        nodes.sort_unstable();
+        let count = nodes.len() as u32;
+        if count > 0 {
             let attempt = request.attempt(Outcome::Created, self.extra_cost(request));
             self.record_for(request.pool, &nodes, RecordKind::Attempt(attempt));
             if let Some((rung, slot)) = request.place {
-                self.cooldowns.succeed(&self.pools[request.pool].ladder.rungs[rung][slot], made.len() as u32);
+                self.cooldowns.succeed(&self.pools[request.pool].ladder.rungs[rung][slot], count);
             }
-            self.unblock_after_success(request.pool, made.len() as u32);
+            self.unblock_after_success(request.pool, count);
         }
         made.iter().for_each(|fact| self.take_instance(request, *fact));
         let asked = request.open.nodes.len() as u32;
         if let Some(stock) = request.stock {
-            self.settle_slots(stock, asked, made.len() as u32);
+            self.settle_slots(stock, asked, count);
         }
         self.leave_placement(request.placement, asked);
         if request.inherited || request.open.class.own_group {
@@ -123,11 +139,17 @@ impl Engine {
 
     fn take_instance(&mut self, request: &Request, fact: InstanceFact) {
         let (id, as_of) = (fact.node, request.open.sent_at);
-        let fact = InstanceFact { stock: fact.stock.or(request.stock), ..fact };
+        let fact = InstanceFact {
+            stock: fact.stock.or(request.stock.filter(|_| !request.missed_stock(&fact))),
+            ..fact
+        };
         match self.find_instance(fact.location, fact.id) {
             Some(key) => self.observe_instance(key, fact, as_of),
             None if self.nodes[id].has_instance() => self.discover(fact, self.now),
             None => self.add_bound(fact, as_of, Origin::Request { discarded: request.discarded }),
+        }
+        if let Some(key) = self.find_instance(fact.location, fact.id) {
+            self.check_reserved(key, request.open.class);
         }
         let node = &mut self.nodes[id];
         node.demand = None;
@@ -161,16 +183,16 @@ impl Engine {
             FailureClass::Cancelled => request.withdrawn.unwrap_or(Outcome::Cancelled),
             FailureClass::Timeout | FailureClass::Unavailable | FailureClass::Unknown => Outcome::Timeout,
         };
-        let detail =
-            request.withdrawn.map_or(AttemptDetail::Text(failure.message.clone()), |_| AttemptDetail::None);
+        let cause = if request.withdrawn.is_some() { request.obstacle.as_ref() } else { Some(failure) };
+        let detail = cause.map_or(AttemptDetail::None, |cause| AttemptDetail::Text(cause.message.clone()));
         let attempt = request.attempt(outcome, detail);
-        let unserved: Vec<NodeId> =
-            request.open.nodes.iter().copied().filter(|id| !self.nodes[*id].has_instance()).collect();
+        let is_unserved = |id: &NodeId| self.instance(*id).is_none_or(|instance| instance.unreserved);
+        let unserved: Vec<NodeId> = request.open.nodes.iter().copied().filter(is_unserved).collect();
         self.record_for(request.pool, &unserved, RecordKind::Attempt(attempt.clone()));
         if let Some(stock) = request.stock {
             self.learn_from_refusal(stock, failure.class, request.min_count);
         }
-        let ruled_out = self.cool_down(request, outcome);
+        let ruled_out = self.cool_down(request, outcome, failure.extent);
         let Some(demand) = demand.filter(|demand| !demand.nodes.is_empty()) else { return };
         let reason = |engine: &Engine| -> Arc<str> {
             RecordKind::Attempt(attempt.clone()).reason(&engine.fleet).into()
@@ -183,7 +205,13 @@ impl Engine {
                     self.fail(id, reason(self), None);
                 }
             }
-            FailureClass::Config | FailureClass::NameTaken => self.give_up_for_config(demand, reason(self)),
+            FailureClass::Config if failure.extent == Extent::Location => {
+                demand.progress.refusal = Some(reason(self));
+                self.move_on(request, demand, failure.class, attempt, ruled_out);
+            }
+            FailureClass::Config | FailureClass::NameTaken => {
+                self.give_up_for_config(demand, reason(self), 1)
+            }
             // The request never left, so the nodes start afresh.
             FailureClass::Unavailable | FailureClass::Unknown if request.inherited => {
                 demand.progress = Progress::new(self.now);
@@ -227,6 +255,12 @@ impl Engine {
             if class == FailureClass::STOCK_MISSING {
                 progress.absent[rung] |= 1 << slot;
             }
+            progress.refused[rung] &= !(1 << slot);
+            if class == FailureClass::Config {
+                progress.refused[rung] |= 1 << slot;
+                // The demand may have come back to this rung from a later one.
+                progress.rung = progress.rung.min(rung);
+            }
             if request.is_queued() && waited >= self.policy.retry_after(1) {
                 // Time has passed, so earlier rungs deserve another look before a later one is paid for.
                 progress.tried[..rung].fill(0);
@@ -245,13 +279,13 @@ impl Engine {
     }
 
     /// Remembers a shortage. Returns the rung's slots that it rules out.
-    fn cool_down(&mut self, request: &Request, outcome: Outcome) -> u16 {
+    fn cool_down(&mut self, request: &Request, outcome: Outcome, extent: Extent) -> u16 {
         let Some((rung, slot)) = request.place else { return 0 };
         let offerings = &self.pools[request.pool].ladder.rungs[rung];
         let mut ruled_out = 1 << slot;
         for (index, offering) in offerings.iter().enumerate() {
-            let shares_quota =
-                outcome == Outcome::Quota && offering.quota_scope == offerings[slot].quota_scope;
+            let shares_quota = outcome == Outcome::Quota
+                && (extent == Extent::Everywhere || offering.quota_scope == offerings[slot].quota_scope);
             let is_short = index == slot && matches!(outcome, Outcome::Stockout | Outcome::StockFull);
             if shares_quota || is_short {
                 ruled_out |= 1 << index;

@@ -45,6 +45,11 @@ pub(in crate::engine) struct Progress {
     pub explained: [u16; 16],
     /// For each rung, a bit for each offering whose stock turned out not to exist.
     pub absent: [u16; 16],
+    /// For each rung, a bit for each offering whose last answer was an error that its other locations may not give.
+    /// The demand goes no further than such a rung.
+    pub refused: [u16; 16],
+    /// The latest of those errors.
+    pub refusal: Option<Arc<str>>,
     /// The next round, or the next try after an outage.
     pub retry_at: Option<Time>,
     pub requests: u32,

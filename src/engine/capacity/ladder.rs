@@ -124,14 +124,18 @@ impl Engine {
                 }
                 Choice::Wait => return,
                 Choice::Requeue(reason) => return self.fail_demand(demand, &reason),
-                Choice::Misconfigured(reason) => return self.give_up_for_config(demand, reason),
+                Choice::Misconfigured(reason) => return self.give_up_for_config(demand, reason, 1),
                 Choice::Nothing => {}
             }
             if self.may_stay_on_rung(demand, &config, &scope) {
                 return self.await_next_round(demand, &config);
             }
             let progress = &mut demand.progress;
-            if progress.rung + 1 < config.rungs.len() {
+            if let Some(reason) = progress.refusal.clone().filter(|_| progress.refused[progress.rung] != 0) {
+                // An error that we do not know may be a shortage, which smaller requests would not meet.
+                let size = demand.least();
+                return self.give_up_for_config(demand, reason, size);
+            } else if progress.rung + 1 < config.rungs.len() {
                 (progress.rung, progress.rung_since, progress.retry_at) = (progress.rung + 1, self.now, None);
             } else if self.pools[demand.pool].cap().is_some() {
                 // The job waits for the cap to lift, or for a slot in a stock.
@@ -399,8 +403,9 @@ impl Engine {
         self.fail_demand(demand, &reason);
     }
 
-    /// A mistake never falls through to another kind of capacity, but the rungs before it stay in use.
-    pub(super) fn give_up_for_config(&mut self, demand: &mut Demand, reason: Arc<str>) {
+    /// A mistake never falls through to another kind of capacity, but the rungs before it stay in use. The pool is
+    /// closed to requests of `size` or more.
+    pub(super) fn give_up_for_config(&mut self, demand: &mut Demand, reason: Arc<str>, size: u32) {
         self.halt_rollout(demand.pool, format!("a VM could not be made: {reason}"));
         let rungs = &self.pools[demand.pool].ladder.rungs;
         let (earlier, faulty) = (&rungs[..demand.progress.rung], rungs[demand.progress.rung][0].provider);
@@ -409,7 +414,7 @@ impl Engine {
             return self.fail_demand_with_delay(demand, &reason);
         }
         let spares_stock = earlier.first().is_some_and(|rung| rung[0].stock.is_some());
-        self.block(demand.pool, 1, reason.clone(), spares_stock);
+        self.block(demand.pool, size, reason.clone(), spares_stock);
         self.fail_demand(demand, &reason);
     }
 }

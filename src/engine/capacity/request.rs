@@ -8,14 +8,14 @@ use super::demand::{Demand, DemandId, Progress};
 use super::offering::fits;
 use crate::engine::Engine;
 use crate::engine::action::Create;
-use crate::engine::event::OpenRequest;
+use crate::engine::event::{InstanceFact, OpenRequest};
 use crate::engine::fleet::{PoolId, RequestId, StockId};
 use crate::engine::jobs::Claim;
 use crate::engine::nodes::Role;
 use crate::engine::pool::same_cores;
 use crate::engine::record::{AttemptDetail, AttemptRecord, EventKind, Outcome, RecordKind};
 use crate::policy::Pool;
-use crate::provider::SpanRange;
+use crate::provider::{Failure, SpanRange};
 use crate::time::{Span, Time};
 
 /// An instance that is made to last for one job outlasts that job's limit and a boot by this much.
@@ -46,6 +46,8 @@ pub(in crate::engine) struct Request {
     pub queue_until: Option<Time>,
     run_for: Option<Span>,
     pub withdrawn: Option<Outcome>,
+    /// What last held it up in its provider's queue.
+    pub obstacle: Option<Failure>,
     /// It was sent before this run began, and may never have left.
     pub inherited: bool,
     /// Whatever it makes is discarded, as its job's other part could not be had.
@@ -55,6 +57,11 @@ pub(in crate::engine) struct Request {
 impl Request {
     pub fn is_queued(&self) -> bool {
         self.open.class.queue.is_some()
+    }
+
+    /// Whether it asked for a slot in a stock, and the provider made a metered instance instead.
+    pub fn missed_stock(&self, made: &InstanceFact) -> bool {
+        made.class.is_metered() && !self.open.class.is_metered()
     }
 
     pub fn attempt(&self, outcome: Outcome, detail: AttemptDetail) -> AttemptRecord {
@@ -113,6 +120,7 @@ impl Engine {
             queue_until,
             run_for: create.run_for,
             withdrawn: None,
+            obstacle: None,
             inherited: false,
             discarded: false,
         };
@@ -192,6 +200,7 @@ impl Engine {
             queue_until: is_queued.then_some(sent_at + wait),
             run_for: None,
             withdrawn: None,
+            obstacle: None,
             inherited: true,
             discarded: false,
         });
@@ -205,6 +214,21 @@ impl Engine {
             if request.withdrawn.is_some() {
                 self.out.withdraw(id);
             }
+        }
+    }
+
+    /// The request keeps its place in the queue, as quota and stock may come free. Its job is told of each new cause.
+    pub(in crate::engine) fn observe_obstacle(&mut self, id: RequestId, obstacle: Failure) {
+        let Some(request) = self.requests.get_mut(&id) else { return };
+        if request.obstacle.replace(obstacle.clone()).is_none_or(|old| old.class != obstacle.class) {
+            let source = request.attempt(Outcome::Pending, AttemptDetail::None).source(&self.fleet);
+            let (pool, nodes) = (request.pool, request.open.nodes.clone());
+            self.note_for(
+                pool,
+                &nodes,
+                EventKind::Waiting,
+                format!("{source}: still queued: {}", obstacle.message),
+            );
         }
     }
 

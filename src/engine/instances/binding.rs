@@ -6,7 +6,7 @@ use crate::engine::event::InstanceFact;
 use crate::engine::fleet::NodeId;
 use crate::engine::nodes::{Loss, Role, Stage, Stop};
 use crate::engine::record::EventKind;
-use crate::provider::VmStatus;
+use crate::provider::{CapacityClass, VmStatus};
 use crate::time::{Span, Time};
 
 /// Slurm gives boot times in whole seconds.
@@ -95,6 +95,25 @@ impl Engine {
         }
     }
 
+    /// An instance that is metered, although it was `meant` not to be, is replaced if it has yet to register.
+    /// Otherwise it takes no further job.
+    pub(in crate::engine) fn check_reserved(&mut self, key: InstanceKey, meant: &CapacityClass) {
+        let instance = &mut self.instances[key];
+        let InstanceFact { node: id, class, .. } = instance.fact;
+        if meant.is_metered() || !class.is_metered() || std::mem::replace(&mut instance.unreserved, true) {
+            return;
+        }
+        self.note(
+            id,
+            EventKind::Adopted,
+            format!("its VM is outside its reservation, and is billed as {class}"),
+        );
+        if self.nodes[id].role != Role::Static {
+            self.restrict_reuse(key, Reuse::OneJob);
+        }
+        self.mark_dirty(id);
+    }
+
     /// The next job on an interruptible instance might be one that cannot be requeued.
     pub(super) fn restrict_if_interruptible(&mut self, key: InstanceKey) {
         let instance = &mut self.instances[key];
@@ -143,18 +162,26 @@ impl Engine {
         if stage.live_instance() != Some(key) {
             return;
         }
+        let mut stop =
+            Stop { loss: None, seen_at: instance.observed_at, last_start: fact.started_at, barred_by: None };
+        // A provider may make some of a queued request's instances and take them back, which is no fault of theirs.
+        let is_queued = self.nodes[id].request.is_some_and(|request| self.requests[&request].is_queued());
+        if is_queued && matches!(stage, Stage::Starting { .. } | Stage::Booting { .. } | Stage::Barred { .. })
+        {
+            self.note(
+                id,
+                EventKind::Waiting,
+                "its VM was taken back before the rest of its request was granted",
+            );
+            return self.set_stage(id, Stage::Stopped { instance: key, stop });
+        }
         let loss = match stage {
             _ if fact.expires_at.is_some_and(|end| expiry_cutoff(end) <= self.now) => Loss::Expired,
             _ if fact.class.interruptible => Loss::Preempted(fact.class),
             Stage::Starting { .. } if instance.used => Loss::FoundStopped,
             _ => Loss::Vanished,
         };
-        let stop = Stop {
-            loss: Some(loss),
-            seen_at: instance.observed_at,
-            last_start: fact.started_at,
-            barred_by: None,
-        };
+        stop.loss = Some(loss);
         if loss == Loss::Vanished && matches!(stage, Stage::Booting { .. }) && self.nodes[id].claim.is_some()
         {
             self.count_failed_boot(id);

@@ -64,6 +64,8 @@ pub(super) struct Instance {
     pub early_maintenance: EarlyMaintenance,
     /// Its host has been reported as faulty.
     pub host_reported: bool,
+    /// It was meant for a stock, and has been seen to be metered instead.
+    pub unreserved: bool,
 }
 
 /// Which jobs an instance may serve.
@@ -180,6 +182,7 @@ impl Engine {
             orphan: None,
             early_maintenance: EarlyMaintenance::AsThePolicySays,
             host_reported: false,
+            unreserved: false,
         };
         let table = &mut self.instances;
         let key = table.vacant.pop().unwrap_or_else(|| {

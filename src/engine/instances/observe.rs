@@ -102,8 +102,9 @@ impl Engine {
         for (key, instance) in self.instances.iter() {
             let InstanceFact { node, location, .. } = instance.fact;
             let is_covered = self.fleet.provider_of(location) == provider && !unreachable.contains(&location);
-            // The end of a request or of a deletion will tell what exists.
-            let is_settled = self.nodes[node].request.is_none() && instance.deletion.is_none();
+            // The end of a request or of a deletion will tell what exists, but a queued request may not end for hours.
+            let is_settled = instance.deletion.is_none()
+                && self.nodes[node].request.is_none_or(|request| self.requests[&request].is_queued());
             if listed.get(key.0 as usize) == Some(&false)
                 && is_covered
                 && is_settled
@@ -165,6 +166,7 @@ impl Engine {
         }
         if self.instances[key].fact.class != old.class {
             self.restrict_if_interruptible(key);
+            self.check_reserved(key, old.class);
         }
         if is_newest && (changed || !matches!(stage, Stage::Ready { .. }) || old.maintenance.is_some()) {
             self.follow_instance(key, &old, as_of);

@@ -49,10 +49,13 @@ impl Engine {
         if instance.reuse == Reuse::Discarded {
             return Some(StopReason::Discarded);
         }
+        let class = instance.fact.class;
+        if instance.unreserved && class.is_metered() {
+            return Some(StopReason::Unreserved);
+        }
         if node.resume.replacements >= MAX_REPLACEMENTS {
             return None;
         }
-        let class = instance.fact.class;
         if let Some(constraints) = node.constraints().filter(|_| node.view.busy) {
             let life = instance.fact.expires_at.map(|end| end - since).zip(class.lifetime);
             if life.is_some_and(|(life, range)| !fits(constraints.limit, life, Span::ZERO, range)) {

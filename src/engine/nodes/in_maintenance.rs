@@ -5,7 +5,7 @@
 
 use super::{Fresh, Stage};
 use crate::engine::Engine;
-use crate::engine::action::Command;
+use crate::engine::action::{Command, InstanceTarget};
 use crate::engine::disruption::MAINTENANCE_REASON;
 use crate::engine::event::DrainOwner;
 use crate::engine::fleet::NodeId;
@@ -16,9 +16,12 @@ use crate::time::{Span, Time};
 
 /// How long a request to start maintenance, or an instance, may take to show in a listing.
 const START_SHOWS_WITHIN: Span = Span::from_mins(3);
+/// An instance runs on for 10 to 12 minutes after its host is reported, and deleting it meanwhile fails the report.
+const REPORT_SHOWS_WITHIN: Span = Span::from_mins(20);
 const MAX_STARTS: u8 = 3;
 /// After this long an instance that the provider still holds is given up.
 const MAX_MAINTENANCE: Span = Span::from_hours(48);
+const REPORT_IGNORED: &str = "the cloud did not act on the report of its host";
 const REGISTERED_AGAIN: &str = "its host has been maintained, and it has registered again";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -77,6 +80,22 @@ impl Engine {
             id,
             Stage::InMaintenance { instance, progress: MaintenanceProgress::requested(since) },
         );
+    }
+
+    /// The node need not wait for a report that was refused, and is replaced.
+    pub(in crate::engine) fn observe_refused_report(&mut self, target: InstanceTarget) {
+        if let Stage::InMaintenance { instance, progress } = self.nodes[target.node].stage
+            && self.instances[instance].fact.id == target.id
+            && progress.step == Step::Requested
+        {
+            self.mark_returned(instance, progress, REPORT_IGNORED);
+        }
+    }
+
+    /// When the provider should have acted on what we last asked of it.
+    fn answer_due(&self, key: InstanceKey, progress: MaintenanceProgress) -> Time {
+        progress.asked_at
+            + if self.instances[key].host_reported { REPORT_SHOWS_WITHIN } else { START_SHOWS_WITHIN }
     }
 
     /// Moves the maintenance on after the newest observation of the instance.
@@ -149,12 +168,12 @@ impl Engine {
         if self.poll_rebooted(id, progress) {
             return self.mark_returned(key, progress, "its host has been maintained");
         }
-        if !self.poll_time(id, progress.asked_at + START_SHOWS_WITHIN) {
+        if !self.poll_time(id, self.answer_due(key, progress)) {
             return;
         }
         let (is_announced, view) = (self.windows.notices.contains_key(&id), self.nodes[id].view);
         if !is_announced && self.nodes[id].is_unhealthy() && !view.unresponsive {
-            self.mark_returned(key, progress, "the cloud did not act on the report of its host");
+            self.mark_returned(key, progress, REPORT_IGNORED);
         } else if !is_announced {
             // The maintenance may have come and gone between two listings.
             self.set_progress(
@@ -180,7 +199,7 @@ impl Engine {
 
     /// The maintenance is over, and the instance has not started by itself.
     fn restart(&mut self, id: NodeId, key: InstanceKey, progress: MaintenanceProgress, over_at: Time) {
-        let next = if progress.starts == 0 { over_at } else { progress.asked_at + START_SHOWS_WITHIN };
+        let next = if progress.starts == 0 { over_at } else { self.answer_due(key, progress) };
         if self.is_frozen(id) || !self.poll_time(id, next) {
             return;
         }

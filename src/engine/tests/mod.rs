@@ -1,6 +1,7 @@
 //! The engine by itself, told exactly what a race would tell it. Nothing obeys its commands unless a test does.
 
 mod boots;
+mod capacity;
 mod disruption;
 mod drains;
 mod instances;

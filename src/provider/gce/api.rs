@@ -22,6 +22,7 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 const WAIT_TIMEOUT: Duration = Duration::from_secs(150);
 /// A trimmed page of 500 VMs is under 1 MiB, and so is a template.
 const MAX_REPLY_BYTES: usize = 32 << 20;
+pub(super) const BULK_INSERT: &str = "instances/bulkInsert";
 const TEST_PERMISSIONS: &str = "testIamPermissions";
 
 pub(super) struct Connections {
@@ -198,6 +199,9 @@ impl Client {
         let cloud = &self.policy.cloud;
         let lane = self.shared.limits.lane(call.group, call.region(), cloud.rates);
         let _connection = lane.admit(call.urgent).await;
+        if call.path.ends_with(BULK_INSERT) {
+            self.shared.limits.bulk.pace().await;
+        }
         // Boxed, so that the thousands of calls that wait for their turn stay small.
         Box::pin(self.exchange(call)).await
     }

@@ -2,13 +2,14 @@
 
 use serde_json::{Map, Value, json};
 
-use super::api::Call;
+use super::api::{BULK_INSERT, Call};
+use super::automatic::Slots;
 use super::create::{Ending, preparing};
 use super::errors::{ApiError, Kind};
 use super::names::ATTEMPT_LABEL;
 use super::operations::{Operation, begun_since};
-use super::properties::{self, Policies, SchedulingOptions};
-use super::reservations::block_suffix;
+use super::properties::{self, Affinity, Policies, SchedulingOptions};
+use super::reservations::{FUTURE_VIEWER, block_suffix};
 use super::templates::Template;
 use super::{Attempt, Client, Create};
 use crate::machines::{self, Capacity};
@@ -36,22 +37,42 @@ impl Client {
                 ..SchedulingOptions::default()
             },
         };
-        let names: Map<String, Value> = attempt.names.iter().map(|name| (name.clone(), json!({}))).collect();
+        let _running = self.shared.limits.bulk.run().await;
+        let mut slots = None;
+        if let Some(reference) = rung.reservation.as_ref().filter(|_| terms.affinity == Affinity::Any) {
+            let reading = self.read_reservation(reference, &attempt.zone).await?;
+            slots = Some(Slots::count(request, reference, &reading)?);
+        }
+        let room = slots.as_ref().map_or(usize::MAX, |slots| slots.free);
+        let names: Map<String, Value> =
+            attempt.names.iter().take(room).map(|name| (name.clone(), json!({}))).collect();
+        let asked = names.len();
         let mut body = json!({
-            "count": names.len().to_string(),
-            "minCount": (request.min_count as usize).clamp(1, names.len()).to_string(),
+            "count": asked.to_string(),
+            "minCount": request.least().to_string(),
             "perInstanceProperties": names,
             "sourceInstanceTemplate": self.template_path(&rung.template),
             "instanceProperties": properties::patch(&self.policy.cluster, request, &template, &terms),
         });
         body["instanceProperties"]["labels"][ATTEMPT_LABEL] = json!(attempt.serial.to_string());
-        let operation = self.send(&self.vms_call(attempt, "instances/bulkInsert").body(&body)).await;
-        self.finish_bulk(attempt, operation.map_err(|error| in_context(attempt, error))?).await
+        let operation = self.send(&self.vms_call(attempt, BULK_INSERT).body(&body)).await;
+        let mut ending =
+            self.finish_bulk(attempt, operation.map_err(|error| in_context(attempt, error))?).await?;
+        if let Some(slots) =
+            slots.as_ref().filter(|_| ending.made == Some(asked) && asked < attempt.names.len())
+        {
+            ending.failure = slots.shortage(&attempt.zone).into();
+        }
+        Ok(Ending { slots, ..ending })
     }
 
     pub(super) async fn follow_bulk(&self, attempt: &Attempt) -> Result<Ending, ApiError> {
         match self.find_operation(attempt, "bulkInsert").await? {
-            Some(operation) => self.finish_bulk(attempt, operation).await,
+            Some(operation) if operation.is_done() => self.finish_bulk(attempt, operation).await,
+            Some(operation) => {
+                let _running = self.shared.limits.bulk.run().await;
+                self.finish_bulk(attempt, operation).await
+            }
             None => Ok(Ending::no_trace()),
         }
     }
@@ -79,6 +100,14 @@ impl Client {
                 let message = format!("future reservation {reference} does not exist in {zone}");
                 return Err(ApiError::new(Kind::ReservationMissing, message));
             }
+            StockState::Unknown if reading.unnamed => {
+                let message = format!(
+                    "future reservation {reference} may not be read, so the name of the reservation that it delivers \
+                     is unknown; grant {FUTURE_VIEWER} in {}",
+                    reference.project
+                );
+                return Err(ApiError::new(Kind::Denied, message));
+            }
             StockState::Missing | StockState::Unknown | StockState::Ready { .. } => {}
         }
         let unread = reading.state == StockState::Unknown;
@@ -96,7 +125,8 @@ impl Client {
             target = format!("projects/{}/reservations/{target}", reference.project);
         }
         let reservation_bound = dense || reading.calendar || (unread && template_is_bound);
-        Ok(SchedulingOptions { reservation: Some(target), reservation_bound, policies })
+        let affinity = if reading.automatic { Affinity::Any } else { Affinity::Named(target) };
+        Ok(SchedulingOptions { affinity, reservation_bound, policies })
     }
 
     async fn finish_bulk(&self, attempt: &Attempt, operation: Operation) -> Result<Ending, ApiError> {
@@ -114,7 +144,7 @@ impl Client {
         let cause =
             if stated.kind < Kind::Server { stated } else { self.dig(&scope, &operation, stated).await };
         let made = kept.filter(|_| cause.kind != Kind::Exists);
-        Ok(Ending { made, failure: in_context(attempt, cause).into() })
+        Ok(Ending::of(made, in_context(attempt, cause).into()))
     }
 
     /// Looks for a better cause than `stated` in the operations of the single VMs.

@@ -9,6 +9,7 @@ use futures_util::future::try_join_all;
 use tokio::sync::watch;
 
 use super::api::Call;
+use super::automatic::{self, Slots};
 use super::errors::{ApiError, Kind};
 use super::names::{self, Step};
 use super::operations::{self, Operation};
@@ -33,11 +34,17 @@ pub(super) struct Ending {
     pub made: Option<usize>,
     /// The reason for any that are missing.
     pub failure: Failure,
+    /// The free slots that its reservation had just before, if that is one which is consumed automatically.
+    pub slots: Option<Slots>,
 }
 
 impl Ending {
     pub fn new(made: Option<usize>, class: FailureClass, message: &str) -> Ending {
-        Ending { made, failure: Failure::new(class, message) }
+        Ending::of(made, Failure::new(class, message))
+    }
+
+    pub fn of(made: Option<usize>, failure: Failure) -> Ending {
+        Ending { made, failure, slots: None }
     }
 
     pub fn withdrawn() -> Ending {
@@ -91,6 +98,12 @@ impl Client {
             (Capacity::FlexStart, _) => self.create_group(request, &mut withdrawal).await,
             _ => self.create_bulk(request).await,
         };
+        let ending = match ending {
+            Err(error) if error.kind == Kind::Server && error.unfamiliar => {
+                self.verify_refusal(attempt, error, &mut withdrawal).await
+            }
+            ending => ending,
+        };
         let outcome = self.conclude(attempt, ending).await;
         if outcome.failure.as_ref().is_some_and(|failure| failure.class == FailureClass::Config) {
             // Once someone mends the mistake, the next try must see it.
@@ -105,13 +118,32 @@ impl Client {
 
     /// Follows a request that may have been sent, and never sends it again.
     pub async fn follow(&self, attempt: &Attempt, withdraw: watch::Receiver<bool>) -> Outcome {
-        let mut withdrawal = Withdrawal(withdraw);
+        let ending = self.trace(attempt, &mut Withdrawal(withdraw)).await;
+        self.conclude(attempt, ending).await
+    }
+
+    async fn trace(&self, attempt: &Attempt, withdrawal: &mut Withdrawal) -> Result<Ending, ApiError> {
         let ending = match (attempt.capacity, attempt.names.len()) {
-            (Capacity::FlexStart, 1) => self.follow_waiting(attempt, &mut withdrawal).await,
-            (Capacity::FlexStart, _) => self.follow_group(attempt, &mut withdrawal).await,
+            (Capacity::FlexStart, 1) => self.follow_waiting(attempt, withdrawal).await,
+            (Capacity::FlexStart, _) => self.follow_group(attempt, withdrawal).await,
             _ => self.follow_bulk(attempt).await,
         };
-        self.conclude(attempt, ending.map_err(ApiError::in_doubt)).await
+        ending.map_err(ApiError::in_doubt)
+    }
+
+    /// Google refuses some requests with a 5xx. So one that we do not know, and that has outlasted its retries, is
+    /// a refusal and no outage if Google answers other calls and has no trace of the request.
+    async fn verify_refusal(
+        &self,
+        attempt: &Attempt,
+        error: ApiError,
+        withdrawal: &mut Withdrawal,
+    ) -> Result<Ending, ApiError> {
+        let ending = self.trace(attempt, withdrawal).await?;
+        if ending.failure != Ending::no_trace().failure {
+            return Ok(ending);
+        }
+        Ok(Ending::of(None, error.into_final().into()))
     }
 
     /// Refuses a template that would give Slurm a node of another shape.
@@ -150,9 +182,7 @@ impl Client {
             Ok(ending) => (ending, false),
             // Reading would fail as well, or would show a request that has not ended.
             Err(error) if error.doubtful || error.is_transient() => return without_vms(error.into()),
-            Err(error) => {
-                (Ending { made: (error.kind != Kind::Exists).then_some(0), failure: error.into() }, true)
-            }
+            Err(error) => (Ending::of((error.kind != Kind::Exists).then_some(0), error.into()), true),
         };
         let (vms, taken) = match self.read_back(attempt, ending.made).await {
             Ok(found) => found,
@@ -165,6 +195,9 @@ impl Client {
                 let message =
                     format!("a VM named {name} exists in {} and is not this cluster's", attempt.zone);
                 Some(Failure::new(FailureClass::NameTaken, message))
+            }
+            None if attempt.capacity == Capacity::Reservation && vms.iter().any(automatic::is_unreserved) => {
+                Some(self.explain_unreserved(attempt, &vms, ending.slots).await)
             }
             None => (vms.len() < attempt.names.len()).then_some(ending.failure),
         };

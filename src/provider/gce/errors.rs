@@ -4,23 +4,30 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::net::chain;
-use crate::provider::{Failure, FailureClass};
+use crate::provider::{Extent, Failure, FailureClass};
 
 const MAX_MESSAGE_CHARS: usize = 300;
 const DEGRADED_CODES: [&str; 3] = ["GCE_STOCKOUT", "INFEASIBLE", "QUOTA_ERROR"];
 
-// Parts of codes, without case or underscores, and of messages, in lower case.
+// Whole codes, without case or underscores.
 const STOCKOUT_CODES: &[&str] = &[
-    "resourcepoolexhausted",
     "insufficientcapacity",
-    "capacityinsufficient",
-    "exceedscapacity",
-    "availability",
-    "stockout",
+    "poolcapacityinsufficient",
+    "requestexceedscapacity",
+    "resourceavailability",
+    "cpuavailability",
+    "memoryavailability",
+    "localssdavailability",
+    "gpuavailability",
+    "configurationavailability",
+    "gcestockout",
     "infeasible",
+    "queuinginfeasiblenocapacity",
     // The zone has no flex-start queue for this machine.
     "aggregatereservationnotexist",
 ];
+
+// Parts of messages, in lower case.
 const STOCKOUT_WORDS: &[&str] = &[
     "resource_pool_exhausted",
     "does not have enough resources available",
@@ -37,6 +44,14 @@ const FULL_RESERVATION_WORDS: &[&str] = &[
 const MISSING_RESERVATION_WORDS: &[&str] =
     &["could not find the given reservation", "no automatic reservation matching"];
 
+// Parts of messages, as Google writes them.
+const ONE_ZONE_WORDS: &[&str] = &[
+    "does not exist in zone",
+    "is not found or access is unauthorized",
+    "only allows resource creation in location",
+];
+const GLOBAL_QUOTA_WORDS: &[&str] = &["_ALL_REGIONS", " globally"];
+
 /// Of several errors for one request, the kind listed first is the cause. Mistakes lead, so that
 /// they never pass for a shortage and send a job to more expensive capacity.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -48,7 +63,6 @@ pub(super) enum Kind {
     Quota,
     ReservationFull,
     Stockout,
-    Expired,
     Exists,
     /// The resource is not ready, or is in use.
     Busy,
@@ -59,7 +73,7 @@ pub(super) enum Kind {
     Unreachable,
     /// A 5xx, or a reply that was lost or garbled: the request may have been taken.
     Server,
-    /// A refusal with a code that we do not know.
+    /// A refusal that we do not know.
     Refused,
     /// A bulk create made too few VMs, and does not say why.
     TooFew,
@@ -73,6 +87,8 @@ pub(super) struct ApiError {
     pub doubtful: bool,
     /// Google gives this code for a degraded reservation, as well as for what its kind says.
     pub may_be_degraded: bool,
+    /// We know neither its code nor its words, so its kind rests on the HTTP status alone.
+    pub unfamiliar: bool,
 }
 
 /// The `error` of a reply, an operation or a resize request.
@@ -100,7 +116,7 @@ impl ApiError {
         if let Some((end, _)) = message.char_indices().nth(MAX_MESSAGE_CHARS) {
             message.replace_range(end.., "...");
         }
-        ApiError { kind, message, doubtful: false, may_be_degraded: false }
+        ApiError { kind, message, doubtful: false, may_be_degraded: false, unfamiliar: false }
     }
 
     pub fn transport(error: reqwest::Error) -> ApiError {
@@ -138,6 +154,14 @@ impl ApiError {
         ApiError { kind: if self.may_be_degraded { Kind::ReservationFull } else { self.kind }, ..self }
     }
 
+    /// The error as the last word on a request. One that we do not know is then no outage, whatever its status.
+    pub fn into_final(self) -> ApiError {
+        match self.kind {
+            Kind::Server if self.unfamiliar => ApiError { kind: Kind::Refused, doubtful: false, ..self },
+            _ => self,
+        }
+    }
+
     pub fn in_doubt(self) -> ApiError {
         ApiError { doubtful: true, ..self }
     }
@@ -149,13 +173,14 @@ impl From<ApiError> for Failure {
             _ if error.doubtful => FailureClass::Unknown,
             Kind::NotFound if error.message.contains("/reservations/") => FailureClass::ReservationMissing,
             // The new VM has vanished, as when it is preempted while it is being made.
-            Kind::NotFound if error.message.contains("/instances/") => FailureClass::Stockout,
+            Kind::NotFound if !error.unfamiliar && error.message.contains("/instances/") => {
+                FailureClass::Stockout
+            }
             Kind::Denied | Kind::Invalid | Kind::NotFound | Kind::Refused => FailureClass::Config,
             Kind::ReservationMissing => FailureClass::ReservationMissing,
             Kind::Quota => FailureClass::Quota,
             Kind::ReservationFull => FailureClass::ReservationFull,
             Kind::Stockout | Kind::TooFew => FailureClass::Stockout,
-            Kind::Expired => FailureClass::Timeout,
             // Only a look at the VM shows that a name is taken. Otherwise the clash will pass.
             Kind::Exists
             | Kind::Busy
@@ -164,7 +189,14 @@ impl From<ApiError> for Failure {
             | Kind::Unreachable
             | Kind::Server => FailureClass::Unavailable,
         };
-        Failure::new(class, error.message)
+        let says_any = |all: &[&str]| all.iter().any(|words| error.message.contains(words));
+        let extent = match class {
+            FailureClass::Config if error.unfamiliar || error.kind == Kind::Refused => Extent::Location,
+            FailureClass::Config if says_any(ONE_ZONE_WORDS) => Extent::Location,
+            FailureClass::Quota if says_any(GLOBAL_QUOTA_WORDS) => Extent::Everywhere,
+            _ => Extent::OfClass,
+        };
+        Failure { extent, ..Failure::new(class, error.message) }
     }
 }
 
@@ -177,7 +209,12 @@ impl Errors {
             let texts = [&entry.message, &self.message, &code];
             let message = texts.into_iter().find(|text| !text.is_empty());
             let mut message = message.cloned().unwrap_or_else(|| format!("HTTP {status} with no message"));
-            let kind = kind_of(&code, &message, &details, status);
+            let known = kind_of(&code, &message, &details, status);
+            let (kind, unfamiliar) =
+                (known.unwrap_or(kind_of_status(status)), known.is_none() && !code.is_empty());
+            if unfamiliar && kind != Kind::Throttled && message != code {
+                message = format!("{code}: {message}");
+            }
             // Google's usual words are "Quota 'C2_CPUS' exceeded".
             if kind == Kind::Quota
                 && !message.contains("Quota '")
@@ -187,6 +224,7 @@ impl Errors {
             }
             ApiError {
                 may_be_degraded: DEGRADED_CODES.contains(&code.as_str()),
+                unfamiliar,
                 ..ApiError::new(kind, message)
             }
         };
@@ -206,7 +244,7 @@ fn quota_name(detail: &Value) -> Option<&str> {
     places.iter().find_map(|place| detail.pointer(place)?.as_str())
 }
 
-fn kind_of(code: &str, message: &str, details: &[&Value], status: u16) -> Kind {
+fn kind_of(code: &str, message: &str, details: &[&Value], status: u16) -> Option<Kind> {
     // An immediate `quotaExceeded` is a deferred `QUOTA_EXCEEDED`.
     let reasons =
         details.iter().filter_map(|detail| detail.get("errorInfo").unwrap_or(detail)["reason"].as_str());
@@ -216,7 +254,11 @@ fn kind_of(code: &str, message: &str, details: &[&Value], status: u16) -> Kind {
     let says = |words: &str| message.contains(words);
     let says_any = |all: &[&str]| all.iter().any(|words| says(words));
 
-    if coded(&["ratelimitexceeded", "operationrateexceeded", "concurrentoperations"]) {
+    // A shortage buys dearer capacity, so a code that only resembles one is not taken for one.
+    let is_stockout =
+        |code: &String| code.contains("resourcepoolexhausted") || STOCKOUT_CODES.contains(&&**code);
+
+    Some(if coded(&["ratelimitexceeded", "operationrateexceeded", "concurrentoperations"]) {
         Kind::Throttled
     } else if says("no available resources in specified reservation") {
         // The VM's shape does not match the reservation's.
@@ -225,7 +267,7 @@ fn kind_of(code: &str, message: &str, details: &[&Value], status: u16) -> Kind {
         Kind::ReservationFull
     } else if (says("specified reservation") && says("not exist")) || says_any(MISSING_RESERVATION_WORDS) {
         Kind::ReservationMissing
-    } else if coded(STOCKOUT_CODES) || says_any(STOCKOUT_WORDS) {
+    } else if codes.iter().any(is_stockout) || says_any(STOCKOUT_WORDS) {
         Kind::Stockout
     } else if coded(&["quotaexceeded", "quotaerror", "ipspaceexhausted"]) {
         // A full subnet, like a quota, concerns a whole region and may still have room for a smaller request.
@@ -242,23 +284,32 @@ fn kind_of(code: &str, message: &str, details: &[&Value], status: u16) -> Kind {
         Kind::NotFound
     } else if status == 401 {
         Kind::Unauthenticated
-    } else if coded(&["permission", "forbidden"]) {
+    } else if coded(&["permission", "forbidden", "accessdenied"]) {
         Kind::Denied
-    } else if coded(&["conditionnotmet", "invalid", "unsupported", "badrequest"]) {
+    } else if coded(&[
+        "conditionnotmet",
+        "invalid",
+        "unsupported",
+        "badrequest",
+        "required",
+        "fieldsizetoolarge",
+    ]) {
         Kind::Invalid
-    } else if coded(&["timeout", "timedout", "expired", "deadline"]) && status != 504 {
-        Kind::Expired
-    } else if coded(&["internalerror", "backenderror", "serviceunavailable"]) {
+    } else if coded(&["internalerror", "backenderror", "serviceunavailable", "deadlineexceeded"]) {
         Kind::Server
     } else {
-        match status {
-            403 => Kind::Denied,
-            404 => Kind::NotFound,
-            409 => Kind::Exists,
-            429 => Kind::Throttled,
-            408 | 500.. => Kind::Server,
-            _ => Kind::Refused,
-        }
+        return None;
+    })
+}
+
+fn kind_of_status(status: u16) -> Kind {
+    match status {
+        403 => Kind::Denied,
+        404 => Kind::NotFound,
+        409 => Kind::Exists,
+        429 => Kind::Throttled,
+        408 | 500.. => Kind::Server,
+        _ => Kind::Refused,
     }
 }
 

@@ -15,8 +15,10 @@ use super::operations::{MAX_OPERATION_TIME, Operation, overdue};
 use super::properties::{self, Policies, SchedulingOptions};
 use super::{Attempt, Client, Create};
 use crate::provider::FailureClass;
+use crate::time::{Span, Time};
 
-/// The longest that Google queues a single VM.
+/// The shortest and the longest that Google queues a single VM.
+const MIN_QUEUE_TIME: Span = Span::from_secs(90);
 const MAX_QUEUE_TIME: Duration = Duration::from_secs(7200);
 
 struct Wait<'a> {
@@ -24,6 +26,8 @@ struct Wait<'a> {
     /// `None` if Google no longer has it.
     operation: Option<Operation>,
     was_queued: bool,
+    /// The least time for which it was to be queued.
+    length: Span,
 }
 
 impl Client {
@@ -52,8 +56,9 @@ impl Client {
         }
         let source = self.template_path(&rung.template);
         let call = self.vms_call(attempt, "instances").with("sourceInstanceTemplate", source).body(&body);
-        let operation = Some(self.send(&call).await?);
-        self.wait_in_queue(Wait { attempt, operation, was_queued: false }, withdrawal).await
+        let (operation, length) =
+            (Some(self.send(&call).await?), request.queue_for.unwrap_or(MIN_QUEUE_TIME));
+        self.wait_in_queue(Wait { attempt, operation, was_queued: false, length }, withdrawal).await
     }
 
     pub(super) async fn follow_waiting(
@@ -62,7 +67,8 @@ impl Client {
         withdrawal: &mut Withdrawal,
     ) -> Result<Ending, ApiError> {
         let operation = self.find_operation(attempt, "insert").await?;
-        self.wait_in_queue(Wait { attempt, operation, was_queued: false }, withdrawal).await
+        self.wait_in_queue(Wait { attempt, operation, was_queued: false, length: MIN_QUEUE_TIME }, withdrawal)
+            .await
     }
 
     async fn wait_in_queue(
@@ -124,12 +130,15 @@ impl Client {
             return Ok(Some(Ending::withdrawn()));
         }
         let expired = |message| Ending::new(None, FailureClass::Timeout, message);
+        // Google does not document the code of a wait that ran out, so the time must tell.
+        let is_over = Time::now() >= wait.attempt.sent_at + wait.length;
+        let ran_out =
+            |error: &ApiError| error.kind == Kind::Stockout || (is_over && error.kind > Kind::Stockout);
         Ok(Some(match wait.operation.as_ref().map(Operation::error) {
             None if !wait.was_queued => Ending::no_trace(),
             _ if withdrawal.is_asked() => Ending::withdrawn(),
-            // Google does not document the code of a wait that ran out.
-            Some(Some(error)) if wait.was_queued && error.kind >= Kind::Stockout => expired(&error.message),
-            Some(Some(error)) => Ending { made: None, failure: error.into() },
+            Some(Some(error)) if wait.was_queued && ran_out(&error) => expired(&error.message),
+            Some(Some(error)) => Ending::of(None, error.into()),
             Some(None) | None => expired("the flex-start request left the queue without a VM"),
         }))
     }

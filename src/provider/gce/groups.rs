@@ -3,6 +3,7 @@
 //! An attempt has one group with one request, and both are named for its serial.
 
 use std::collections::BTreeMap;
+use std::sync::Mutex;
 
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -17,7 +18,8 @@ use super::operations::{MAX_OPERATION_TIME, overdue};
 use super::properties::{self, Policies, SchedulingOptions};
 use super::wire::timestamp;
 use super::{Attempt, Client, Create};
-use crate::machines::Capacity;
+use crate::machines::{self, Capacity};
+use crate::provider::Failure;
 use crate::time::Time;
 
 const GROUP_FIELDS: &str = "name,description,instanceTemplate,targetSize,currentActions,resourcePolicies";
@@ -66,9 +68,33 @@ pub(super) struct Named {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 struct RequestStatus {
     error: Option<Errors>,
+    last_attempt: LastAttempt,
+}
+
+/// Why Google last passed over a request that is still queued.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct LastAttempt {
+    error: Option<Errors>,
+}
+
+/// The last attempt's error of each resize request that is being followed, by serial.
+#[derive(Default)]
+pub(super) struct Obstacles(Mutex<BTreeMap<u64, Failure>>);
+
+impl Obstacles {
+    pub fn all(&self) -> Vec<(u64, Failure)> {
+        self.0.lock().expect("no holder panics").clone().into_iter().collect()
+    }
+
+    fn set(&self, serial: u64, obstacle: Option<ApiError>) {
+        let mut all = self.0.lock().expect("no holder panics");
+        all.remove(&serial);
+        all.extend(obstacle.map(|error| (serial, error.into())));
+    }
 }
 
 impl ResizeRequest {
@@ -118,7 +144,9 @@ impl Client {
             "instanceLifecyclePolicy": {"defaultActionOnFailure": "DO_NOTHING"},
         });
         let mut terms = SchedulingOptions::default();
-        if let Some(serial) = request.placement {
+        if let Some(serial) =
+            request.placement.filter(|_| machines::takes_workload_policy(&request.rung().machine_type))
+        {
             let name = self.ensure_placement(request, serial, true).await?;
             let link = format!("{}/{name}", self.policies_path(&attempt.zone));
             body["resourcePolicies"] = json!({"workloadPolicy": link});
@@ -149,12 +177,18 @@ impl Client {
         self.follow_request(attempt, withdrawal).await
     }
 
-    /// The queue has no limit of its own: the caller ends the wait by withdrawing.
     async fn follow_request(
         &self,
         attempt: &Attempt,
         withdrawal: &mut Withdrawal,
     ) -> Result<Ending, ApiError> {
+        let ending = self.poll_request(attempt, withdrawal).await;
+        self.shared.obstacles.set(attempt.serial, None);
+        ending
+    }
+
+    /// The queue has no limit of its own: the caller ends the wait by withdrawing.
+    async fn poll_request(&self, attempt: &Attempt, withdrawal: &mut Withdrawal) -> Result<Ending, ApiError> {
         let mut deadline = None;
         loop {
             match self.look_at_request(attempt, withdrawal).await {
@@ -185,10 +219,13 @@ impl Client {
         withdrawal: &Withdrawal,
     ) -> Result<Option<Ending>, ApiError> {
         let path = self.request_path(attempt);
-        let call = Call::get(path.clone()).with("fields", "state,status/error");
+        let call = Call::get(path.clone()).with("fields", "state,status(error,lastAttempt/error)");
         let Some(request) = self.fetch::<ResizeRequest>(&call).await? else {
             return Ok(Some(Ending::no_trace()));
         };
+        let cause = |errors: Errors| errors.cause(0).into_final();
+        let obstacle = request.status.last_attempt.error.filter(|_| request.state == "ACCEPTED");
+        self.shared.obstacles.set(attempt.serial, obstacle.map(cause));
         match request.state.as_str() {
             "SUCCEEDED" => {
                 let call = Call::get(self.group_path(attempt)).with("fields", "currentActions");
@@ -198,9 +235,8 @@ impl Client {
                 Ok((!creating).then(|| Ending::granted(attempt)))
             }
             "FAILED" => {
-                let silent = || ApiError::new(Kind::TooFew, "the resize request failed, and gave no reason");
-                let cause = request.status.error.map_or_else(silent, |errors| errors.cause(0));
-                Ok(Some(Ending { made: None, failure: cause.into() }))
+                let silent = || ApiError::new(Kind::Refused, "the resize request failed, and gave no reason");
+                Ok(Some(Ending::of(None, request.status.error.map_or_else(silent, cause).into())))
             }
             "CANCELLED" => Ok(Some(Ending::withdrawn())),
             "ACCEPTED" if withdrawal.is_asked() => self.cancel_request(&path).await.map(|()| None),

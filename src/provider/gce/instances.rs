@@ -11,11 +11,11 @@ use super::wire::{Long, linked_name, timestamp};
 use super::{Attempt, Client, Found, Listing, Vm, maintenance};
 use crate::machines::{Capacity, region_of};
 use crate::names::bare_name;
-use crate::provider::{Failure, VmStatus};
+use crate::provider::{Failure, Maintenance, VmStatus};
 use crate::time::Time;
 
 const FIELDS: &str = "name,id,status,machineType,creationTimestamp,lastStartTimestamp,labels,\
-    networkInterfaces/networkIP,scheduling(provisioningModel,onHostMaintenance),reservationAffinity/values,\
+    networkInterfaces/networkIP,scheduling(provisioningModel,onHostMaintenance),reservationAffinity(consumeReservationType,values),\
     resourceStatus(physicalHost,physicalHostTopology,scheduling,reservationConsumptionInfo,upcomingMaintenance)";
 
 #[derive(Default, Deserialize)]
@@ -68,8 +68,9 @@ struct Scheduling {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 struct Affinity {
+    consume_reservation_type: CompactString,
     values: Vec<String>,
 }
 
@@ -135,6 +136,14 @@ impl Instance {
             _ if reservation.is_some() => Capacity::Reservation,
             _ => Capacity::OnDemand,
         };
+        // Google makes a VM that may consume any reservation on demand, if none has room for it.
+        let is_unreserved = self.reservation_affinity.consume_reservation_type == "ANY_RESERVATION"
+            && self.status == "RUNNING"
+            && reservation.is_none();
+        let capacity = match Capacity::from_name(&self.labels.ebbtide_capacity) {
+            Some(Capacity::Reservation) if is_unreserved => Capacity::OnDemand,
+            labelled => labelled.unwrap_or(apparent),
+        };
         // A VM that migrates does not notice its maintenance.
         let migrates = self.scheduling.on_host_maintenance == "MIGRATE";
         let maintenance =
@@ -148,6 +157,12 @@ impl Instance {
                 }
                 window
             });
+        // Not every shape of notice says that its maintenance has begun.
+        let maintenance =
+            maintenance.map(|window| match self.status == "REPAIRING" && window.starts <= Time::now() {
+                true => Maintenance { ongoing: true, can_reschedule: false, ..window },
+                false => window,
+            });
         Some(Vm {
             zone: zone.to_owned(),
             id: self.id.0,
@@ -155,12 +170,11 @@ impl Instance {
                 "PENDING" => VmStatus::Queued,
                 "PROVISIONING" | "STAGING" => VmStatus::Starting,
                 "PENDING_STOP" | "STOPPING" | "STOPPED" | "TERMINATED" | "SUSPENDING" | "SUSPENDED"
-                | "DEPROVISIONING" => VmStatus::Stopped,
-                "REPAIRING" if maintenance.is_some_and(|window| window.ongoing) => VmStatus::Stopped,
+                | "DEPROVISIONING" | "REPAIRING" => VmStatus::Stopped,
                 _ => VmStatus::Running,
             },
             address: self.network_interfaces.first().and_then(|first| first.network_ip.parse().ok()),
-            capacity: Capacity::from_name(&self.labels.ebbtide_capacity).unwrap_or(apparent),
+            capacity,
             rung: self.labels.ebbtide_rung.parse().ok(),
             reservation: reservation.map(str::to_owned),
             placement: self.labels.ebbtide_placement.parse().ok(),

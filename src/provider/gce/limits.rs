@@ -1,8 +1,8 @@
-//! Keeps each group of calls, in each region, within its quota in any 60 seconds.
+//! Keeps each group of calls, in each region, within its quota in any 60 seconds, and bulk creates within theirs.
 //!
 //! Urgent calls wait behind at most one that is not, however many of those are queued.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::num::NonZeroU32;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -10,6 +10,7 @@ use std::time::Duration;
 use governor::clock::Clock;
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::time::{Instant, sleep_until};
 
 use crate::policy::Rates;
 
@@ -20,6 +21,11 @@ const BURST_DIVISOR: u32 = 20;
 /// Calls in flight on one lane, each of which holds a socket.
 const URGENT_CONNECTIONS: usize = 128;
 const ROUTINE_CONNECTIONS: usize = 32;
+/// Google's limits for a project's bulk creates.
+const RUNNING_BULK_CREATES: usize = 10;
+const BULK_CALLS_PER_SECOND: usize = 20;
+/// A second, and a margin as above.
+const BULK_WINDOW: Duration = Duration::from_millis(1200);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Group {
@@ -31,7 +37,39 @@ pub(super) enum Group {
 }
 
 #[derive(Default)]
-pub(super) struct Limits(Mutex<BTreeMap<LaneKey, Arc<Lane>>>);
+pub(super) struct Limits {
+    lanes: Mutex<BTreeMap<LaneKey, Arc<Lane>>>,
+    pub bulk: Bulk,
+}
+
+pub(super) struct Bulk {
+    running: Semaphore,
+    /// When the latest calls were sent, oldest first.
+    sent: tokio::sync::Mutex<VecDeque<Instant>>,
+}
+
+impl Default for Bulk {
+    fn default() -> Bulk {
+        Bulk { running: Semaphore::new(RUNNING_BULK_CREATES), sent: Default::default() }
+    }
+}
+
+impl Bulk {
+    /// Returns when one more may run, first come first served. The permit is held until its operation has ended.
+    pub async fn run(&self) -> SemaphorePermit<'_> {
+        self.running.acquire().await.expect("never closed")
+    }
+
+    /// Returns when one more call may be sent.
+    pub async fn pace(&self) {
+        let mut sent = self.sent.lock().await;
+        if sent.len() == BULK_CALLS_PER_SECOND {
+            sleep_until(sent[0] + BULK_WINDOW).await;
+            sent.pop_front();
+        }
+        sent.push_back(Instant::now());
+    }
+}
 
 /// The group, the region and the calls per minute, which a reload may change.
 type LaneKey = (Group, String, u32);
@@ -55,7 +93,7 @@ impl Limits {
             Group::OperationReads => rates.operation_reads,
             Group::HeavyReads => rates.heavy_reads,
         };
-        let mut lanes = self.0.lock().expect("no holder panics");
+        let mut lanes = self.lanes.lock().expect("no holder panics");
         let lane = lanes.entry((group, region.to_owned(), per_minute)).or_insert_with(|| {
             Arc::new(Lane {
                 limiter: quota(per_minute).map(RateLimiter::direct),

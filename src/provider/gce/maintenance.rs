@@ -50,7 +50,8 @@ impl Client {
         Ok(tokio::time::timeout(REFUSED_WITHIN, self.watch(&call, operation)).await.unwrap_or(Ok(()))?)
     }
 
-    /// Has Google take the VM's host for repair, which wipes its Local SSD. Returns when that is done.
+    /// Has Google take the VM's host for repair, which wipes its Local SSD. Returns when Google has dealt with
+    /// the report, which takes 10 to 12 minutes. The VM runs until then, and stops afterwards.
     pub async fn report_faulty(&self, zone: &str, name: &str, description: &str) -> Result<(), Failure> {
         let description: String = description.chars().take(MAX_DESCRIPTION_CHARS).collect();
         let reason = json!({"behavior": "BEHAVIOR_UNSPECIFIED", "description": description});

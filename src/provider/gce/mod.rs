@@ -5,6 +5,7 @@
 mod access;
 mod api;
 mod auth;
+mod automatic;
 mod bulk;
 mod cache;
 #[cfg(test)]
@@ -31,6 +32,9 @@ mod reservations;
 mod review;
 mod sweep;
 mod templates;
+#[cfg(test)]
+mod tests;
+mod unused;
 mod wire;
 
 use std::sync::Arc;
@@ -60,6 +64,7 @@ struct Shared {
     auth: auth::Auth,
     limits: limits::Limits,
     watched: operations::Watched,
+    obstacles: groups::Obstacles,
     templates: cache::Cache<String, templates::Template>,
     reservations: cache::Cache<(ReservationRef, String), reservations::Reading>,
     /// A create reads it from making a flex template until a group uses that; a sweep writes it.
@@ -123,6 +128,7 @@ impl Client {
             connections,
             limits: Default::default(),
             watched: Default::default(),
+            obstacles: Default::default(),
             templates: Default::default(),
             reservations: Default::default(),
             flex_templates: Default::default(),

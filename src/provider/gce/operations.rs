@@ -63,7 +63,7 @@ impl Operation {
     }
 
     pub fn error(&self) -> Option<ApiError> {
-        self.error.as_ref().map(|errors| errors.cause(self.http_error_status_code))
+        self.error.as_ref().map(|errors| errors.cause(self.http_error_status_code).into_final())
     }
 
     /// How many VMs a bulk create made and kept, if it says.

@@ -15,10 +15,19 @@ use crate::time::Span;
 /// What a create has settled beyond its request.
 #[derive(Default)]
 pub(super) struct SchedulingOptions {
-    /// The value of the reservation affinity.
-    pub reservation: Option<String>,
+    pub affinity: Affinity,
     pub reservation_bound: bool,
     pub policies: Policies,
+}
+
+/// Which reservations the VMs may consume.
+#[derive(Default, PartialEq, Eq)]
+pub(super) enum Affinity {
+    #[default]
+    None,
+    /// Any that is consumed automatically.
+    Any,
+    Named(String),
 }
 
 #[derive(Default)]
@@ -34,6 +43,11 @@ pub(super) enum Policies {
 impl Create {
     pub(super) fn rung(&self) -> &Rung {
         &self.pool.rungs[self.rung]
+    }
+
+    /// The fewest VMs that are of any use.
+    pub(super) fn least(&self) -> usize {
+        (self.min_count as usize).clamp(1, self.attempt.names.len())
     }
 
     pub(super) fn run_duration(&self) -> Value {
@@ -110,7 +124,7 @@ fn metadata(request: &Create, inherited: &Value) -> Vec<Value> {
 }
 
 fn affinity(inherited: &Value, terms: &SchedulingOptions) -> Value {
-    if let Some(reservation) = &terms.reservation {
+    if let Affinity::Named(reservation) = &terms.affinity {
         return json!({
             "consumeReservationType": "SPECIFIC_RESERVATION",
             "key": "compute.googleapis.com/reservation-name",
@@ -118,7 +132,8 @@ fn affinity(inherited: &Value, terms: &SchedulingOptions) -> Value {
         });
     }
     // Google's default is to take any reservation that matches.
-    let mut affinity = json!({"consumeReservationType": "NO_RESERVATION"});
+    let consumes = if terms.affinity == Affinity::Any { "ANY_RESERVATION" } else { "NO_RESERVATION" };
+    let mut affinity = json!({"consumeReservationType": consumes});
     remove(&mut affinity, inherited, &["key", "values"]);
     affinity
 }

@@ -38,6 +38,10 @@ impl Provider for Client {
         self.follow(request, withdrawal).await
     }
 
+    fn obstacles(&self) -> Vec<(u64, Failure)> {
+        self.shared.obstacles.all()
+    }
+
     async fn delete(&self, instance: &InstanceRef) -> Result<(), Failure> {
         self.delete_by_id(instance).await
     }

@@ -16,11 +16,17 @@ use crate::time::{Span, Time};
 
 /// How far our clock may be behind Google's.
 const CLOCK_SKEW: Span = Span::from_mins(1);
+/// The role with `compute.futureReservations.get`, which the instance administrator's lacks.
+pub(super) const FUTURE_VIEWER: &str = "roles/compute.futureReservationViewer";
 
 pub(super) struct Reading {
     pub state: StockState,
     /// What VMs target. A future reservation's differs from its own.
     pub name: String,
+    /// The future reservation may not be read, and there is no reservation of its name.
+    pub unnamed: bool,
+    /// Any matching VM consumes it, and none may name it.
+    pub automatic: bool,
     pub dense: bool,
     pub calendar: bool,
     /// Bare names of its placement policies.
@@ -34,6 +40,7 @@ pub(super) struct Reading {
 struct Reservation {
     status: String,
     specific_reservation: Specific,
+    specific_reservation_required: Option<bool>,
     deployment_type: String,
     reservation_mode: String,
     resource_policies: BTreeMap<String, String>,
@@ -107,7 +114,17 @@ impl Reading {
 
     fn bare(state: StockState, name: &str) -> Reading {
         let (name, policies) = (name.to_owned(), Vec::new());
-        Reading { state, name, dense: false, calendar: false, policies, machine_type: None, ends_at: None }
+        Reading {
+            state,
+            name,
+            unnamed: false,
+            automatic: false,
+            dense: false,
+            calendar: false,
+            policies,
+            machine_type: None,
+            ends_at: None,
+        }
     }
 }
 
@@ -140,7 +157,7 @@ impl Client {
         match self.shared.reservations.get(&key) {
             Some((cached, stale))
                 if matches!(cached.state, StockState::Ready { .. } | StockState::Unknown)
-                    && !cached.has_ended() =>
+                    && !(cached.has_ended() || cached.unnamed) =>
             {
                 if stale {
                     let client = self.clone();
@@ -178,6 +195,16 @@ impl Client {
         let call = Call::get(format!("projects/{project}/zones/{zone}/futureReservations/{name}")).urgent();
         let future: Future = match self.send(&call).await {
             Ok(future) => future,
+            // What it delivers often has its name.
+            Err(error) if error.kind == Kind::Denied => {
+                let reading = self.read_present(reference, zone, name).await?;
+                return Ok(match reading.state {
+                    StockState::Missing => {
+                        Reading { unnamed: true, ..Reading::bare(StockState::Unknown, name) }
+                    }
+                    _ => reading,
+                });
+            }
             Err(error) => return Ok(Reading::bare(unread(error)?, name)),
         };
         let (now, end) = (Time::now(), future.time_window.end());
@@ -244,6 +271,8 @@ impl Client {
         Ok(Reading {
             state,
             name: name.to_owned(),
+            unnamed: false,
+            automatic: reservation.specific_reservation_required == Some(false),
             dense,
             calendar,
             policies: reservation.resource_policies.values().map(|link| bare_name(link).to_owned()).collect(),

@@ -9,6 +9,7 @@ use serde::Deserialize;
 use super::api::Call;
 use super::describe::{TemplateFacts, attached_gpus};
 use super::errors::{ApiError, Kind};
+use super::reservations::FUTURE_VIEWER;
 use super::templates::Template;
 use super::wire::timestamp;
 use super::{Client, Finding, sorted};
@@ -91,7 +92,7 @@ impl Review<'_> {
 impl Client {
     pub async fn review(&self) -> Vec<Finding> {
         let reviews: Vec<_> = self.policy.pools.iter().map(|pool| self.review_pool(pool)).collect();
-        join_all(reviews).await.into_iter().flatten().collect()
+        join_all(reviews).await.into_iter().flatten().chain(self.review_unused().await).collect()
     }
 
     async fn review_pool(&self, pool: &Pool) -> Vec<Finding> {
@@ -201,6 +202,12 @@ impl Client {
             match reading.state {
                 StockState::Ready { total, .. } => nodes = nodes.map(|nodes| nodes + u64::from(total)),
                 StockState::Missing | StockState::Inactive => {}
+                StockState::Unknown if reading.unnamed => {
+                    nodes = None;
+                    let cause =
+                        format!("cannot read future reservation {reference}, so no VM can be made in it");
+                    review.add(true, cause, format!("grant {FUTURE_VIEWER} in {}", reference.project));
+                }
                 StockState::Unknown => {
                     nodes = None;
                     let cause =

@@ -144,6 +144,21 @@ impl Service {
     fn see(&mut self, provider: ProviderId, vm: &Instance, as_of: Time) {
         let (meter, changes) = (&mut self.billing.meter, &mut self.batch.records);
         match (meter.open.get_mut(&vm.id), vm.status) {
+            // A VM may enter or leave a reservation that is consumed automatically.
+            (Some(open), VmStatus::Running)
+                if open.interval.capacity != vm.capacity
+                    && open.seen_at < as_of
+                    && open.interval.stopping_at.is_none() =>
+            {
+                let (now, ready_at) = (Time::now(), open.interval.ready_at);
+                open.interval.partial = true;
+                meter.close(vm.id, changes, |_| now);
+                self.open_stint(provider, vm, now, as_of);
+                if let Some(open) = self.billing.meter.open.get_mut(&vm.id) {
+                    (open.interval.partial, open.interval.ready_at) = (true, ready_at);
+                    self.batch.records.put(&open.interval);
+                }
+            }
             (Some(open), VmStatus::Running) => (open.seen_at, open.rung) = (open.seen_at.max(as_of), vm.rung),
             // A shutdown that we asked for is billed until it is over.
             (Some(open), VmStatus::Stopped)

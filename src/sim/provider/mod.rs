@@ -209,7 +209,9 @@ impl Client {
                 let (metric, region) = (world.text(metric), world.text(region));
                 (FailureClass::Quota, format!("quota {metric} exceeded; the limit is {limit} in {region}"))
             }
-            Refusal::ReservationFull(name) | Refusal::ReservationEarly(name) => (
+            Refusal::ReservationFull(name)
+            | Refusal::ReservationDegraded(name)
+            | Refusal::ReservationEarly(name) => (
                 FailureClass::ReservationFull,
                 format!("reservation {} has too few free slots", world.text(name)),
             ),
@@ -226,6 +228,7 @@ impl Client {
                 (FailureClass::Config, format!("{} does not exist, or may not be used", world.text(name)))
             }
             Refusal::Invalid { field, why } => (FailureClass::Config, format!("{field}: {why}")),
+            Refusal::Scripted { message, .. } => (FailureClass::Config, world.text(message).into()),
             Refusal::WaitExpired(..) => (FailureClass::Timeout, "the request was not granted in time".into()),
             Refusal::Cancelled => (FailureClass::Cancelled, "the request was withdrawn".into()),
             Refusal::Unavailable

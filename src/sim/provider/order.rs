@@ -67,6 +67,7 @@ impl Client {
         }
         let max_distance = pool.placement.and_then(|placement| placement.max_distance);
         let workload = rung.kind == Capacity::FlexStart && create.request.nodes.len() > 1;
+        placed = placed.filter(|_| !workload || crate::machines::takes_workload_policy(&rung.machine_type));
         if let Some(serial) = placed {
             spec.placement = Some(self.numbered(serial));
             spec.stops_for_maintenance |= max_distance.is_some();

@@ -124,7 +124,7 @@ impl Client {
             _ if !self.may_read_reservations => StockState::Unknown,
             Ok(reservation) if now < reservation.begins => StockState::Inactive,
             Ok(reservation) => StockState::Ready {
-                total: reservation.count(),
+                total: reservation.assured(),
                 free: reservation.free(Some(target)),
                 ends_at: reservation.ends,
             },

@@ -75,3 +75,19 @@ fn a_static_flex_start_node_is_renewed() {
     assert_eq!(rig.run_to("165m").start_of(1), 9000);
     assert_eq!((rig.tries(Outcome::Created).len(), rig.notes(EventKind::Lost).len()), (3, 0));
 }
+
+#[test]
+fn vms_that_come_and_go_while_the_request_is_queued_cost_the_job_nothing() {
+    // A delete that takes no time leaves the listings no stop to show.
+    for delete in ["30s", "0s"] {
+        let cloud = format!("timing = {{ flex_wait = '90m', delete = '{delete}' }}");
+        let mut rig = Rig::new(FLEX, &cloud, &[Job { requeueable: false, ..job("0s", 3, "10m") }]);
+        for minutes in [5, 20, 35, 50, 65, 80] {
+            rig.run_to(&format!("{minutes}m")).apply("kind = 'false-start'\ncount = 2\nlasts = '70s'");
+        }
+        assert!((5400..5700).contains(&rig.run_to("3h").start_of(0)));
+        assert!(rig.notes(EventKind::Waiting).iter().any(|text| text.contains("taken back")));
+        let troubles = rig.records().filter(|(_, record)| record.kind.is_trouble());
+        assert_eq!((troubles.count(), rig.leaks()), (0, Leaks::default()));
+    }
+}

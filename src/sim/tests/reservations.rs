@@ -99,3 +99,15 @@ fn a_reservation_is_billed_in_full_from_the_first_arrival_to_the_last_end() {
     assert_eq!((summary.node_s[Part::Busy], summary.node_s[Part::Booting]), (3600.0, 60.0));
     assert!(summary.node_s[Part::UnusedReservation] > 3.0 * summary.makespan_s);
 }
+
+#[test]
+fn an_automatic_or_degraded_reservation_gives_what_it_holds_and_no_more() {
+    let policy =
+        "node_count_dynamic_max = 4\ncapacity = [{ kind = 'reservation', name = 'r' }, { kind = 'spot' }]";
+    for cloud in [reservation(2) + "specific = false", reservation(3) + "degraded = 1"] {
+        let mut rig = Rig::new(policy, &cloud, &[job("0s", 3, "1h")]);
+        let mut expected = [Capacity::Reservation, Capacity::Reservation, Capacity::Spot];
+        expected.sort();
+        assert_eq!(rig.run_to("30m").capacities_under(0), expected);
+    }
+}

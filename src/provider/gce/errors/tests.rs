@@ -61,7 +61,6 @@ fn each_class_is_the_same_whether_immediate_or_deferred() {
         (503, "IP_SPACE_EXHAUSTED", "IP_SPACE_EXHAUSTED_WITH_DETAILS", "m", Kind::Quota, Quota),
         (503, "insufficientCapacity", "INSUFFICIENT_CAPACITY", "m", Kind::Stockout, Stockout),
         (403, "forbidden", "PERMISSIONS_ERROR", "m", Kind::Denied, Config),
-        (400, "somethingNew", "SOMETHING_NEW", "m", Kind::Refused, Config),
         (401, "authError", "UNAUTHENTICATED", "m", Kind::Unauthenticated, Unavailable),
         (503, "backendError", "INTERNAL_ERROR", "m", Kind::Server, Unavailable),
     ];
@@ -113,54 +112,16 @@ fn a_proxy_s_not_found_is_not_a_missing_vm() {
     assert_eq!(ApiError::immediate(502, b"<html>Bad Gateway</html>").kind, Kind::Server);
 }
 
-#[derive(Debug, Deserialize)]
-struct KnownError {
-    call: String,
-    r#where: String,
-    http_status: Option<u16>,
-    code: String,
-    detail_reason: String,
-    message_fragment: String,
-    class: String,
-    note: String,
-}
-
 #[test]
-fn each_known_error_of_a_create_has_its_class_wherever_it_can_appear() {
-    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../shared/google/errors.csv");
-    let Ok(mut table) = csv::Reader::from_path(path) else {
-        return eprintln!("skipped: ../shared/google/errors.csv is absent");
-    };
-    let rows = table.deserialize().map(Result::<KnownError, _>::unwrap);
-    // A delete and a cancellation get no class: the one is sent again, and the other reads its request again.
-    let rows: Vec<_> = rows.filter(|row| !matches!(row.call.as_str(), "delete" | "cancel")).collect();
-    assert!(rows.len() > 70);
-    for row in rows {
-        let start = row.note.strip_prefix("begins ").unwrap_or_default().trim_matches('"');
-        let message = format!("{start} {}", row.message_fragment);
-        let info = json!({"reason": row.detail_reason});
-        let mut errors = Vec::new();
-        if matches!(row.r#where.as_str(), "" | "reply") {
-            errors.push(immediate(row.http_status.unwrap_or(400), &row.code, &message, json!([info])));
-        }
-        if row.r#where != "reply" {
-            let entry = json!({"code": row.code, "message": message, "errorDetails": [{"errorInfo": info}]});
-            errors.push(deferred(row.http_status.unwrap_or(0), json!([entry])));
-        }
-        for error in errors {
-            let error = if row.note.contains("DEGRADED") { error.in_reservation() } else { error };
-            let is_throttled = error.kind == Kind::Throttled;
-            let class = match Failure::from(error).class {
-                FailureClass::Stockout => "stockout",
-                FailureClass::Quota => "quota",
-                FailureClass::ReservationFull => "reservation_full",
-                FailureClass::ReservationMissing => "reservation_missing",
-                FailureClass::Config => "config",
-                FailureClass::Unavailable if is_throttled => "throttled",
-                FailureClass::Unavailable => "transient",
-                other => panic!("{other:?} for {row:?}"),
-            };
-            assert_eq!(class, row.class, "{row:?}");
+fn a_code_that_only_resembles_a_shortage_or_an_expiry_is_not_one() {
+    for code in
+        ["HIGH_AVAILABILITY_UNMET", "LICENSE_EXPIRED", "TIMEOUT", "LAYOUT_INFEASIBLE", "SOMETHING_NEW"]
+    {
+        for status in [0, 400, 403, 404, 503] {
+            let error = deferred(status, json!([{"code": code, "message": "of 'zones/z/instances/n'"}]));
+            let Failure { class, message, extent } = error.into_final().into();
+            assert_eq!((class, extent), (FailureClass::Config, Extent::Location), "{code} {status}");
+            assert_eq!(*message, format!("{code}: of 'zones/z/instances/n'"));
         }
     }
 }
