@@ -31,6 +31,9 @@ MACHINE_KEYS: dict[str, list[Any]] = {
     "vcpus": [8],
     "memory_gib": [31, 32],
     "gpus": [0],
+    "gpu_model": ["nvidia-l4"],
+    "tpu_chips": [0],
+    "sockets": [1, 2],
     "threads_per_core": [2],
     "local_ssds": [0],
 }
@@ -55,7 +58,22 @@ def own_machine(key: str, values: list[Any], on_rung: bool) -> Edit:
         table = table["capacity"][0] if on_rung else table
         table |= {"machine_type": "n2-standard-8", "machine": MACHINE | {key: rng.choice(values)}}
         table |= OWN_PRICE if on_rung else {}
+        table.pop("gpus", None)
         return table["machine"], key
+
+    return edit
+
+
+def attach_gpus(key: str, on_rung: bool) -> Edit:
+    """Gives the Spot pool GPUs, which need an N1 type beside them."""
+
+    def edit(policy: Document, rng: random.Random) -> tuple[Document, str]:
+        table = policy["pool"]["spot"]["capacity"][0] if on_rung else policy["pool"]["spot"]
+        gpus = {"model": rng.choice(["nvidia-tesla-t4", "nvidia-tesla-p4"]), "count": rng.choice([1, 2])}
+        table |= {"machine_type": "n1-standard-16" if on_rung else "n1-standard-4", "gpus": gpus}
+        table |= OWN_PRICE if on_rung else {}
+        table.pop("machine", None)
+        return gpus, key
 
     return edit
 
@@ -69,7 +87,9 @@ def ladder(pool: str, *ladders: list[Document]) -> Edit:
 
 
 SPOT, ON_DEMAND = {"kind": "spot"}, {"kind": "on-demand"}
-OTHER_TYPE = {"machine": None, "visible_cores": None}
+OTHER_TYPE = {"machine": None, "gpus": None, "visible_cores": None}
+# N2 takes no `max_distance`.
+PLACEABLE = OTHER_TYPE | {"machine_type": "c2-standard-4"}
 EDITS: dict[str, Edit] = {
     **edits({"cloud.project": ["lab"], "cloud.endpoint": [EMULATOR, None]}),
     **edits({"pool.*.agent.storage_endpoint": [EMULATOR, None], "pool.*.rdma": [False, None]}),
@@ -78,7 +98,11 @@ EDITS: dict[str, Edit] = {
     **edits({"pool.*.zones": [[A], [B], [A, B], [B, A]]}, ("flex", *CPU)),
     **edits({"pool.*.threads_per_core": [1, 2, None], "pool.*.visible_cores": [1, None]}, CPU),
     **edits({"pool.*.placement": ["compact", None], "pool.*.placement.scope": ["job", "pool"]}, ("od",)),
-    **edits({"pool.*.placement.max_distance": [2, 3]}, ("od",)),
+    "pool.*.placement.max_distance": one_of(
+        *(put("pool.od.placement", {"max_distance": distance}, beside=PLACEABLE) for distance in (2, 3))
+    ),
+    **{f"pool.*.gpus.{key}": attach_gpus(key, False) for key in ("model", "count")},
+    **{f"pool.*.capacity[].gpus.{key}": attach_gpus(key, True) for key in ("model", "count")},
     **edits({"pool.*.capacity[].wait": ["5s", None], "pool.*.capacity[].zones": [[A], None]}, CPU),
     **edits({"pool.*.capacity[].price": [36, 40]}, CPU),
     **edits({"pool.*.capacity[].run_duration": ["job", "2h"]}, ("flex",)),
@@ -94,7 +118,7 @@ EDITS: dict[str, Edit] = {
         "n2-standard-8",
         None,
         among=CPU,
-        beside=OWN_PRICE | {"machine": None},
+        beside=OWN_PRICE | {"machine": None, "gpus": None},
     ),
     **{f"pool.*.machine.{key}": own_machine(key, values, False) for key, values in MACHINE_KEYS.items()},
     **{f"pool.*.capacity[].machine.{k}": own_machine(k, values, True) for k, values in MACHINE_KEYS.items()},

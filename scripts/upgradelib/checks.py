@@ -34,7 +34,7 @@ def vms(run: Run) -> Faults:
         yield from differs(f"the VMs of {node}", len(run.end.vms_of(node)), 1)
     restarts = [call["path"] for call in run.end.calls if re.search(r"/(reset|start|stop)\b", call["path"])]
     yield from differs("the restarts", restarts, [])
-    yield from differs("the last VMs", sorted(run.end.live), sorted(site.STAGED + site.ROLLED))
+    yield from differs("the last VMs", sorted(run.end.live), sorted(site.LAST_VMS))
 
 
 def jobs(run: Run) -> Faults:
@@ -46,6 +46,20 @@ def jobs(run: Run) -> Faults:
         if old and old["JobState"] == "RUNNING":
             yield from differs(f"job {name} after the upgrade", run.after.jobs[name]["JobState"], "RUNNING")
             yield from differs(f"the start of job {name}", job["StartTime"], old["StartTime"])
+
+
+def node_lines(run: Run) -> Faults:
+    """A GPU node gets its true sockets and its GPUs' model once it is off, and no node becomes invalid"""
+
+    def lines(records: Records) -> list[tuple[str, str]]:
+        return [(records.nodes[node]["Sockets"], records.nodes[node]["Gres"]) for node in site.GPU]
+
+    old, new = ("1", "gpu:8"), ("2", "gpu:h100:8")
+    yield from differs("the release's lines", lines(run.before), [old, old, old])
+    for records in (run.after, run.end):
+        yield from differs("the lines", lines(records), [old, old, new])
+        unfit = [node for node in site.GPU if re.search("INVALID|DRAIN|^DOWN", records.nodes[node]["State"])]
+        yield from differs("the unfit nodes", unfit, [])
 
 
 def hold(run: Run) -> Faults:
@@ -171,5 +185,6 @@ def pause(run: Run) -> Faults:
 
 
 def of(run: Run) -> list[Callable[[Run], Faults]]:
-    always = [steps, vms, jobs, hold, drain, window, rollout, flex_start, staging, old_agent, events, cost]
+    always = [steps, vms, jobs, node_lines, hold, drain, window, rollout, flex_start]
+    always += [staging, old_agent, events, cost]
     return [*always, pause] if run.paused else [*always]

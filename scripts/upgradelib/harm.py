@@ -18,6 +18,7 @@ def do(installed: Path) -> None:
         shutil.rmtree(f"vms/{node}/ssd")
         cloud(f"instances/{node}/reset", "POST")
     output("scontrol", "update", f"nodename={site.DRAINED}", "state=resume")
+    output("scontrol", "update", f"nodename={site.GPU[1]}", "state=drain", "reason=unfit")
     cloud(f"instances/{site.FLEX[2]}", "DELETE")
     # The cold node's agent cannot work, and neither can a documented step.
     program = installed / "ebbtide"

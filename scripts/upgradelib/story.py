@@ -65,10 +65,10 @@ def cloud(path: str, method: str = "GET") -> Any:
 
 def begin_work() -> None:
     Path("out").mkdir()
-    submit("long", "drained", "held", "flex-pair", "flex-single")
+    submit("long", "drained", "held", "flex-pair", "flex-single", "gpus", "gpus-before")
     until("the static nodes", lambda: all(map(is_idle, site.ROLLED)))
     submit("rolled")
-    until("the jobs to start", lambda: have_started("long", "drained", "held", "rolled"))
+    until("the jobs to start", lambda: have_started("long", "drained", "held", "rolled", "gpus", "gpus-before"))
     output("ebbtide", "hold", site.HELD, "--for=1d")
     Path("held").touch()
     output("scontrol", "update", f"nodename={site.DRAINED}", "state=drain", f"reason={site.DRAIN_REASON}")
@@ -111,7 +111,19 @@ def follow_the_docs() -> list[str]:
             log.write(f"$ {step}\n{done.stdout}{done.stderr}")
         if done.returncode:
             failed.append(f"`{step}` exits with {done.returncode}:\n{done.stdout}{done.stderr}")
+        elif "Restart slurmctld now" in done.stdout:
+            restart_slurmctld()
     return failed
+
+
+def restart_slurmctld() -> None:
+    def is_back() -> bool:
+        ping = subprocess.run(["scontrol", "ping"], check=False, capture_output=True, text=True)
+        return "UP" in ping.stdout and Path("slurmctld.pid").read_text() != old
+
+    old = Path("slurmctld.pid").read_text()
+    output("scontrol", "shutdown", "slurmctld")
+    until("slurmctld to restart", is_back)
 
 
 def is_ready() -> bool:
@@ -120,7 +132,7 @@ def is_ready() -> bool:
 
 
 def is_done() -> bool:
-    if output("squeue", "-h") or live_vms().keys() != {*site.STAGED, *site.ROLLED}:
+    if output("squeue", "-h") or live_vms().keys() != set(site.LAST_VMS):
         return False
     staged = [node for node in ebbtide("stage", "status").get("nodes", []) if node["datasets"]]
     return (
@@ -167,6 +179,7 @@ def run(programs: Path, installed: Path, paused: bool, harm: Callable[[Path], No
     after = Records.take(moment)
 
     say("letting the work finish")
+    submit("gpus-after", "gpus-by-model")
     finish_work(paused, 45 if harm else PATIENCE_S)
     end = Records.take(moment)
     templates = {vm["name"]: vm["labels"].get("ebbtide_template") for vm in cloud("instances")["items"]}

@@ -66,7 +66,7 @@ class Cluster:
         ):
             self.type(command)
             if "ebbtide init" in command:
-                more = f'{SLOW_BOOTS}idle_timeout = "1m"\n{staging("h4d")}'
+                more = f'{SLOW_BOOTS}idle_timeout = "1m"\n{staging("c4d")}'
                 self.append(POLICY, f'{more}[slurm]\njob_script = "{manual.job_script()}"\n')
 
     def add_pool(self, name: str, settings: str) -> None:
@@ -74,8 +74,8 @@ class Cluster:
         if name in self.pools:
             return
         create = manual.only(manual.commands("nodes.md", "From a plain image"), "instance-templates create")
-        self.type(create.replace("hpc-h4d", f"hpc-{name}").replace("debian-12", "debian-12-slurm"))
-        table = f'[pool.{name}]\ninstance_template = "hpc-{name}"\nmachine_type = "h4d-standard-192"\n'
+        self.type(create.replace("hpc-c4d", f"hpc-{name}").replace("debian-12", "debian-12-slurm"))
+        table = f'[pool.{name}]\ninstance_template = "hpc-{name}"\nmachine_type = "c4d-standard-192"\n'
         self.append(POLICY, f'{table}zones = ["us-central1-a"]\n{SLOW_BOOTS}{settings}\n')
         self.type("sudo ebbtide slurm-conf --apply")
         self.type("sudo systemctl restart slurmctld")

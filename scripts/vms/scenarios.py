@@ -53,17 +53,17 @@ def install(lab: Lab) -> None:
     """Step 5 of the install page, with a batch job on the first node."""
     cluster, last_step = lab.cluster, manual.commands("install.md", "5.")
     cluster.type(manual.only(last_step, "doctor --live"))
-    until("doctor's VM has gone", lambda: all("-h4d-" not in name for name in live_vms()))
-    job = cluster.submit("h4d", READ_DATA)
+    until("doctor's VM has gone", lambda: all("-c4d-" not in name for name in live_vms()))
+    job = cluster.submit("c4d", READ_DATA)
     output = cluster.type(manual.only(last_step, "srun"))
-    check("srun printed a node's name", output.splitlines()[-1].startswith("hpc-h4d-"), output)
+    check("srun printed a node's name", output.splitlines()[-1].startswith("hpc-c4d-"), output)
     vm = check_output(lab, job)
     shown = cluster.type(f"sudo ebbtide console {vm.guest.name}").splitlines()[-1]
     check("`ebbtide console` shows the guest's console", shown in vm.guest.console(), shown)
     until("the idle VM is being deleted", lambda: vm.power != "on")
     until("its power is off", lambda: vm.power == "off")
     check("nothing held up its shutdown", SHUTDOWN_BEGINS in vm.guest.console())
-    until("the pool has no VM", lambda: all("-h4d-" not in name for name in live_vms()))
+    until("the pool has no VM", lambda: all("-c4d-" not in name for name in live_vms()))
 
 
 def live_vms() -> list[str]:

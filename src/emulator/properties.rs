@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use super::cloud::World;
 use super::errors::Problem;
 use super::wire::{duration, items};
+use crate::machines::{self, GpuModel};
 use crate::names::bare_name;
 use crate::world::{Affinity, MachineType, Provisioning, ReservationTarget, Spec, Termination};
 
@@ -39,6 +40,7 @@ fn refuse_unless(holds: bool, field: &str, value: &str, why: &str) -> Result<(),
 /// `project` is the caller's, which tells a shared reservation from its own.
 pub fn read_spec(world: &mut World, project: &str, properties: &Value) -> Result<Spec, Problem> {
     let machine_type = read_machine_type(world, properties)?;
+    check_gpus(world, machine_type, items(&properties["guestAccelerators"]))?;
     check_labels(&properties["labels"])?;
     check_metadata(items(&properties["metadata"]["items"]))?;
     let image = boot_image(world.machine_type_name(machine_type), items(&properties["disks"]))?;
@@ -96,7 +98,7 @@ pub fn read_spec(world: &mut World, project: &str, properties: &Value) -> Result
 }
 
 pub fn known_machine_type(world: &mut World, name: &str) -> Option<MachineType> {
-    let known = world.find_name(name).is_some() || crate::machines::machine(name).is_some();
+    let known = world.find_name(name).is_some() || machines::machine(name).is_some();
     known.then(|| world.machine_type(name)).filter(|&machine_type| world.hardware(machine_type).is_some())
 }
 
@@ -106,6 +108,29 @@ fn read_machine_type(world: &mut World, properties: &Value) -> Result<MachineTyp
     );
     known_machine_type(world, name).ok_or_else(|| {
         Problem::invalid("resource.machineType", name, "Machine type with this name does not exist.")
+    })
+}
+
+/// N1 takes some models in some numbers. Any other type may list only the GPUs that it comes with.
+fn check_gpus(world: &World, machine_type: MachineType, listed: &[Value]) -> Result<(), Problem> {
+    let is_n1 = machines::series(world.machine_type_name(machine_type)) == "n1";
+    listed.iter().try_for_each(|entry| {
+        let name = bare_name(entry["acceleratorType"].as_str().unwrap_or_default());
+        let count =
+            entry["acceleratorCount"].as_u64().and_then(|count| u32::try_from(count).ok()).unwrap_or(0);
+        let model = GpuModel::new(name);
+        let suits = match world.hardware(machine_type) {
+            _ if is_n1 => model.is_some_and(|model| model.attachable_counts().contains(&count)),
+            own => {
+                own.is_some_and(|own| own.gpus == count && own.gpu_model.is_none_or(|own| model == Some(own)))
+            }
+        };
+        refuse_unless(
+            suits,
+            "guestAccelerators",
+            name,
+            "The machine type is not compatible with these accelerators.",
+        )
     })
 }
 

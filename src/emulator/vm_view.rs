@@ -10,6 +10,7 @@ use super::errors::{Problem, Reply};
 use super::listing::Row;
 use super::properties::known_machine_type;
 use super::wire::{Object, PROJECT_NUMBER, Wanted, items, public_id, timestamp};
+use crate::machines::{self, GpuModel};
 use crate::world::{Kind, Maintenance, Scope, Status, Vm, Zone};
 
 pub fn status_name(status: Status) -> &'static str {
@@ -137,8 +138,13 @@ impl Call<'_> {
     pub fn get_machine_type(&mut self, zone: Zone, name: &str) -> Reply {
         let machine = known_machine_type(self.world, name).and_then(|known| self.world.hardware(known));
         let machine = machine.ok_or_else(|| self.not_found())?;
-        let accelerators =
-            json!([{"guestAcceleratorType": "nvidia-gpu", "guestAcceleratorCount": machine.gpus}]);
+        let chips = machine.gpus + machine.tpu_chips;
+        let mut accelerator = json!({"guestAcceleratorCount": chips});
+        let tpu = (machine.tpu_chips > 0).then(|| machines::series(name));
+        if let Some(model) = machine.gpu_model.as_ref().map(GpuModel::name).or(tpu) {
+            accelerator["guestAcceleratorType"] = json!(model);
+        }
+        let is_arm = machines::family(name).map(|family| family.is_arm);
         let ssds = json!({"partitionCount": machine.local_ssds, "defaultInterface": "NVME"});
         Ok(Object::new(None)
             .put("kind", || "compute#machineType")
@@ -146,7 +152,8 @@ impl Call<'_> {
             .put("zone", || self.world.zone_name(zone))
             .put("guestCpus", || machine.vcpus)
             .put("memoryMb", || machine.memory_mib)
-            .put("accelerators", || (machine.gpus > 0).then_some(accelerators))
+            .put("architecture", || is_arm.map(|is_arm| if is_arm { "ARM64" } else { "X86_64" }))
+            .put("accelerators", || (chips > 0).then_some([accelerator]))
             .put("bundledLocalSsds", || (machine.local_ssds > 0).then_some(ssds))
             .done())
     }

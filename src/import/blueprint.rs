@@ -3,9 +3,9 @@
 use serde_json::{Map, Value, json};
 
 use super::draft::{Draft, PoolDraft};
-use super::functions::{flatten, text_of};
+use super::functions::{flatten, items, text_of, whole};
 use super::partition::{self, DEFAULT_SECS, Partition};
-use super::scope::Scope;
+use super::scope::{Outcome, Scope};
 use super::settings::{Findings, Settings};
 use super::{MAX_PARTS, fates, nodeset};
 use crate::machines::Capacity;
@@ -255,12 +255,23 @@ fn template_facts(settings: &mut Settings<'_>) -> TemplateFacts {
     let spot = ["enable_spot_vm", "preemptible"].map(|key| settings.flag(key)).contains(&Some(true));
     // The list is seldom known before deployment, but its text names the type of an interface.
     let networks = settings.values.get("additional_networks").map(Value::to_string).unwrap_or_default();
+    let machine_type = settings.text("machine_type").unwrap_or(DEFAULT_MACHINE_TYPE.into());
+    // Other series come with their GPUs, whatever the template lists.
+    let is_n1 = crate::machines::series(&machine_type) == "n1";
     TemplateFacts {
-        machine_type: settings.text("machine_type").unwrap_or(DEFAULT_MACHINE_TYPE.into()),
+        gpus: is_n1.then(|| settings.take("guest_accelerator", attached_gpus)).flatten().flatten(),
+        machine_type,
         threads_per_core,
         visible_cores,
         capacity: spot.then_some(Capacity::Spot),
         rdma: ["IRDMA", "MRDMA"].iter().any(|kind| networks.contains(kind)),
         ..TemplateFacts::default()
     }
+}
+
+/// The model and count in a `guest_accelerator` list, which has at most one entry.
+fn attached_gpus(list: &Value) -> Outcome<Option<(String, u32)>> {
+    let Some(entry) = items(list)?.first() else { return Ok(None) };
+    let (model, count) = (text_of(&entry["type"])?, whole(&entry["count"])?);
+    Ok((count > 0).then_some((model, count)))
 }

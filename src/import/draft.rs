@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use toml_edit::{Array, DocumentMut, InlineTable, Item, Table, Value};
 
-use crate::machines::{self, Capacity};
+use crate::machines::{self, Capacity, Machine};
 use crate::provider::gce::TemplateFacts;
 use crate::time::Span;
 
@@ -75,6 +75,21 @@ fn map(pairs: &BTreeMap<String, String>) -> Option<Value> {
     some(InlineTable::from_iter(pairs)).filter(|_| !pairs.is_empty())
 }
 
+/// The value of the key `machine`.
+pub fn describe_machine(machine: &Machine) -> InlineTable {
+    let if_any = |count: u32| number(Some(count).filter(|count| *count > 0));
+    let entries = table([
+        ("vcpus", number(Some(machine.vcpus))),
+        ("memory_gib", some(machine.memory_mib as f64 / 1024.0)),
+        ("threads_per_core", number(Some(machine.threads_per_core))),
+        ("gpus", if_any(machine.gpus)),
+        ("gpu_model", machine.gpu_model.and_then(|model| some(model.name()))),
+        ("tpu_chips", if_any(machine.tpu_chips)),
+        ("local_ssds", if_any(machine.local_ssds)),
+    ]);
+    entries.into_inline_table()
+}
+
 impl Draft {
     pub fn text(&self, heading: &str) -> String {
         let mut root = table([("version", some(1)), ("cluster", some(&self.cluster))]);
@@ -106,16 +121,12 @@ impl PoolDraft {
     fn table(&self) -> Table {
         let facts = &self.facts;
         let built_in = machines::machine(&facts.machine_type);
-        let described = facts.machine.filter(|_| built_in.is_none()).map(|machine| {
-            let entries = table([
-                ("vcpus", number(Some(machine.vcpus))),
-                ("memory_gib", some(machine.memory_mib as f64 / 1024.0)),
-                ("threads_per_core", number(Some(machine.threads_per_core))),
-                ("gpus", number(Some(machine.gpus).filter(|count| *count > 0))),
-                ("local_ssds", number(Some(machine.local_ssds).filter(|count| *count > 0))),
-            ]);
-            entries.into_inline_table().into()
-        });
+        let described =
+            facts.machine.filter(|_| built_in.is_none()).map(|machine| describe_machine(&machine).into());
+        // Other series come with their GPUs.
+        let gpus = facts.gpus.as_ref().filter(|_| machines::series(&facts.machine_type) == "n1");
+        let gpus =
+            gpus.map(|(model, count)| table([("model", some(model)), ("count", number(Some(*count)))]));
         let own_threads = built_in.or(facts.machine).map(|machine| machine.threads_per_core);
         let mut template = Value::from(&self.template);
         if self.template_is_prefix {
@@ -131,6 +142,7 @@ impl PoolDraft {
         table([
             ("machine_type", some(&facts.machine_type)),
             ("machine", described),
+            ("gpus", gpus.map(|gpus| gpus.into_inline_table().into())),
             ("threads_per_core", number(facts.threads_per_core.filter(|count| own_threads != Some(*count)))),
             ("visible_cores", number(facts.visible_cores)),
             ("instance_template", Some(template)),

@@ -5,22 +5,21 @@ use toml_edit::InlineTable;
 use super::draft::{PoolDraft, rung};
 use super::fates;
 use super::settings::Settings;
-use crate::machines::Capacity;
+use crate::machines::{self, Capacity, Unplaceable};
 use crate::policy::FLEX_RUN_RANGE;
+use crate::policy::machine::SLICES;
 use crate::time::Span;
 
 const DEFAULT_DYNAMIC_MAX: u32 = 10;
 /// The `ResumeTimeout` of any partition with a flex-start nodeset.
 const FLEX_WAIT: Span = Span::from_secs(65_535);
-/// Families for which the Toolkit makes no placement policy.
-const UNPLACED: [&str; 7] = ["e2", "t2d", "n1", "t2a", "m1", "m2", "m3"];
 
 /// Completes a pool whose template, machine and zones are known.
 pub(super) fn read(settings: &mut Settings<'_>, mut pool: PoolDraft, project: &str) -> PoolDraft {
     pool.static_count = settings.count("node_count_static").unwrap_or(0);
     pool.dynamic_max = settings.count("node_count_dynamic_max").unwrap_or(DEFAULT_DYNAMIC_MAX);
-    let family = pool.facts.machine_type.split('-').next().unwrap_or_default();
-    pool.placement = settings.flag("enable_placement").unwrap_or(true) && !UNPLACED.contains(&family);
+    refuse_tpu_slice(settings, &pool);
+    let wants_placement = settings.flag("enable_placement").unwrap_or(true);
     pool.max_distance = settings.count("placement_max_distance");
     for (key, value) in settings.pairs("node_conf") {
         if key.eq_ignore_ascii_case("State") {
@@ -41,13 +40,33 @@ pub(super) fn read(settings: &mut Settings<'_>, mut pool: PoolDraft, project: &s
         rung.extend((pool.dynamic_max > 0).then_some(("keep_idle", false)));
         Some(rung)
     });
-    let mut kinds = [named, future, flex_start(settings), spot].into_iter().flatten();
+    let flex = flex_start(settings);
+    let kind = if flex.is_some() { Capacity::FlexStart } else { Capacity::OnDemand };
+    // The Toolkit too leaves a series unplaced that takes no placement policy.
+    let placeable = machines::check_placement(&pool.facts.machine_type, kind, None);
+    pool.placement = wants_placement && placeable.is_ok();
+    if wants_placement && placeable == Err(Unplaceable::FlexStart) {
+        let fate = "Dropped: Google places flex-start VMs only of A3 Ultra, A4 and H4D";
+        settings.findings.leave(settings.path("enable_placement"), fate);
+    }
+    let mut kinds = [named, future, flex, spot].into_iter().flatten();
     pool.rung = kinds.next();
     if kinds.next().is_some() {
         settings
             .error("has more than one of a reservation, a future reservation, flex-start and Spot; keep one");
     }
     pool
+}
+
+/// A topology of more chips than one VM has is a slice, whose VMs would be of no use one by one.
+fn refuse_tpu_slice(settings: &mut Settings<'_>, pool: &PoolDraft) {
+    let machine = machines::machine(&pool.facts.machine_type).or(pool.facts.machine);
+    let Some(chips) = machine.map(|machine| machine.tpu_chips).filter(|chips| *chips > 0) else { return };
+    let Some(topology) = settings.text("accelerator_topology") else { return };
+    let all = topology.split('x').try_fold(1, |all: u32, side| all.checked_mul(side.parse().ok()?));
+    if all.is_none_or(|all| all > chips) {
+        settings.error(format!("has the topology {topology}, and {SLICES}; remove that nodeset"));
+    }
 }
 
 fn reservation(link: &str, project: &str) -> InlineTable {

@@ -152,10 +152,14 @@ impl Order {
                 target.path(TOPOLOGY_YAML).display()
             );
         }
-        let old = match self.apply {
-            true => Declared::parse(&target.text(INCLUDE_FILE)?, &target.text(GRES_FILE)?),
-            false => Declared::default(),
-        };
+        let mut old = Declared::default();
+        if self.apply {
+            old = Declared::parse(&target.text(INCLUDE_FILE)?, &target.text(GRES_FILE)?);
+            let is_ours = |name: &str| {
+                split_node(&policy.cluster, name).is_some_and(|(pool, _)| policy.pool(pool).is_some())
+            };
+            old.adopt(&site, is_ours, &target.devices());
+        }
         if target.census.has_answered() {
             check_partitions(&target.slurm, policy, &old).await?;
         }
@@ -247,13 +251,14 @@ impl Order {
 fn generate(plan: &Plan<'_>, target: &Target<'_>) -> anyhow::Result<Outcome> {
     let (mut files, mut advice) = (BTreeMap::from([(INCLUDE_FILE, plan.include_file())]), plan.conflicts());
     let gres = plan.gres_file(&target.devices());
-    let is_gres_included = target
-        .text("gres.conf")?
-        .lines()
-        .any(|line| line.split('#').next().is_some_and(|setting| setting.contains(GRES_FILE)));
+    let is_gres_included = plan.site.includes_our_gres;
     if gres.is_some() && !is_gres_included {
         let cause = "gres.conf does not include the file that --apply writes";
-        advice.push(Conflict::warning(cause, format!("Add this line to it: Include {GRES_FILE}")));
+        let cure = match plan.site.has_own_gres {
+            true => "For GPUs with a type, apply again once this line replaces its own for the pools' nodes",
+            false => "Add this line to it",
+        };
+        advice.push(Conflict::warning(cause, format!("{cure}: Include {GRES_FILE}")));
     }
     // Slurm needs a file that gres.conf includes, also when the last pool with GPUs has gone.
     let emptied = is_gres_included && target.text(GRES_FILE)?.trim_end() != HEADER;

@@ -78,7 +78,7 @@ impl Plan {
         self.notes = self.caveats(grid, runs);
         let priced = Term::ALL.into_iter().filter_map(|term| Some((term, grid.commitment_price(term)?)));
         for (term, price) in priced.filter(|_| grid.searches_commit) {
-            let source = if grid.is_list_priced(term) { "us-central1 list price" } else { "the policy" };
+            let source = grid.commitment_price_source(term);
             let line = format!("Price: {} commitment, {price:.4} USD an hour ({source}).", term.adjective());
             self.assumptions.insert(self.assumptions.len() - 1, line);
         }

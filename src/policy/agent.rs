@@ -14,8 +14,8 @@ use crate::time::Span;
 pub const MAX_PARALLELISM: u32 = 64;
 pub const DEFAULT_PARALLELISM: u32 = 16;
 pub const GOOGLE_STORAGE: &str = "https://storage.googleapis.com";
-/// What a file system offers of one 375 GiB Local SSD.
-const USABLE_GIB_PER_SSD: u64 = 365;
+/// A file system offers 365 GiB of each 375 of Local SSD.
+const USABLE_SHARE: (u64, u64) = (365, 375);
 pub(super) const SIGNALS: [&str; 8] = ["HUP", "INT", "QUIT", "USR1", "USR2", "TERM", "URG", "XCPU"];
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -105,7 +105,8 @@ fn read_data_dir(value: &Value<'_, AbsolutePath>) -> Option<PathBuf> {
 /// A size, or `true` for all of the machine's own Local SSD.
 fn read_tmpdisk(value: &Value<'_, Either<Flag, AnyText>>, pool: &Pool) -> Option<u64> {
     let cure = "give the room that jobs may use, like \"500G\" or \"2T\"";
-    let whole = u64::from(pool.bundled_ssds()) * USABLE_GIB_PER_SSD;
+    let bundled = pool.rungs.iter().map(|rung| u64::from(rung.machine.local_ssds * rung.machine.gib_per_ssd));
+    let whole = bundled.min().unwrap_or(0) * USABLE_SHARE.0 / USABLE_SHARE.1;
     let Some(text) = value.as_text() else {
         let wanted = value.first().read()?;
         if wanted && (whole == 0 || !pool.datasets.is_empty()) {

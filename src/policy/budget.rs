@@ -2,7 +2,7 @@
 
 use super::kinds::Section;
 use super::table::Value;
-use super::{Pool, keys, prices};
+use super::{Pool, keys};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Budget {
@@ -22,10 +22,10 @@ pub(super) fn read(value: &Value<'_, Section<keys::Budget>>, pools: &[Pool]) -> 
     let cap = table.read(keys::Budget::cap);
     table.finish();
     for pool in pools {
-        if let Some(rung) = pool.rungs.iter().find(|rung| rung.price.is_none()) {
+        for rung in pool.unpriced_rungs() {
             value.error(
                 format!("cannot be kept, as the {} price of {} is not known", rung.kind, rung.machine_type),
-                format!("set price = {{ {} = … }} in [pool.{}]", prices::key(rung.kind), pool.name),
+                pool.how_to_price(rung),
             );
         }
     }

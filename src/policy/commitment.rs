@@ -4,8 +4,9 @@ use super::key::Key;
 use super::kinds::Number;
 use super::prices::is_same_price;
 use super::table::Table;
-use super::{Pool, keys, prices};
-use crate::machines::Capacity;
+use super::{Pool, keys};
+use crate::machines::prices::{self, REFERENCE_REGION, Rate};
+use crate::machines::{Capacity, region_of};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, clap::ValueEnum)]
 pub enum Term {
@@ -48,6 +49,8 @@ pub struct Commitment {
     pub term: Term,
     /// USD per node-hour, by [`Term`].
     pub(super) prices: [Option<f64>; 2],
+    /// For each that is a list price, its region.
+    pub(super) list_regions: [Option<String>; 2],
     /// What the pool's own machine type costs with no discount.
     pub(super) full_price: Option<f64>,
 }
@@ -61,6 +64,11 @@ impl Commitment {
         self.prices[term as usize]
     }
 
+    /// The region whose list price it is, unless the policy states one.
+    pub(crate) fn list_region(&self, term: Term) -> Option<&str> {
+        self.list_regions[term as usize].as_deref()
+    }
+
     /// Whether it applies to a VM or a reserved slot at this price. Discounts do not stack, and another
     /// machine type is told by its price.
     pub fn covers(&self, kind: Capacity, usd_per_hour: f64) -> bool {
@@ -72,28 +80,43 @@ impl Commitment {
 pub(super) fn read(pool: &mut Pool, table: &mut Table<'_, keys::Pool>, stated: [Option<f64>; 2]) {
     let own =
         |kind| pool.rungs.iter().find(|rung| rung.kind == kind && rung.machine_type == pool.machine_type);
-    let full_price = own(Capacity::OnDemand).or(own(Capacity::Reservation)).and_then(|rung| rung.price);
+    let covered = own(Capacity::OnDemand).or(own(Capacity::Reservation));
+    let full_price = covered.and_then(|rung| rung.price);
+    // A commitment is bought for one region, which is taken to be the first.
+    let zones = covered.map_or(&pool.zones, |rung| &rung.zones);
+    let region = zones.first().map_or("", |zone| region_of(zone)).to_owned();
+    let list = |region, rate| prices::in_region(&pool.machine_type, &pool.machine, region, rate);
     // A list price set against a site's own would show a discount that nobody offers.
-    let list = prices::list(&pool.machine_type).filter(|list| {
-        let is_listed = |(listed, full)| is_same_price(listed, full);
-        list.on_demand.zip(full_price).is_none_or(is_listed)
+    let is_comparable = |region| {
+        let both = list(region, Rate::OnDemand).zip(full_price);
+        both.is_none_or(|(listed, full)| is_same_price(listed.usd_per_hour, full))
+    };
+    let listed = Term::ALL.map(|term| {
+        let rate = [Rate::OneYear, Rate::ThreeYears][term as usize];
+        let regions =
+            [region.as_str(), REFERENCE_REGION].into_iter().filter(|_| stated[term as usize].is_none());
+        regions.filter(|region| is_comparable(*region)).find_map(|region| list(region, rate))
     });
-    let prices = [
-        stated[0].or(list.and_then(|list| list.commit_1y)),
-        stated[1].or(list.and_then(|list| list.commit_3y)),
-    ];
-    pool.commitment = Commitment { count: 0, term: Term::OneYear, prices, full_price };
+    let prices = [0, 1].map(|term| stated[term].or(listed[term].map(|list| list.usd_per_hour)));
+    let list_regions = listed.map(|list| Some(list?.region.to_owned()));
+    pool.commitment = Commitment { count: 0, term: Term::OneYear, prices, list_regions, full_price };
     let Some(value) = table.get(keys::Pool::commitment) else { return };
     let Some(mut entry) = value.table() else { return };
     let commitment = &mut pool.commitment;
     commitment.count = entry.read(keys::Commitment::count).unwrap_or(0);
     commitment.term = entry.read(keys::Commitment::term);
     entry.finish();
-    if commitment.count > 0 && commitment.price().is_none() {
-        let cure = format!("add `{}` to the pool's `price` table, in USD per VM-hour", commitment.term.key());
-        value.error(format!("needs a {} price", commitment.term.adjective()), cure);
-    } else if commitment.count > 0 && full_price.is_none() {
+    if commitment.count == 0 {
+        return;
+    }
+    let term = commitment.term;
+    let cure = format!("add `{}` to the pool's `price` table, in USD per VM-hour", term.key());
+    if commitment.price().is_none() {
+        value.error(format!("needs a {} price", term.adjective()), cure);
+    } else if full_price.is_none() {
         value
             .warn("covers nothing, as it applies only to on-demand VMs and reservations", "check `capacity`");
+    } else if let Some(other) = commitment.list_region(term).filter(|other| *other != region) {
+        value.warn(format!("is in {region}, but its costs use the list price of {other}"), cure);
     }
 }

@@ -4,10 +4,10 @@ use super::cluster::{is_project, is_resource_name};
 use super::commitment::{self, Term};
 use super::key::Key;
 use super::kinds::{Section, Text, alternatives, parsed};
-use super::pools::{read_machine, read_template, read_zones};
+use super::pools::{read_template, read_zones};
 use super::table::{Table, Value};
-use super::{Pool, ReservationRef, Rung, keys, prices};
-use crate::machines::{self, Capacity};
+use super::{Pool, ReservationRef, Rung, keys, machine, prices};
+use crate::machines::{self, Capacity, Machine};
 use crate::time::Span;
 
 pub(super) fn read(pool: &mut Pool, table: &mut Table<'_, keys::Pool>, project: &str) {
@@ -16,24 +16,16 @@ pub(super) fn read(pool: &mut Pool, table: &mut Table<'_, keys::Pool>, project: 
     let committed = Term::ALL.map(|term| price_table.read(term.price_key()));
     price_table.finish();
 
-    let mut rungs: Vec<Rung> = match table.get(keys::Pool::capacity) {
+    pool.rungs = match table.get(keys::Pool::capacity) {
         Some(list) => list.items().iter().filter_map(|item| read_rung(item, pool, project)).collect(),
         None => {
-            if let Some(cause) = not_sold(Capacity::OnDemand, &pool.machine_type) {
-                table.error(cause, "add a capacity list with a reservation, flex-start or Spot");
+            if let Some(cause) = not_sold(Capacity::OnDemand, &pool.machine_type, &pool.machine) {
+                table.new_error(cause, "add a capacity list with a reservation, flex-start or Spot");
             }
             vec![plain_rung(Capacity::OnDemand, pool)]
         }
     };
-    for rung in &mut rungs {
-        let stated = |kind| stated.iter().find(|entry| entry.0 == kind).and_then(|entry| entry.1);
-        // Without a discount, a reservation is billed at the on-demand rate.
-        let fallback = if rung.kind == Capacity::Reservation { Capacity::OnDemand } else { rung.kind };
-        let of_pool =
-            stated(rung.kind).or(stated(fallback)).filter(|_| rung.machine_type == pool.machine_type);
-        rung.price = rung.price.or(of_pool).or_else(|| prices::list(&rung.machine_type)?.of(rung.kind));
-    }
-    pool.rungs = rungs;
+    prices::complete(pool, &stated, table);
     commitment::read(pool, table, committed);
 }
 
@@ -49,14 +41,17 @@ fn plain_rung(kind: Capacity, pool: &Pool) -> Rung {
         keep_idle: false,
         run_duration: None,
         price: None,
+        is_list_priced: false,
     }
 }
 
 /// A family that we do not know is left for the API to judge.
-fn not_sold(kind: Capacity, machine_type: &str) -> Option<String> {
+fn not_sold(kind: Capacity, machine_type: &str, machine: &Machine) -> Option<String> {
     let family = machines::family(machine_type)?;
     let sold = match kind {
-        Capacity::FlexStart => family.flex_start,
+        Capacity::FlexStart => {
+            family.flex_start && (machine.gpus > 0 || machines::series(machine_type) != "n1")
+        }
         Capacity::OnDemand => family.on_demand,
         Capacity::Reservation | Capacity::Spot => true,
     };
@@ -94,8 +89,8 @@ fn read_rung(item: &Value<'_, Section<keys::Rung>>, pool: &Pool, project: &str) 
         Capacity::FlexStart => rung.run_duration = table.read(keys::Rung::run_duration),
         Capacity::Spot | Capacity::OnDemand => {}
     }
-    if let Some(cause) = not_sold(rung.kind, &rung.machine_type) {
-        item.error(cause, "remove this entry, or give it another machine_type");
+    if let Some(cause) = not_sold(rung.kind, &rung.machine_type, &rung.machine) {
+        item.new_error(cause, "remove this entry, or give it another machine_type");
     }
     table.finish();
     Some(rung)
@@ -111,7 +106,9 @@ fn read_other_machine(
     if machine_type == pool.machine_type {
         return;
     }
-    if let Some(machine) = read_machine(Some(value), &machine_type, table.get(keys::Rung::machine)) {
+    let (description, gpus) = (table.get(keys::Rung::machine), table.get(keys::Rung::gpus));
+    rung.machine = machine::UNKNOWN;
+    if let Some(machine) = machine::read(Some(value), &machine_type, description, gpus) {
         let (needed, offered) = (pool.shape(), pool.shape_on(&machine));
         let fits = offered.cpus >= needed.cpus
             && offered.memory_mib >= needed.memory_mib
@@ -126,7 +123,19 @@ fn read_other_machine(
                 "choose a type that is at least as large, or give it a pool of its own",
             );
         }
+        if machine.tpu_chips < pool.machine.tpu_chips {
+            let cause = format!(
+                "offers {} TPU chips, but the pool's have {}",
+                machine.tpu_chips, pool.machine.tpu_chips
+            );
+            value.new_error(cause, "give it a pool of its own");
+        }
         rung.machine = machine;
+    }
+    let is_arm = |machine_type: &str| Some(machines::family(machine_type)?.is_arm);
+    if is_arm(&machine_type).zip(is_arm(&pool.machine_type)).is_some_and(|(own, of_pool)| own != of_pool) {
+        value
+            .new_error("mixes Arm and x86 machines, and a job is built for one", "give it a pool of its own");
     }
     rung.machine_type = machine_type;
 }

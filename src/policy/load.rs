@@ -7,7 +7,7 @@ use std::path::Path;
 use toml::de::DeTable;
 
 use super::table::{Report, Table};
-use super::{Diagnostic, Policy, PolicyError, cluster, locate};
+use super::{Diagnostic, Policy, PolicyError, cluster, locate, machine};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
@@ -33,10 +33,17 @@ impl Policy {
         parse(file, text, redirect.as_ref(), false)
     }
 
-    /// For a policy that has been in force. The first release ran on node lines that are now refused.
+    /// For a policy that has been in force. The first release ran on settings that are now refused.
     pub(crate) fn from_earlier_text_of(file: &Path, text: &str) -> Result<Loaded, PolicyError> {
         let redirect = locate::Redirect::beside(file).map_err(|error| unreadable(file, &error))?;
         parse(file, text, redirect.as_ref(), true)
+    }
+
+    /// The policy, if its only errors are machine types that are not built in. Those have no vCPUs.
+    pub(crate) fn with_unknown_machines(file: &Path) -> Option<Policy> {
+        let redirect = locate::Redirect::beside(file).ok()?;
+        let (loaded, errors) = read(file, &read_text(file).ok()?, redirect.as_ref(), false);
+        errors.iter().all(|error| error.cause.ends_with(machine::NOT_BUILT_IN)).then_some(loaded?.policy)
     }
 
     /// `file` only names the text in messages.
@@ -68,11 +75,24 @@ fn parse(
     file: &Path,
     text: &str,
     redirect: Option<&locate::Redirect>,
-    tolerates_lines: bool,
+    was_in_force: bool,
 ) -> Result<Loaded, PolicyError> {
+    match read(file, text, redirect, was_in_force) {
+        (Some(loaded), errors) if errors.is_empty() => Ok(loaded),
+        (_, errors) => Err(PolicyError(errors)),
+    }
+}
+
+/// What the text says, if it is TOML, and its errors.
+fn read(
+    file: &Path,
+    text: &str,
+    redirect: Option<&locate::Redirect>,
+    was_in_force: bool,
+) -> (Option<Loaded>, Vec<Diagnostic>) {
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
     let mut report = Report::new(file, &text);
-    report.tolerates_lines = tolerates_lines;
+    report.was_in_force = was_in_force;
     let (document, syntax_errors) = DeTable::parse_recoverable(&text);
     for error in &syntax_errors {
         let offset = error.span().map_or(0, |span| span.start);
@@ -86,8 +106,5 @@ fn parse(
     let mut errors = report.errors.take();
     errors.sort_by_key(|error| error.line);
     errors.dedup_by(|a, b| a == b || (policy.is_none() && a.line == b.line));
-    match policy {
-        Some(policy) if errors.is_empty() => Ok(Loaded { policy, warnings: report.warnings.take() }),
-        _ => Err(PolicyError(errors)),
-    }
+    (policy.map(|policy| Loaded { policy, warnings: report.warnings.take() }), errors)
 }

@@ -15,10 +15,12 @@ mod ladder;
 pub(crate) mod last_good;
 mod load;
 pub(crate) mod locate;
+pub(crate) mod machine;
 pub mod metadata;
 pub(crate) mod node_conf;
 pub(crate) mod notify;
 mod partitions;
+mod placement;
 mod pools;
 pub(crate) mod prices;
 #[cfg(test)]
@@ -40,7 +42,7 @@ pub use idle::{AutoIdle, MAX_RESTART_COST};
 pub use load::Loaded;
 pub use week::Weekly;
 
-use crate::machines::{self, Capacity, Machine};
+use crate::machines::{Capacity, Machine};
 use crate::time::Span;
 
 /// Slurm's `ResumeTimeout` is 16 bits wide, and the two highest values mean something else.
@@ -157,8 +159,10 @@ pub struct Rung {
     pub keep_idle: bool,
     /// A flex-start VM's life; `None` fits it to the job.
     pub run_duration: Option<Span>,
-    /// USD per VM-hour, from the policy or else the list. `None` is unknown, never free.
+    /// USD per VM-hour in its first zone, from the policy or else the list. `None` if any zone's is unknown.
     pub price: Option<f64>,
+    /// The policy states no price, so each region has its own.
+    pub(crate) is_list_priced: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -265,11 +269,6 @@ impl Pool {
         shape.memory_mib = self.stated("RealMemory").unwrap_or(shape.memory_mib);
         shape.gpus = self.gpu_count();
         shape
-    }
-
-    /// How many VMs of `rung` one placement policy holds, if the pool places them.
-    pub fn placement_limit(&self, rung: &Rung) -> Option<u32> {
-        self.placement.map(|placement| machines::placement_limit(&rung.machine_type, placement.max_distance))
     }
 
     pub fn has(&self, kind: Capacity) -> bool {

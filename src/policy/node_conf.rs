@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::slurm_line::SlurmLine;
 use super::table::Value;
 use super::{Conf, Pool};
+use crate::machines::Machine;
 
 const LAYOUT_KEYS: [&str; 7] =
     ["CPUs", "Procs", "Boards", "Sockets", "SocketsPerBoard", "CoresPerSocket", "ThreadsPerCore"];
@@ -49,6 +50,11 @@ impl CpuLayout {
 }
 
 impl Gres {
+    /// The well-formed entries of a node line's `Gres`.
+    pub fn parse_list(list: &str) -> Vec<Gres> {
+        list.split(',').filter_map(Gres::parse).collect()
+    }
+
     /// Reads `NAME[:TYPE][:no_consume][:COUNT[K|M|G|T|P]]`.
     fn parse(text: &str) -> Option<Gres> {
         let mut parts: Vec<&str> = text.split(':').filter(|part| *part != "no_consume").collect();
@@ -107,7 +113,11 @@ impl Pool {
             let counted = || sockets?.checked_mul(cores?)?.checked_mul(cpus_per_core);
             let cpus = cpus.or_else(counted).unwrap_or(real.cpus);
             let all_cores = cpus.checked_div(cpus_per_core)?;
-            let sockets = sockets.or(cores.and_then(|cores| all_cores.checked_div(cores))).unwrap_or(boards);
+            let own = Some(self.machine.sockets).filter(|&sockets| {
+                cpus == real.cpus && all_cores.is_multiple_of(sockets) && sockets.is_multiple_of(boards)
+            });
+            let sockets =
+                sockets.or(cores.and_then(|cores| all_cores.checked_div(cores))).or(own).unwrap_or(boards);
             let cores_per_socket = cores.or(all_cores.checked_div(sockets))?;
             let layout = CpuLayout { cpus, boards, sockets, cores_per_socket, threads_per_core };
             let adds_up = layout.cores() * u64::from(cpus_per_core) == u64::from(cpus)
@@ -123,12 +133,27 @@ impl Pool {
         layouts.iter().find(|layout| layout.threads() <= u64::from(real.cpus)).or(layouts.first()).copied()
     }
 
-    /// Those in `node_conf`, then the machine's GPUs and the `tmpdisk` unless it names them.
+    /// Those in `node_conf`, then the machine's GPUs or TPU chips and the `tmpdisk`, unless it names them.
     pub(crate) fn gres(&self) -> Vec<Gres> {
-        let mut all: Vec<Gres> = self.stated_gres().filter_map(Gres::parse).collect();
-        let gpus = (self.machine.gpus > 0).then(|| format!("gpu:{}", self.machine.gpus));
+        self.gres_with(self.gpu_type().as_deref())
+    }
+
+    /// The model of the pool's GPUs, as Slurm is told of it. It must be true of a VM from any rung.
+    fn gpu_type(&self) -> Option<String> {
+        let of = |machine: &Machine| machine.gpu_model.map(|model| model.gres_type());
+        let own = of(&self.machine);
+        own.clone().filter(|_| self.rungs.iter().all(|rung| of(&rung.machine) == own))
+    }
+
+    /// As [`Pool::gres`], with this type or none for the machine's GPUs.
+    pub(crate) fn gres_with(&self, gpu_type: Option<&str>) -> Vec<Gres> {
+        let Machine { gpus, tpu_chips, .. } = self.machine;
+        let mut all = Gres::parse_list(self.node_conf.get("Gres").unwrap_or_default());
+        let model = gpu_type.map(|model| format!("{model}:")).unwrap_or_default();
+        let gpus = (gpus > 0).then(|| format!("gpu:{model}{gpus}"));
+        let tpus = (tpu_chips > 0).then(|| format!("tpu:{tpu_chips}"));
         let tmpdisk = self.agent.tmpdisk_gib.map(|gib| format!("tmpdisk:{gib}G"));
-        for own in gpus.iter().chain(&tmpdisk).filter_map(|text| Gres::parse(text)) {
+        for own in [gpus, tpus, tmpdisk].iter().flatten().filter_map(|text| Gres::parse(text)) {
             if all.iter().all(|gres| gres.name != own.name) {
                 all.push(own);
             }
@@ -136,12 +161,8 @@ impl Pool {
         all
     }
 
-    fn stated_gres(&self) -> impl Iterator<Item = &str> {
-        self.node_conf.get("Gres").into_iter().flat_map(|list| list.split(','))
-    }
-
     pub(super) fn gpu_count(&self) -> u32 {
-        let gpus = self.gres().into_iter().filter(|gres| gres.name == "gpu");
+        let gpus = self.gres_with(None).into_iter().filter(|gres| gres.name == "gpu");
         gpus.fold(0, |sum, gres| sum.saturating_add(u32::try_from(gres.count).unwrap_or(u32::MAX)))
     }
 
@@ -162,7 +183,7 @@ pub(super) fn check(pool: &Pool, value: &Value<'_, SlurmLine>) {
         true => [check_cpus, check_memory, check_gres].iter().filter_map(|check| check(pool).err()).collect(),
         false => malformed,
     };
-    refusals.into_iter().for_each(|(cause, cure)| value.line_error(cause, cure));
+    refusals.into_iter().for_each(|(cause, cure)| value.new_error(cause, cure));
 }
 
 fn check_form(key: &str, text: &str) -> Option<Refusal> {

@@ -3,12 +3,10 @@
 use jiff::tz::TimeZone;
 
 use super::cluster::{is_project, is_resource_name};
-use super::diagnostics::closest;
 use super::keys::{self, MAX_POOL_NODES};
-use super::kinds::{AnyText, Choice, Either, List, Section, Text};
+use super::kinds::{AnyText, List, Section, Text};
 use super::table::{Named, Table, Value};
-use super::{Breaker, Placement, Pool, idle, ladder, node_conf, stage};
-use crate::machines::{self, Machine};
+use super::{Breaker, Pool, idle, ladder, machine, node_conf, placement, stage};
 use crate::time::Span;
 
 pub(super) const LABEL_RULE: &str =
@@ -33,7 +31,8 @@ pub(super) fn read(tables: &Named<'_, Section<keys::Pool>>, project: &str, zone:
 fn read_pool(name: &str, mut table: Table<'_, keys::Pool>, project: &str, zone: &TimeZone) -> Pool {
     let type_value = table.get(keys::Pool::machine_type);
     let machine_type = type_value.as_ref().and_then(Value::read).unwrap_or_default();
-    let machine = read_machine(type_value.as_ref(), &machine_type, table.get(keys::Pool::machine));
+    let (description, gpus) = (table.get(keys::Pool::machine), table.get(keys::Pool::gpus));
+    let machine = machine::read(type_value.as_ref(), &machine_type, description, gpus);
     let zones = table.get(keys::Pool::zones);
     let static_count = table.read(keys::Pool::node_count_static);
     let dynamic_max = table.read(keys::Pool::node_count_dynamic_max);
@@ -42,13 +41,7 @@ fn read_pool(name: &str, mut table: Table<'_, keys::Pool>, project: &str, zone: 
     let most_cores = machine.map_or(u32::MAX, |machine| machine.vcpus / machine.threads_per_core);
     let mut pool = Pool {
         name: name.to_owned(),
-        machine: machine.unwrap_or(Machine {
-            vcpus: 0,
-            memory_mib: 0,
-            threads_per_core: 1,
-            gpus: 0,
-            local_ssds: 0,
-        }),
+        machine: machine.unwrap_or(machine::UNKNOWN),
         threads_per_core: table.read(keys::Pool::threads_per_core.at_most(most_threads)),
         visible_cores: table.read(keys::Pool::visible_cores.at_most(most_cores)),
         template: table
@@ -61,7 +54,7 @@ fn read_pool(name: &str, mut table: Table<'_, keys::Pool>, project: &str, zone: 
         idle_timeout: Span::ZERO,
         auto_idle: None,
         boot_timeout: table.read(keys::Pool::boot_timeout),
-        placement: table.get(keys::Pool::placement).and_then(|value| read_placement(&value, &machine_type)),
+        placement: table.get(keys::Pool::placement).and_then(|value| placement::read(&value)),
         min_idle: super::spares::read(&mut table, static_count + dynamic_max, zone),
         rungs: Vec::new(),
         best_effort: table.read(keys::Pool::best_effort),
@@ -88,6 +81,7 @@ fn read_pool(name: &str, mut table: Table<'_, keys::Pool>, project: &str, zone: 
         zones.error("names several zones, but an RDMA network lies in one", "keep only the network's zone");
     }
     ladder::read(&mut pool, &mut table, project);
+    table.get(keys::Pool::placement).inspect(|value| placement::check(&pool, value));
     idle::read(&mut pool, &mut table);
     pool.budget = table
         .get(keys::Pool::budget)
@@ -98,43 +92,6 @@ fn read_pool(name: &str, mut table: Table<'_, keys::Pool>, project: &str, zone: 
     }
     table.finish();
     pool
-}
-
-/// The hardware of `machine_type`: as the key `machine` describes it, or else built in.
-pub(super) fn read_machine(
-    named: Option<&Value<'_, Text>>,
-    machine_type: &str,
-    description: Option<Value<'_, Section<keys::Machine>>>,
-) -> Option<Machine> {
-    if let Some(value) = description {
-        let mut described = value.table()?;
-        let vcpus = described.read(keys::Machine::vcpus);
-        let memory_gib = described.read(keys::Machine::memory_gib);
-        let even = vcpus.is_none_or(|vcpus| vcpus % 2 == 0);
-        let most_threads = if even { 2 } else { 1 };
-        let threads_per_core =
-            described.read(keys::Machine::threads_per_core.at_most(most_threads)).unwrap_or(most_threads);
-        let gpus = described.read(keys::Machine::gpus);
-        let local_ssds = described.read(keys::Machine::local_ssds);
-        described.finish();
-        return Some(Machine {
-            vcpus: vcpus?,
-            memory_mib: (memory_gib? * 1024.0) as u64,
-            threads_per_core,
-            gpus,
-            local_ssds,
-        });
-    }
-    let machine = machines::machine(machine_type);
-    if let Some(named) = named.filter(|_| machine.is_none() && !machine_type.is_empty()) {
-        let describe = "describe it with machine = { vcpus = 32, memory_gib = 128, gpus = 0 }";
-        let cure = match closest(machine_type, machines::names()) {
-            Some(meant) => format!("did you mean \"{meant}\"? If not, {describe}"),
-            None => describe.to_owned(),
-        };
-        named.error(format!("is \"{machine_type}\", which is not built in"), cure);
-    }
-    machine
 }
 
 /// A global template's name, or the path or URL of a global or regional one.
@@ -172,27 +129,6 @@ pub(super) fn read_zones(value: &Value<'_, List<Text>>) -> Vec<String> {
         }
     }
     zones
-}
-
-fn read_placement(
-    value: &Value<'_, Either<Choice<&'static str>, Section<keys::Placement>>>,
-    machine_type: &str,
-) -> Option<Placement> {
-    let placement = if value.as_text().is_some() {
-        value.first().read().filter(|word| *word == "compact")?;
-        Placement { per_pool: false, max_distance: None }
-    } else {
-        let mut table = value.second().table()?;
-        let per_pool = table.read(keys::Placement::scope) == "pool";
-        let least = machines::family(machine_type).map_or(1, |family| family.min_distance);
-        let max_distance = table.read(keys::Placement::max_distance.at_least(least.into()));
-        table.finish();
-        Placement { per_pool, max_distance: max_distance.map(|distance| distance as u8) }
-    };
-    if machine_type.starts_with("e2-") {
-        value.error("asks for compact placement, which E2 machines do not support", "remove it");
-    }
-    Some(placement)
 }
 
 pub(super) fn is_label(text: &str) -> bool {

@@ -18,8 +18,8 @@ pub(super) struct Report<'a> {
     line_starts: Vec<usize>,
     pub errors: RefCell<Vec<Diagnostic>>,
     pub warnings: RefCell<Vec<Diagnostic>>,
-    /// A node line that Slurm would not take is only a warning.
-    pub tolerates_lines: bool,
+    /// The policy has been in force, so an error that the first release did not find is only a warning.
+    pub was_in_force: bool,
 }
 
 impl<'a> Report<'a> {
@@ -30,7 +30,7 @@ impl<'a> Report<'a> {
             line_starts,
             errors: RefCell::default(),
             warnings: RefCell::default(),
-            tolerates_lines: false,
+            was_in_force: false,
         }
     }
 
@@ -80,9 +80,9 @@ impl<'a, K> Value<'a, K> {
         self.report.warnings.borrow_mut().push(self.report.at(self.value.span().start, cause, cure.into()));
     }
 
-    /// An error that concerns only the node line, which the service never writes.
-    pub fn line_error(&self, cause: impl AsRef<str>, cure: impl Into<String>) {
-        if self.report.tolerates_lines { self.warn(cause, cure) } else { self.error(cause, cure) }
+    /// An error that the first release did not find, and with which the service can run.
+    pub fn new_error(&self, cause: impl AsRef<str>, cure: impl Into<String>) {
+        if self.report.was_in_force { self.warn(cause, cure) } else { self.error(cause, cure) }
     }
 
     /// Reports a value of another type than the `wanted` one.
@@ -215,8 +215,21 @@ impl<'a, T> Table<'a, T> {
     }
 
     pub fn error(&self, cause: impl AsRef<str>, cure: impl Into<String>) {
+        self.report.errors.borrow_mut().push(self.finding(cause.as_ref(), cure.into()));
+    }
+
+    pub fn warn(&self, cause: impl AsRef<str>, cure: impl Into<String>) {
+        self.report.warnings.borrow_mut().push(self.finding(cause.as_ref(), cure.into()));
+    }
+
+    /// As [`Value::new_error`].
+    pub fn new_error(&self, cause: impl AsRef<str>, cure: impl Into<String>) {
+        if self.report.was_in_force { self.warn(cause, cure) } else { self.error(cause, cure) }
+    }
+
+    fn finding(&self, cause: &str, cure: String) -> Diagnostic {
         let subject = if self.path.is_empty() { "the file".to_owned() } else { format!("`{}`", self.path) };
-        self.report.error(self.offset, format!("{subject} {}", cause.as_ref()), cure);
+        self.report.at(self.offset, format!("{subject} {cause}"), cure)
     }
 
     /// The value as it stands, for a caller with more to check or to report.

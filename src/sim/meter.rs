@@ -154,7 +154,9 @@ impl Meter {
             let mut users = rungs.clone().filter(|(_, rung)| rung.zones.contains(&entry.zone));
             let user = users
                 .find(|(_, rung)| rung.reservation.as_ref().is_some_and(|named| named.name == entry.name));
-            if let Some((pool, usd_per_hour)) = user.and_then(|(pool, rung)| Some((pool, rung.price?))) {
+            if let Some((pool, usd_per_hour)) =
+                user.and_then(|(pool, rung)| Some((pool, rung.price_in(&entry.zone)?)))
+            {
                 let used = self.reserved.remove(&(world.zone(&entry.zone), world.name(&entry.name)));
                 let (mut slots, used) = (slots(entry, cloud, &period), used.unwrap_or_default());
                 let each =

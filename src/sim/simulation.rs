@@ -61,10 +61,28 @@ pub enum SimError {
          or `price` on that capacity entry, in USD per VM-hour"
     )]
     UnknownPrice { pool: String, machine_type: String, kind: &'static str, key: &'static str },
+    #[error("{} prices are not known:{}", .0.len(), .0.iter().map(|one| format!("\n  {one}")).collect::<String>())]
+    UnknownPrices(Vec<SimError>),
     #[error("no job is left to replay: {0}")]
     NoJobs(String),
     #[error("the simulation is stuck in a loop at {0}; please report this, with its inputs")]
     Loop(Time),
+}
+
+impl SimError {
+    /// Names every price that the policy lacks.
+    pub(crate) fn of_prices(policy: &Policy) -> Option<SimError> {
+        let unpriced = policy.pools.iter().flat_map(|pool| {
+            pool.unpriced_rungs().into_iter().map(|rung| SimError::UnknownPrice {
+                pool: pool.name.clone(),
+                machine_type: rung.machine_type.clone(),
+                kind: rung.kind.name(),
+                key: prices::key(rung.kind),
+            })
+        });
+        let mut all: Vec<SimError> = unpriced.collect();
+        if all.len() > 1 { Some(SimError::UnknownPrices(all)) } else { all.pop() }
+    }
 }
 
 pub struct Simulation {
@@ -94,13 +112,7 @@ impl Simulation {
 
     pub(super) fn with_catalog(setup: Setup, catalog: Arc<dyn Catalog>) -> Result<Simulation, SimError> {
         let Setup { policy, trace, .. } = &setup;
-        for pool in &policy.pools {
-            if let Some(rung) = pool.rungs.iter().find(|rung| rung.price.is_none()) {
-                let (pool, machine_type) = (pool.name.clone(), rung.machine_type.clone());
-                let (kind, key) = (rung.kind.name(), prices::key(rung.kind));
-                return Err(SimError::UnknownPrice { pool, machine_type, kind, key });
-            }
-        }
+        SimError::of_prices(policy).map_or(Ok(()), Err)?;
         let cluster = Cluster::new(policy, trace.clone(), setup.scheduler, setup.slurm, setup.cores_per_node);
         let start = cluster.first_arrival().ok_or_else(|| {
             SimError::NoJobs(match trace.jobs.len() {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::cluster::Scheduler;
 use crate::machines::Capacity;
-use crate::policy::{Policy, prices};
+use crate::policy::Policy;
 use crate::report::{Part, Parts, Spread};
 use crate::time::Span;
 use crate::trace::job::Skip;
@@ -63,14 +63,17 @@ pub(crate) fn rough(seconds: f64) -> String {
 pub(crate) fn prices_of(policy: &Policy) -> Vec<Price> {
     let mut all = Vec::new();
     for rung in policy.pools.iter().flat_map(|pool| &pool.rungs) {
-        let list = prices::list(&rung.machine_type).filter(|list| list.of(rung.kind) == rung.price);
-        let source = list.map_or("the policy".to_owned(), |list| {
-            format!("us-central1 list price of {}, {} confidence", list.date, list.confidence)
-        });
-        let (machine_type, usd_per_hour) = (rung.machine_type.clone(), rung.price.unwrap_or_default());
-        let price = Price { machine_type, capacity: rung.kind, usd_per_hour, source };
-        if !all.contains(&price) {
-            all.push(price);
+        for region in rung.regions() {
+            let (usd_per_hour, source) = match rung.list_price(region) {
+                Some(list) if list.region == region => (list.usd_per_hour, list.to_string()),
+                Some(list) => (list.usd_per_hour, format!("{list}, in place of that of {region}")),
+                None => (rung.price.unwrap_or_default(), "the policy".to_owned()),
+            };
+            let price =
+                Price { machine_type: rung.machine_type.clone(), capacity: rung.kind, usd_per_hour, source };
+            if !all.contains(&price) {
+                all.push(price);
+            }
         }
     }
     all

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::declared::{NodeLine, NodeLines};
-use super::node_line::{gres_settings, node_settings};
+use super::node_line::{gres_of, gres_settings, node_settings};
 pub use super::site::Site;
 use super::{Version, hostlist};
 use crate::names::join_node;
@@ -43,7 +43,7 @@ pub struct Plan<'a> {
 
 /// The line that the policy gives a pool's nodes. `devices` is the GPUs' path, less the number.
 pub fn pool_line(pool: &Pool, site: &Site, devices: &str) -> NodeLine {
-    NodeLine { settings: node_settings(pool, site), gres: gres_settings(pool, devices) }
+    NodeLine { settings: node_settings(pool, site), gres: gres_settings(gres_of(pool, site), devices) }
 }
 
 impl Plan<'_> {

@@ -1,21 +1,17 @@
-//! The nodes and partitions that an installed include file of ours declares.
+//! The nodes and partitions that Slurm has from an installed include file of ours, or before a cut-over from the site.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::hostlist;
+use super::node_line::gres_settings;
+use super::site::Site;
+use crate::policy::node_conf::{Gres, number};
 
-/// The controller counts these out to jobs, and kills a job whose node's values change.
-const COUNTED_KEYS: [&str; 8] = [
-    "Boards",
-    "CoresPerSocket",
-    "CPUs",
-    "Procs",
-    "RealMemory",
-    "Sockets",
-    "SocketsPerBoard",
-    "ThreadsPerCore",
-];
+/// The controller counts these and the sockets out to jobs, and kills a job whose node's values change.
+const COUNTED_KEYS: [&str; 5] = ["CoresPerSocket", "CPUs", "Procs", "RealMemory", "ThreadsPerCore"];
+/// These differ from node to node, and are no part of a [`NodeLine`].
+const ADDRESS_KEYS: [&str; 3] = ["BcastAddr", "NodeAddr", "NodeHostname"];
 /// slurmd reads these when it starts, and the controller refuses a node that still has the old values.
 const BOOT_KEYS: [&str; 7] =
     ["CoreSpecCount", "CpuSpecList", "Gres", "MemSpecLimit", "Port", "RestrictedCoresPerGPU", "TmpDisk"];
@@ -45,9 +41,18 @@ impl NodeLine {
         let differ = |keys: &[&str]| keys.iter().any(|key| self.get(key) != new.get(key));
         match () {
             () if differ(&BOOT_KEYS) || self.gres != new.gres => Change::NeedsNoVm,
-            () if differ(&COUNTED_KEYS) => Change::NeedsNoJob,
+            () if differ(&COUNTED_KEYS) || self.boards_and_sockets() != new.boards_and_sockets() => {
+                Change::NeedsNoJob
+            }
             () => Change::Harmless,
         }
+    }
+
+    /// A line can give the sockets of all boards or of one.
+    fn boards_and_sockets(&self) -> (u64, Option<u64>) {
+        let count = |key| self.get(key).and_then(number);
+        let boards = count("Boards").unwrap_or(1);
+        (boards, count("SocketsPerBoard").map(|each| each.saturating_mul(boards)).or(count("Sockets")))
     }
 
     /// The names of its generic resources, such as `gpu`.
@@ -95,6 +100,26 @@ impl Declared {
         let partitions =
             include_file.lines().filter_map(|line| line.strip_prefix("PartitionName=")?.split(' ').next());
         Declared { nodes, partitions: partitions.map(str::to_owned).collect() }
+    }
+
+    /// Takes the site's line for each of our nodes that it still declares, since Slurm runs on that one.
+    pub(crate) fn adopt(&mut self, site: &Site, is_ours: impl Fn(&str) -> bool, devices: &str) {
+        for (names, conf) in site.nodes.iter().zip(&site.node_settings) {
+            let shared = conf
+                .0
+                .iter()
+                .filter(|(key, _)| !ADDRESS_KEYS.iter().any(|own| own.eq_ignore_ascii_case(key)));
+            let words =
+                shared.map(|(key, value)| match value.is_empty() || value.contains(char::is_whitespace) {
+                    true => format!("{key}=\"{value}\""),
+                    false => format!("{key}={value}"),
+                });
+            let gres = gres_settings(Gres::parse_list(conf.get("Gres").unwrap_or_default()), devices);
+            let line = Arc::new(NodeLine { settings: words.collect::<Vec<_>>().join(" "), gres });
+            let _ = hostlist::for_each(names, |name| {
+                self.nodes.extend(is_ours(name).then(|| (name.to_owned(), line.clone())));
+            });
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! What slurm.conf and gres.conf say of a pool's nodes, apart from their names and addresses.
 
 use super::conf::{Site, overridden};
+use crate::policy::node_conf::Gres;
 use crate::policy::{Conf, Pool};
 
 /// Keys that describe the site's hardware, with values that cancel what `NodeName=DEFAULT` says.
@@ -10,7 +11,7 @@ const NO_HARDWARE: [(&str, &str); 3] = [("Boards", "1"), ("TmpDisk", "0"), ("Gre
 
 /// The settings of a node line, from `CPUs=` on.
 pub(super) fn node_settings(pool: &Pool, site: &Site) -> String {
-    overridden(&own_settings(pool, site), &overrides(pool))
+    overridden(&own_settings(pool, site), &overrides(pool, site))
 }
 
 /// What our node lines take from the site's `NodeName=DEFAULT`, as `Key=value`.
@@ -42,7 +43,7 @@ fn own_settings(pool: &Pool, site: &Site) -> Vec<(&'static str, String)> {
         ours.push(("ThreadsPerCore", layout.threads_per_core.to_string()));
     }
     ours.push(("RealMemory", shape.memory_mib.to_string()));
-    let gres = gres_list(pool);
+    let gres = gres_list(pool, site);
     ours.extend((!gres.is_empty()).then_some(("Gres", gres)));
     for (key, nothing) in NO_HARDWARE {
         if defaults.get(key).is_some() && ours.iter().all(|(own, _)| *own != key) {
@@ -54,24 +55,29 @@ fn own_settings(pool: &Pool, site: &Site) -> Vec<(&'static str, String)> {
 }
 
 /// The pool's overrides. Its `Gres` is completed in place, so that a line which needs nothing added stays as it is.
-fn overrides(pool: &Pool) -> Conf {
+fn overrides(pool: &Pool, site: &Site) -> Conf {
     let mut conf = pool.node_conf.clone();
     if let Some((_, value)) = conf.0.iter_mut().find(|(key, _)| key.eq_ignore_ascii_case("Gres")) {
-        *value = gres_list(pool);
+        *value = gres_list(pool, site);
     }
     conf
 }
 
-fn gres_list(pool: &Pool) -> String {
-    pool.gres().into_iter().map(|gres| gres.text).collect::<Vec<_>>().join(",")
+/// A node registers its GPUs under the type that gres.conf gives them, so the line has one only where that is ours.
+pub(super) fn gres_of(pool: &Pool, site: &Site) -> Vec<Gres> {
+    if site.has_own_gres { pool.gres_with(None) } else { pool.gres() }
+}
+
+fn gres_list(pool: &Pool, site: &Site) -> String {
+    gres_of(pool, site).into_iter().map(|gres| gres.text).collect::<Vec<_>>().join(",")
 }
 
 /// The settings of each gres.conf line, from `Name=` on. `devices` is the GPUs' path, less the number.
 ///
 /// Other resources have no device of ours. Slurm takes their counts from the node line.
-pub(super) fn gres_settings(pool: &Pool, devices: &str) -> Vec<String> {
+pub(super) fn gres_settings(all: Vec<Gres>, devices: &str) -> Vec<String> {
     let (mut lines, mut first) = (Vec::new(), 0);
-    for gres in pool.gres().into_iter().filter(|gres| gres.count > 0) {
+    for gres in all.into_iter().filter(|gres| gres.count > 0) {
         let model = gres.model.map(|model| format!(" Type={model}")).unwrap_or_default();
         match gres.name.as_str() {
             "gpu" => {

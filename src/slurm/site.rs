@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use super::conf::INCLUDE_FILE;
+use super::conf::{GRES_FILE, INCLUDE_FILE};
 use crate::policy::Conf;
 
 const MAX_INCLUDE_DEPTH: usize = 16;
@@ -23,6 +23,12 @@ pub struct Site {
     pub after_ours: Vec<String>,
     /// The hostlist of each `NodeName` line.
     pub nodes: Vec<String>,
+    /// The settings of each of those lines, with those that it inherits.
+    pub(crate) node_settings: Vec<Conf>,
+    /// gres.conf includes our file.
+    pub(crate) includes_our_gres: bool,
+    /// The nodes learn of their GPUs from a file that is not ours.
+    pub(crate) has_own_gres: bool,
     /// Each partition's name and settings, with those that it inherits.
     pub partitions: Vec<(String, Conf)>,
     /// What our node lines inherit from `NodeName=DEFAULT`.
@@ -102,7 +108,22 @@ impl Reader {
     fn read(conf: &Path) -> Reader {
         let mut reader = Reader { main: conf.to_owned(), ..Reader::default() };
         reader.read_file(conf, 0);
+        reader.read_gres();
         reader
+    }
+
+    fn read_gres(&mut self) {
+        let lines = |name: &str| match fs::read(self.main.with_file_name(name)) {
+            Ok(bytes) => Some(logical_lines(&String::from_utf8_lossy(&bytes))),
+            Err(error) => (error.kind() == io::ErrorKind::NotFound).then(Vec::new),
+        };
+        // The Toolkit's file is readable only by Slurm's user.
+        let has = |name: &str, test: fn(&str) -> bool| Some(lines(name)?.iter().any(|(_, line)| test(line)));
+        self.site.includes_our_gres = has("gres.conf", |line| line.contains(GRES_FILE)) == Some(true);
+        // A cluster that has run without our file, and has none here, has its own on the nodes.
+        let has_run = has(GRES_FILE, |line| line.contains("Name=gpu File=")) == Some(true);
+        self.site.has_own_gres = !self.site.includes_our_gres
+            && (has_run || has("gres.conf", |line| !line.trim().is_empty()) != Some(false));
     }
 
     fn read_file(&mut self, file: &Path, depth: usize) {
@@ -153,7 +174,10 @@ impl Reader {
         let site = &mut self.site;
         let (is_default, precedes_ours) = (name.eq_ignore_ascii_case("DEFAULT"), !site.includes_ours);
         match key.to_ascii_lowercase().as_str() {
-            "nodename" if !is_default => site.nodes.push(name.clone()),
+            "nodename" if !is_default => {
+                site.nodes.push(name.clone());
+                site.node_settings.push(overlaid(&site.node_defaults, rest));
+            }
             "nodename" if precedes_ours => site.node_defaults = overlaid(&site.node_defaults, rest),
             "nodename" => {}
             "partitionname" if is_default => {

@@ -23,6 +23,7 @@ fn batch(entries: impl IntoIterator<Item = Entry>) -> Batch {
 fn with_term(mut batch: Batch, start: i64, end: Option<i64>) -> Batch {
     let (start, end) = (Time::from_secs(start), end.map(Time::from_secs));
     batch.records.put(&ReservationCharge {
+        zone: None,
         reservation: None,
         pool: "a".into(),
         price: None,

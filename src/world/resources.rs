@@ -2,7 +2,8 @@
 
 use super::refusal::require;
 use super::{
-    Kind, Name, Operation, OperationId, Refusal, RequestId, Scope, Spec, Topology, Verb, VmId, World, Zone,
+    Kind, Name, Operation, OperationId, Provisioning, Refusal, RequestId, Scope, Spec, Topology, Verb, VmId,
+    World, Zone,
 };
 use crate::machines;
 use crate::time::Time;
@@ -231,7 +232,13 @@ impl<P: Clone + Default> World<P> {
         require(placement.workload == in_group, FIELD, why)?;
         let distance = placement.max_distance.unwrap_or(3);
         let family = self.names.machine(spec.machine_type).family;
-        let allowed = family.is_none_or(|family| distance >= family.min_distance);
+        let why = "This machine type does not support compact placement policies.";
+        require(family.is_none_or(|family| family.takes_placement), FIELD, why)?;
+        let is_flex_group = in_group && spec.provisioning == Provisioning::FlexStart;
+        let why = "This machine type does not support workload policies with FLEX_START.";
+        require(!is_flex_group || family.is_none_or(|family| family.places_flex_groups), FIELD, why)?;
+        let allowed =
+            family.zip(placement.max_distance).is_none_or(|(family, max)| family.distances.contains(&max));
         require(allowed, FIELD, "The policy's maximum distance is not supported for this machine type.")?;
         let why = "A maximum distance of 1 or 2 requires onHostMaintenance TERMINATE.";
         require(distance == 3 || spec.stops_for_maintenance, FIELD, why)?;

@@ -89,7 +89,7 @@ fn a_blueprint_is_read_by_the_toolkits_rules_and_the_rest_is_listed() {
     let expected = [
         "mallodesoruick (2, 3) 2 on-demand Some((true, None)) 15m 2m",
         "spot (0, 3) 8 spot None 15m 2m",
-        "gpu (0, 3) 2 flex-start Some((false, Some(2))) 15m 5m",
+        "gpu (0, 3) 2 flex-start None 15m 5m",
     ];
     assert_eq!(policy.pools.iter().map(facts).collect::<Vec<_>>(), expected);
     let (small, quick) = (&policy.pools[0], &policy.partitions[0]);
@@ -106,6 +106,7 @@ fn a_blueprint_is_read_by_the_toolkits_rules_and_the_rest_is_listed() {
         "spot.advanced_machine_features.turbo_mode: Still in force",
         "spot.disk_size_gb: Still in force",
         "spot.colour: Dropped",
+        "gpu.enable_placement: Dropped",
         "net: Still in force",
         "tpu: Not supported",
         "tpus: Not supported",
@@ -177,6 +178,10 @@ fn bad_and_oversized_input_is_refused_with_its_cause() {
         (good.replace("[tpu]", "[tpuu]"), "uses `tpuu`"),
         (good.replace("dws_flex: {}", "dws_flex: {}, reservation_name: r"), "more than one of"),
         (good.replace("e2-standard-8", "z9-huge-8"), "not built in"),
+        (
+            good.replace("g2-standard-4,", "ct6e-standard-4t, accelerator_topology: 4x4,"),
+            "multi-host TPU slices",
+        ),
         (good.replace("-v6-controller", "-v5-controller"), "exactly one"),
     ] {
         let file = tempfile::NamedTempFile::new().unwrap();

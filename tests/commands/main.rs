@@ -1,6 +1,7 @@
 //! The commands that need no Slurm controller, through the real programs.
 
 mod import;
+mod machines;
 mod node_conf;
 mod schema;
 mod site_conf;
@@ -126,7 +127,7 @@ fn slurm_conf_suits_the_release() {
     let pool = "node_count_static = 2\nnode_count_dynamic_max = 298\nnode_conf = { Weight = 5 }";
     let (old, new) = (conf(pool, "", "22.05"), conf(pool, "", "24.11"));
     let shape =
-        "CPUs=60 Sockets=1 CoresPerSocket=30 ThreadsPerCore=2 RealMemory=238160 State=CLOUD Weight=5\n";
+        "CPUs=60 Sockets=2 CoresPerSocket=15 ThreadsPerCore=2 RealMemory=238160 State=CLOUD Weight=5\n";
     assert!(old.contains(&format!("NodeName=c-a-[0-299] {shape}")), "{old}");
     assert!(new.contains(&format!("NodeName=c-a-[0-299] {shape}")), "{new}");
     assert!(old.contains("PrivateData=cloud") && !new.contains("PrivateData"));

@@ -11,7 +11,7 @@ fn any_part_of_the_cpu_layout_is_completed() {
         ("CoresPerSocket=15", "CPUs=60 Sockets=2 ThreadsPerCore=2"),
         ("sockets=2 CoresPerSocket=10", "CPUs=40 ThreadsPerCore=2"),
         ("Sockets=2 CoresPerSocket=30", "CPUs=60 ThreadsPerCore=1"),
-        ("ThreadsPerCore=1", "CPUs=60 Sockets=1 CoresPerSocket=60"),
+        ("ThreadsPerCore=1", "CPUs=60 Sockets=2 CoresPerSocket=30"),
         ("Boards=2", "CPUs=60 Sockets=2 CoresPerSocket=15 ThreadsPerCore=2"),
         ("Boards=3 SocketsPerBoard=2", "CPUs=60 CoresPerSocket=5 ThreadsPerCore=2"),
         ("CPUs=15", "Sockets=1 CoresPerSocket=15 ThreadsPerCore=1"),

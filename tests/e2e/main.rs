@@ -17,6 +17,7 @@ mod jobs;
 mod last_good;
 mod limits;
 mod live;
+mod machines;
 mod maintenance;
 mod manual;
 mod money;

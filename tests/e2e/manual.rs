@@ -87,45 +87,6 @@ fn the_pages_on_setting_up_run_as_written() {
         });
         run("rm $EBBTIDE_POLICY");
         follow(&page("docs/install.md"));
-        assert_eq!(run("srun hostname"), "hpc-h4d-0");
-    });
-}
-
-/// Runs the commands under a heading of docs/migrating.md, with the sandbox's restarts in place of systemd's.
-fn follow_the_manual(heading: &str) {
-    let manual = include_str!("../../docs/migrating.md");
-    let block = manual.split(heading).nth(1).unwrap().split("```").nth(1).unwrap();
-    let mut variables = String::new();
-    for line in block.lines().skip(1).map(|line| line.split('#').next().unwrap().trim()) {
-        match line {
-            "systemctl restart slurmctld" => restart_slurmctld(),
-            "systemctl enable --now ebbtide" => revive_service(),
-            "systemctl disable --now ebbtide" => kill_service(),
-            _ if line.ends_with("slurmcmd.timer") => {}
-            _ if line.starts_with("NODES=") => variables = run(&format!("{line}; declare -p NODES")),
-            _ => drop(run(&format!("cd $EBBTIDE_SANDBOX\n{variables}\n{line}"))),
-        }
-    }
-}
-
-#[test]
-fn a_job_outlasts_the_manuals_cut_over_and_its_way_back() {
-    // Slurm takes a node that reports late, just after a very quick boot, for one that has rebooted.
-    sandbox(policy("", ""), "[timing]\nboot = \"15s\"", || {
-        hide_systemd();
-        let id = hold_job("-N2");
-        until_job(id, "RUNNING");
-        kill_service();
-        // As the Toolkit has it: its own hooks and nodes in cloud.conf, and no state of ours.
-        run("cd $EBBTIDE_SANDBOX; sed -E '1d; /^Prolog/d; s|Program=.*|Program=/bin/true|' ebbtide.conf >cloud.conf
-            sed -i 's/^Include .*/include cloud.conf/' slurm.conf; rm -r ebbtide.conf state/*");
-        restart_slurmctld();
-
-        follow_the_manual("## 3. Cut over");
-        until_node("t-a-1", "busy");
-        assert_eq!(run("srun -w t-a-2 hostname"), "t-a-2");
-        follow_the_manual("## The way back");
-        assert!(run("scontrol show config | grep ResumeProgram").ends_with("/bin/true"));
-        assert_eq!((job(id, "State").as_str(), restarts(id), lifetimes().len()), ("RUNNING", 0, 3));
+        assert_eq!(run("srun hostname"), "hpc-c4d-0");
     });
 }

@@ -19,7 +19,7 @@ fn toolkit_labels(pool: &str) -> Value {
 fn resume_as_the_toolkit(name: &str) {
     run(&format!("scontrol update nodename={name} state=power_up"));
     until("Slurm resumes it", || slurm_node(name, "statecomplete").contains("powering_up"));
-    plant(name, toolkit_labels(&name[2..3]));
+    plant(name, toolkit_labels(name.split('-').nth(1).unwrap()));
     let address = format!("{CURL} {API}/instances/{name} | jq -er '.networkInterfaces[0].networkIP'");
     until("it has an address", || try_run(&address).status.success());
     run(&format!("scontrol update nodename={name} nodeaddr=$({address})"));
@@ -176,5 +176,82 @@ fn teardown_waits_for_jobs_and_removes_what_we_own_and_nothing_else() {
         kill_service();
         run("timeout 120 ebbtide teardown --yes --force");
         assert_eq!((vms().len(), job(doomed, "State")), (2, "PENDING".into()));
+    });
+}
+
+/// Runs the commands under a heading of docs/migrating.md, with the sandbox's restarts in place of systemd's.
+fn follow_the_manual(heading: &str) {
+    let manual = include_str!("../../docs/migrating.md");
+    let block = manual.split(heading).nth(1).unwrap().split("```").nth(1).unwrap();
+    let mut variables = String::new();
+    for line in block.lines().skip(1).map(|line| line.split('#').next().unwrap().trim()) {
+        match line {
+            "systemctl restart slurmctld" => restart_slurmctld(),
+            "systemctl enable --now ebbtide" => revive_service(),
+            "systemctl disable --now ebbtide" => kill_service(),
+            _ if line.ends_with("slurmcmd.timer") => {}
+            _ if line.starts_with("NODES=") => variables = run(&format!("{line}; declare -p NODES")),
+            _ => drop(run(&format!("cd $EBBTIDE_SANDBOX\n{variables}\n{line}"))),
+        }
+    }
+}
+
+/// Gives the sandbox the Toolkit's hooks, node lines and gres.conf, and no file of ours.
+fn become_a_toolkit_cluster() {
+    kill_service();
+    // The Toolkit takes an N4A's cores for threads, and so declares half of them.
+    let nodes = "\
+        NodeName=t-a-[0-3] State=CLOUD RealMemory=1860368 Boards=1 SocketsPerBoard=2 CoresPerSocket=52 ThreadsPerCore=1 CPUs=104 Gres=gpu:8\n\
+        NodeSet=a Nodes=t-a-[0-3]\n\
+        NodeName=t-arm-[0-1] State=CLOUD RealMemory=31408 Boards=1 SocketsPerBoard=1 CoresPerSocket=4 ThreadsPerCore=1 CPUs=4\n\
+        NodeSet=arm Nodes=t-arm-[0-1]\n";
+    // It names the GPUs' model here from Slurm 25.05, but never in the node line.
+    let gres =
+        format!("NodeName=t-a-[0-3] Name=gpu Type=nvidia-h100-80gb File={}/dev/gpu[0-7]\n", dir().display());
+    fs::write(dir().join("cloud.conf"), nodes).unwrap();
+    fs::write(dir().join("cloud_gres.conf"), gres).unwrap();
+    run("cd $EBBTIDE_SANDBOX; sed -E '1d; /^(Prolog|NodeName)/d; s|Program=.*|Program=/bin/true|' ebbtide.conf >>cloud.conf
+        sed -i 's/^Include .*/include cloud.conf/' slurm.conf; ln -sf cloud_gres.conf gres.conf
+        rm -r ebbtide.conf ebbtide-gres.conf state/*");
+    restart_slurmctld();
+}
+
+#[test]
+fn jobs_outlast_the_manuals_cut_over_and_its_way_back() {
+    let pools = "machine_type = \"a3-highgpu-8g\"\nthreads_per_core = 1\nidle_timeout = \"1h\"\n[pool.arm]\n\
+        machine_type = \"n4a-standard-8\"\ninstance_template = \"arm\"\nzones = [\"us-central1-a\"]\nnode_count_dynamic_max = 2";
+    // Slurm takes a node that reports late, just after a very quick boot, for one that has rebooted.
+    sandbox(policy("", pools), "[timing]\nboot = \"15s\"", || {
+        hide_systemd();
+        become_a_toolkit_cluster();
+        ["t-a-0", "t-a-1", "t-a-2", "t-arm-0"].into_iter().for_each(resume_as_the_toolkit);
+        let jobs = [
+            hold_job("-p a --no-requeue --gres=gpu:8 -w t-a-[0-1]"),
+            hold_job("-p arm --no-requeue -w t-arm-0"),
+        ];
+        jobs.into_iter().for_each(|id| until_job(id, "RUNNING"));
+        let devices = |options: &str| run(&format!("srun -p a {options} sh -c 'echo $CUDA_VISIBLE_DEVICES'"));
+        let assert_no_harm = || {
+            assert!(jobs.into_iter().all(|id| job(id, "State") == "RUNNING" && restarts(id) == 0));
+            assert_eq!(run("sinfo -h -O statecomplete: | grep -E 'inval|drain|^down' || true"), "");
+        };
+
+        follow_the_manual("## 3. Cut over");
+        until_node("t-a-1", "busy");
+        assert_eq!(devices("-w t-a-2 --gres=gpu:2"), "0,1");
+        assert_eq!(["t-arm-0", "t-arm-1"].map(|name| slurm_node(name, "cpus")), ["4", "8"]);
+        assert_no_harm();
+
+        follow_the_manual("### GPUs by model");
+        assert_eq!(devices("-w t-a-3 --gres=gpu:h100:2"), "0,1");
+        assert_eq!(devices("-w t-a-2 --gres=gpu:2"), "0,1");
+        assert_no_harm();
+
+        run("scontrol update nodename=t-a-3 state=power_down");
+        until_node("t-a-3", "off");
+        follow_the_manual("## The way back");
+        assert!(run("scontrol show config | grep ResumeProgram").ends_with("/bin/true"));
+        assert_no_harm();
+        assert_eq!(lifetimes().len(), 5);
     });
 }

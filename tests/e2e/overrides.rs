@@ -17,7 +17,7 @@ fn slurm_resets_no_completed_cpu_layout() {
         ("Boards=2 SocketsPerBoard=2", "208 4:26:2"),
         ("Boards=2", "208 2:52:2"),
         ("CoresPerSocket=13", "208 8:13:2"),
-        ("ThreadsPerCore=1", "208 1:208:1"),
+        ("ThreadsPerCore=1", "208 2:104:1"),
         ("Procs=100", "100 1:50:2"),
         ("CPUs=104 Sockets=2 CoresPerSocket=52 ThreadsPerCore=2", "104 2:52:2"),
     ];

@@ -225,3 +225,41 @@ async fn a_vm_that_is_still_being_created_is_deleted_once_it_can_be() {
     assert_eq!(rig.live("vms").await, 0);
     assert_eq!(rig.exchanges("DELETE", "hpc-a-0").await[0]["status"], 400);
 }
+
+#[tokio::test]
+async fn attached_gpus_are_asked_for_and_only_what_cannot_migrate_is_stopped() {
+    let t4 = "gpus = { model = 'nvidia-tesla-t4', count = 2 }";
+    let attached = json!([{"acceleratorType": "nvidia-tesla-t4", "acceleratorCount": 2}]);
+    for (machine_type, keys, gpus, on_maintenance) in [
+        ("n1-standard-8", t4, attached, "TERMINATE"),
+        ("n1-standard-8", "", json!(null), "MIGRATE"),
+        ("h3-standard-88", "", json!(null), "MIGRATE"),
+        ("c3-standard-192-metal", "", json!(null), "TERMINATE"),
+        ("ct6e-standard-4t", "", json!(null), "TERMINATE"),
+    ] {
+        let rig = Rig::start(&format!("{}{keys}", CPU.replace("c2-standard-8", machine_type)), "").await;
+        rig.made(rig.request(1, 0..1)).await;
+        let vm = rig.get("Z/instances/hpc-a-0").await;
+        let found = (&vm["guestAccelerators"], &vm["scheduling"]["onHostMaintenance"]);
+        assert_eq!(found, (&gpus, &json!(on_maintenance)), "{machine_type}");
+        assert!(rig.client.review().await.iter().all(|finding| !finding.error), "{machine_type}");
+        rig.validate().await;
+    }
+}
+
+#[tokio::test]
+async fn google_refuses_the_placements_that_check_does() {
+    for (machine_type, kind, max_distance, words) in [
+        ("n2-standard-8", "on-demand", Some(3), "maximum distance"),
+        ("a3-highgpu-8g", "spot", Some(1), "maximum distance"),
+        ("a3-ultragpu-8g", "spot", Some(3), "maximum distance"),
+        ("e2-standard-8", "on-demand", None, "compact placement"),
+    ] {
+        let pool =
+            format!("{}capacity = [{{ kind = '{kind}' }}]", CPU.replace("c2-standard-8", machine_type));
+        let rig = Rig::start(&pool, "").await;
+        let mut request = Create { placement: Some(1), ..rig.request(1, 0..2) };
+        request.pool.placement = Some(ebbtide::policy::Placement { per_pool: false, max_distance });
+        assert_failed(&rig.create(request).await, 0, Config, words);
+    }
+}

@@ -114,3 +114,11 @@ async fn the_review_names_each_mismatch_with_its_numbers() {
     assert_eq!(rig.client.review().await, []);
     rig.validate().await;
 }
+
+#[tokio::test]
+async fn the_review_says_when_it_cannot_see_the_quota_that_counts() {
+    let rig = Rig::start(H4D, "quota = [{ metric = 'CPUS', region = 'us-central1', limit = 24 }]").await;
+    let findings = rig.client.review().await;
+    let said = "cannot tell whether quota allows 256 nodes, as this API does not show CPUS_PER_VM_FAMILY in us-central1";
+    assert!(matches!(&findings[..], [one] if !one.error && one.cause == said), "{findings:?}");
+}

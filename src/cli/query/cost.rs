@@ -72,6 +72,15 @@ impl Cost {
             subject = format!("Pool {pool}");
         }
         let mut statement = Statement::of(&records, period, self.by);
+        for pool in
+            policy.pools.iter().filter(|pool| self.pool.as_ref().is_none_or(|only| *only == pool.name))
+        {
+            let notes = pool
+                .stand_in_prices()
+                .into_iter()
+                .map(|(cause, cure)| format!("Pool {} {cause}; {cure}.", pool.name));
+            statement.notes.extend(notes);
+        }
         let mut ends =
             records.intervals.iter().map(|vm| vm.end).chain(records.charges.iter().map(|charge| charge.end));
         if records.as_of < statement.until && ends.any(|end| end.is_none()) {

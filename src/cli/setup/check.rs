@@ -1,5 +1,6 @@
 //! `ebbtide check`.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -8,8 +9,11 @@ use clap::Args;
 use serde_json::json;
 
 use crate::cli::{block_on, output};
+use crate::import::draft::describe_machine;
 use crate::policy::locate::{self, Redirect};
+use crate::policy::machine::NOT_BUILT_IN;
 use crate::policy::{Diagnostic, Loaded, Policy, PolicyError};
+use crate::provider::FailureClass;
 use crate::provider::gce;
 
 /// Check the policy, with the loader that the service uses
@@ -18,7 +22,7 @@ use crate::provider::gce;
 #[derive(Args)]
 #[command(after_help = "Example:\n  ebbtide check --policy policies/h4d.toml")]
 pub struct Check {
-    /// Also ask Compute Engine about templates, reservations and quota; nothing is changed [in a sandbox: always]
+    /// Also ask Compute Engine about templates, new machine types, reservations and quota; nothing is changed [in a sandbox: always]
     #[arg(long)]
     online: bool,
     /// Print `valid`, `version`, `errors` and `warnings` as JSON
@@ -33,8 +37,11 @@ impl Check {
             Ok(Loaded { policy, warnings }) => (Some(Arc::new(policy)), Vec::new(), warnings),
             Err(PolicyError(errors)) => (None, errors, Vec::new()),
         };
-        if let Some(policy) = policy.clone().filter(|_| self.online || Redirect::path_beside(&file).exists())
-        {
+        let is_online = self.online || Redirect::path_beside(&file).exists();
+        if is_online && policy.is_none() {
+            look_up_machines(&file, &mut errors)?;
+        }
+        if let Some(policy) = policy.clone().filter(|_| is_online) {
             for finding in block_on(async { Ok(gce::Client::new(policy)?.review().await) })? {
                 let cause = finding.to_string();
                 let diagnostic = Diagnostic { file: file.clone(), line: None, cause, cure: finding.cure };
@@ -61,4 +68,38 @@ impl Check {
             policy.digest
         ))
     }
+}
+
+/// Gives each error about a machine type that is not built in the line that Compute Engine says describes it.
+fn look_up_machines(file: &Path, errors: &mut [Diagnostic]) -> anyhow::Result<()> {
+    let Some(policy) = Policy::with_unknown_machines(file).map(Arc::new) else { return Ok(()) };
+    let mut places = BTreeMap::new();
+    for pool in &policy.pools {
+        let of_rungs = pool.rungs.iter().map(|rung| (&rung.machine_type, &rung.zones[0]));
+        of_rungs
+            .chain([(&pool.machine_type, &pool.zones[0])])
+            .for_each(|(name, zone)| _ = places.entry(name).or_insert(zone));
+    }
+    block_on(async {
+        let client = gce::Client::impatient(policy.clone())?;
+        for (name, zone) in places {
+            let ending = format!("\"{name}\", {NOT_BUILT_IN}");
+            for error in errors.iter_mut().filter(|error| error.cause.ends_with(&ending)) {
+                error.cure = match client.machine_type(name, zone).await {
+                    Ok(machine) => format!(
+                        "add what Compute Engine says of it: machine = {}",
+                        describe_machine(&machine)
+                    ),
+                    Err(failure) if failure.class == FailureClass::Config => {
+                        format!("check the name and the zone, as Compute Engine says: {}", failure.message)
+                    }
+                    Err(failure) => format!(
+                        "describe it with the key `machine`, as Compute Engine cannot be asked: {}",
+                        failure.message
+                    ),
+                };
+            }
+        }
+        Ok(())
+    })
 }

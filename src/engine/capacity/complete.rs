@@ -160,9 +160,12 @@ impl Engine {
     }
 
     fn extra_cost(&self, request: &Request) -> AttemptDetail {
-        let price = |rung: usize| self.pools[request.pool].ladder.rungs[rung][0].marginal_price;
-        let extra =
-            request.place.filter(|(rung, _)| *rung > 0).and_then(|(rung, _)| Some(price(rung)? - price(0)?));
+        let price =
+            |rung: usize, slot: usize| self.pools[request.pool].ladder.rungs[rung][slot].marginal_price;
+        let extra = request
+            .place
+            .filter(|(rung, _)| *rung > 0)
+            .and_then(|(rung, slot)| Some(price(rung, slot)? - price(0, 0)?));
         extra.map_or(AttemptDetail::None, AttemptDetail::ExtraCost)
     }
 

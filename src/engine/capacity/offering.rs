@@ -68,7 +68,11 @@ impl Engine {
                     machine_type: self.fleet.add_machine_type(&rung.machine_type),
                     stock,
                     keep_idle: rung.keep_idle,
-                    marginal_price: if spec.class.is_metered() { rung.price } else { Some(0.0) },
+                    marginal_price: if spec.class.is_metered() {
+                        rung.price_in(&spec.location)
+                    } else {
+                        Some(0.0)
+                    },
                     max_batch: spec.max_batch,
                     placement_limit: spec.placement_limit,
                     on_outage: spec.on_outage,

@@ -14,6 +14,7 @@ use crate::policy::commitment::Term;
 use crate::policy::prices::is_same_price;
 use crate::policy::{Policy, Pool, Rung};
 use crate::sim::Setup;
+use crate::sim::SimError;
 use crate::time::Span;
 use crate::world::ReservationEntry;
 
@@ -168,8 +169,10 @@ impl Grid {
         }
         if !priced && self.commits != [0] {
             let (term, key, pool) = (self.term.adjective(), self.term.key(), self.name());
+            let others =
+                SimError::of_prices(&self.policy).map(|error| format!("\nAlso, {error}")).unwrap_or_default();
             return Err(Refusal(format!(
-                "the {term} price is not known; set `price = {{ {key} = … }}` in [pool.{pool}], in USD per VM-hour"
+                "the {term} price is not known; set `price = {{ {key} = … }}` in [pool.{pool}], in USD per VM-hour{others}"
             )));
         }
         if self.search.reserve.is_some() && self.rung.is_none() {
@@ -290,10 +293,10 @@ impl Grid {
             .is_some_and(|(reserved, other)| reserved >= other || is_same_price(other, reserved))
     }
 
-    pub fn is_list_priced(&self, term: Term) -> bool {
-        let list = crate::policy::prices::list(&self.config().machine_type);
-        list.is_some_and(|list| {
-            [list.commit_1y, list.commit_3y][term as usize] == self.commitment_price(term)
-        })
+    pub fn commitment_price_source(&self, term: Term) -> String {
+        self.config()
+            .commitment
+            .list_region(term)
+            .map_or("the policy".into(), |region| format!("{region} list price"))
     }
 }

@@ -1,7 +1,7 @@
 //! The keys that say what a pool buys, and at what price.
 
 use super::pool::{MACHINE_TYPE, NODES, ZONES};
-use super::{MAX_PRICE, Machine, days};
+use super::{Gpus, MAX_PRICE, Machine, days};
 use crate::machines::Capacity;
 use crate::policy::FLEX_RUN_RANGE;
 use crate::policy::cluster::is_resource_name;
@@ -26,6 +26,8 @@ declare! {
         machine_type: Text = MACHINE_TYPE;
         /// The hardware of the rung's own machine type, if that is not built in.
         machine: Section<Machine> = section();
+        /// The GPUs to attach to the rung's own machine type, if that is an N1.
+        gpus: Section<Gpus> = section();
         /// Another instance template than the pool's.
         instance_template: AnyText = AnyText;
         /// The USD per VM-hour. By default it is the pool's price, or else the list price.

@@ -4,6 +4,7 @@ use super::{
     Agent, Budget, Commitment, DAY, Dataset, Health, MAX_POOL_NODES, MAX_PRICE, Maintenance, Price, Repair,
     Rung, SECOND, Spares, WEEK_ENTRIES, days,
 };
+use crate::machines::GpuModel;
 use crate::policy::MAX_RESTART_COST;
 use crate::policy::cluster::is_resource_name;
 use crate::policy::key::declare;
@@ -43,6 +44,8 @@ declare! {
         machine_type: Text = MACHINE_TYPE, required "\"c2-standard-60\"";
         /// The hardware of a machine type that is not built in.
         machine: Section<Machine> = section();
+        /// The GPUs to attach to an N1 machine, which override the template's.
+        gpus: Section<Gpus> = section();
         /// A global instance template's name, or the path or URL of a global or regional one.
         instance_template: AnyText = AnyText, required "\"my-template\"";
         /// The zones in which VMs may be made, in order of preference.
@@ -112,15 +115,28 @@ declare! {
 
     Machine {
         /// The number of virtual CPUs.
-        vcpus: Count = Count(1, 4096), required "32";
+        vcpus: Count = Count(1, 4096), required "…";
         /// The memory, in GiB.
-        memory_gib: Number = Number(0.5, 65_536.0), required "128";
-        /// The threads on each core. By default there are 2 if `vcpus` is even, and else 1.
+        memory_gib: Number = Number(0.5, 65_536.0), required "…";
+        /// The threads on each core. By default they are as in the rest of the series, or else 2 if `vcpus` is even.
         threads_per_core: Count = Count(1, 2);
+        /// The number of CPU sockets. By default there is one.
+        sockets: Count = Count(1, 64);
         /// The number of GPUs.
         gpus: Count = Count(0, 64), default 0;
+        /// Google's name for the GPUs' model, from which their type in Slurm is made.
+        gpu_model: Text = Text(|name| GpuModel::new(name).is_some(), "give Google's name, like \"nvidia-l4\"");
+        /// The number of TPU chips.
+        tpu_chips: Count = Count(0, 64);
         /// The number of Local SSDs that come with the machine.
         local_ssds: Count = Count(0, 128), default 0;
+    }
+
+    Gpus {
+        /// Google's name for the model.
+        model: Choice<&'static str> = Choice::of(&GpuModel::ATTACHABLE, |name| name), required "…";
+        /// The number of GPUs on each VM.
+        count: Count = Count(1, 8), required "…";
     }
 
     Placement {

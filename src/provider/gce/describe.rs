@@ -6,20 +6,20 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::api::Call;
+use super::errors::ApiError;
 use super::{Client, Options, names};
-use crate::machines::{self, Capacity, Machine};
+use crate::machines::{self, Capacity, GpuModel, Machine};
 use crate::names::bare_name;
 use crate::policy::Policy;
 use crate::provider::Failure;
-
-/// Families whose vCPU is a whole core.
-const WITHOUT_SMT: [&str; 7] = ["t2a", "t2d", "c4a", "n4a", "a4x", "h3", "h4d"];
 
 #[derive(Clone, Debug, Default)]
 pub struct TemplateFacts {
     pub machine_type: String,
     /// The hardware of a type that is not built in.
     pub machine: Option<Machine>,
+    /// The model and number of the GPUs that it lists.
+    pub gpus: Option<(String, u32)>,
     pub threads_per_core: Option<u32>,
     pub visible_cores: Option<u32>,
     /// `None` is on demand.
@@ -51,6 +51,10 @@ impl TemplateFacts {
         TemplateFacts {
             machine_type: bare_name(properties["machineType"].as_str().unwrap_or_default()).to_owned(),
             machine: None,
+            gpus: properties["guestAccelerators"][0]["acceleratorType"]
+                .as_str()
+                .map(|model| (bare_name(model).to_owned(), attached_gpus(properties)))
+                .filter(|(_, count)| *count > 0),
             threads_per_core: count(&features["threadsPerCore"]),
             visible_cores: count(&features["visibleCoreCount"]),
             capacity: match scheduling["provisioningModel"].as_str() {
@@ -85,21 +89,31 @@ impl Client {
     pub async fn describe(&self, template: &str, zone: &str) -> Result<TemplateFacts, Failure> {
         let template = self.read_template(template).await?;
         let mut facts = TemplateFacts::read(&template.properties);
-        let name = &facts.machine_type;
-        if machines::machine(name).is_none() {
-            let found: Value =
-                self.send(&Call::get(self.zone_path(zone, format_args!("machineTypes/{name}")))).await?;
-            let vcpus = count(&found["guestCpus"]).unwrap_or_default();
-            let single = vcpus % 2 == 1 || WITHOUT_SMT.contains(&name.split('-').next().unwrap_or_default());
-            facts.machine = Some(Machine {
-                vcpus,
-                memory_mib: found["memoryMb"].as_u64().unwrap_or_default(),
-                threads_per_core: if single { 1 } else { 2 },
-                gpus: total(&found["accelerators"], "guestAcceleratorCount")
-                    .max(attached_gpus(&template.properties)),
-                local_ssds: count(&found["bundledLocalSsds"]["partitionCount"]).unwrap_or_default(),
-            });
+        if machines::machine(&facts.machine_type).is_none() {
+            facts.machine = Some(self.read_machine_type(&facts.machine_type, zone).await?);
         }
         Ok(facts)
+    }
+
+    pub(crate) async fn machine_type(&self, name: &str, zone: &str) -> Result<Machine, Failure> {
+        Ok(self.read_machine_type(name, zone).await?)
+    }
+
+    /// The API gives neither threads nor sockets.
+    pub(super) async fn read_machine_type(&self, name: &str, zone: &str) -> Result<Machine, ApiError> {
+        let found: Value =
+            self.send(&Call::get(self.zone_path(zone, format_args!("machineTypes/{name}")))).await?;
+        let vcpus = count(&found["guestCpus"]).unwrap_or_default();
+        let threads = if found["architecture"] == "ARM64" { 1 } else { machines::usual_threads(name, vcpus) };
+        let model = found["accelerators"][0]["guestAcceleratorType"].as_str().unwrap_or_default();
+        let chips = total(&found["accelerators"], "guestAcceleratorCount");
+        let is_tpu = ["ct", "tpu"].iter().any(|start| model.starts_with(start) || name.starts_with(start));
+        Ok(Machine {
+            gpus: if is_tpu { 0 } else { chips },
+            gpu_model: GpuModel::new(model).filter(|_| !is_tpu),
+            tpu_chips: if is_tpu { chips } else { 0 },
+            local_ssds: count(&found["bundledLocalSsds"]["partitionCount"]).unwrap_or_default(),
+            ..Machine::plain(vcpus, found["memoryMb"].as_u64().unwrap_or_default(), threads)
+        })
     }
 }

@@ -48,6 +48,10 @@ impl Client {
         body["labels"][super::names::ATTEMPT_LABEL] = json!(attempt.serial.to_string());
         // Unlike a bulk create, an insert takes links.
         body["machineType"] = json!(format!("zones/{}/machineTypes/{}", attempt.zone, rung.machine_type));
+        if let Some((model, _)) = rung.attached_gpus() {
+            let link = format!("zones/{}/acceleratorTypes/{}", attempt.zone, model.name());
+            body["guestAccelerators"][0]["acceleratorType"] = json!(link);
+        }
         if let Policies::Ours(_, name) = &terms.policies {
             body["resourcePolicies"] = json!([format!("{}/{name}", self.policies_path(&attempt.zone))]);
         }

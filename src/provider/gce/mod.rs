@@ -28,6 +28,7 @@ mod paging;
 mod placement;
 mod properties;
 mod provider;
+mod quotas;
 mod reservations;
 mod review;
 mod sweep;

@@ -62,13 +62,15 @@ impl provider::Catalog for Catalog {
     }
 
     fn offerings(&self, pool: &Pool, rung: &Rung) -> Vec<OfferingSpec> {
+        // A group of TPU VMs takes no resize request, so each VM waits by itself.
+        let is_single = rung.kind == Capacity::FlexStart && rung.machine.tpu_chips > 0;
         let offering = |zone: &String| OfferingSpec {
             provider: ProviderId(0),
             location: zone.clone(),
             quota_scope: region_of(zone).to_owned(),
             class: class_of(rung.kind),
             stock: rung.reservation.clone().map(Stock::Reservation),
-            max_batch: MAX_NAMES as u32,
+            max_batch: if is_single { 1 } else { MAX_NAMES as u32 },
             placement_limit: pool.placement_limit(rung),
             // A later rung would need the same API.
             on_outage: OnOutage::Wait,

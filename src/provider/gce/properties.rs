@@ -59,7 +59,7 @@ pub(super) fn duration(span: Span) -> Value {
     json!({"seconds": span.secs().to_string()})
 }
 
-/// Machine types and policies are bare names, as templates and bulk creates take them.
+/// Machine types, GPUs and policies are bare names, as templates and bulk creates take them.
 pub(super) fn patch(
     cluster: &str,
     request: &Create,
@@ -81,6 +81,9 @@ pub(super) fn patch(
         if let Some(value) = value {
             patch["advancedMachineFeatures"][field] = json!(value);
         }
+    }
+    if let Some((model, count)) = rung.attached_gpus() {
+        patch["guestAccelerators"] = json!([{"acceleratorType": model.name(), "acceleratorCount": count}]);
     }
     match &terms.policies {
         Policies::OfTemplate => {}
@@ -185,7 +188,7 @@ fn cannot_migrate(request: &Create, inherited: &Value, terms: &SchedulingOptions
         Policies::OfReservation(names) => !names.is_empty(),
     };
     tightly_placed
-        || rung.machine.gpus > 0
+        || rung.machine.gpus + rung.machine.tpu_chips > 0
         || request.pool.rdma
         || inherited["guestAccelerators"].get(0).is_some()
         || machines::family(&rung.machine_type).is_some_and(|family| !family.live_migrates)

@@ -1,6 +1,6 @@
 //! Comparing the policy with the project, for `check --online` and `doctor`. It only reads.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use futures_util::future::join_all;
@@ -9,11 +9,12 @@ use serde::Deserialize;
 use super::api::Call;
 use super::describe::{TemplateFacts, attached_gpus};
 use super::errors::{ApiError, Kind};
+use super::quotas::{self, Quota};
 use super::reservations::FUTURE_VIEWER;
 use super::templates::Template;
 use super::wire::timestamp;
 use super::{Client, Finding, sorted};
-use crate::machines::{Capacity, region_of};
+use crate::machines::{self, Machine, region_of};
 use crate::names::bare_name;
 use crate::policy::{Pool, ReservationRef, Rung};
 use crate::provider::StockState;
@@ -23,13 +24,6 @@ use crate::time::Time;
 #[serde(default)]
 struct Region {
     quotas: Vec<Quota>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Quota {
-    metric: String,
-    limit: f64,
 }
 
 #[derive(Deserialize)]
@@ -70,10 +64,24 @@ impl Review<'_> {
             self.add(true, cause, cure);
         }
         let (attached, expected) = (attached_gpus(&template.properties), rung.machine.gpus);
-        // Every family but N1 comes with its GPUs, and its templates need not list them.
-        if attached != expected && (attached > 0 || rung.machine_type.starts_with("n1-")) {
-            let cause = format!("template {name} has {attached} GPUs, but the pool's nodes have {expected}");
-            self.add(true, cause, "change the template, or the pool's machine_type or machine.gpus");
+        let cure = "change the template, or the pool's machine_type or gpus";
+        // Every series but N1 comes with its GPUs, and its templates need not list them.
+        let must_list = attached > 0 || machines::series(&rung.machine_type) == "n1";
+        let models = TemplateFacts::read(&template.properties).gpus.zip(rung.machine.gpu_model);
+        if rung.attached_gpus().is_some() {
+            // Each request overrides the template's.
+        } else if attached != expected && must_list {
+            self.add(
+                true,
+                format!("template {name} has {attached} GPUs, but the pool's nodes have {expected}"),
+                cure,
+            );
+        } else if let Some(((listed, _), own)) = models.filter(|((listed, _), own)| listed != own.name()) {
+            self.add(
+                true,
+                format!("template {name} has {listed}, but the pool's nodes have {}", own.name()),
+                cure,
+            );
         }
         let has_rdma = TemplateFacts::read(&template.properties).rdma;
         if pool.rdma && !has_rdma {
@@ -109,9 +117,11 @@ impl Client {
         let pool = review.pool;
         // How many nodes each reservation or quota allows; `None` is unknown.
         let mut sources: BTreeMap<String, Option<u64>> = BTreeMap::new();
+        let mut unseen = BTreeSet::new();
         for rung in &pool.rungs {
             let name = &rung.template;
             review.topic = "templates";
+            self.review_machine(review, rung).await?;
             match self.read_template(name).await {
                 Ok(template) => {
                     review.template(rung, &template);
@@ -155,7 +165,9 @@ impl Client {
                         Vec::new()
                     }
                 };
-                let (metric, nodes) = tightest_quota(rung, &quotas).unzip();
+                let limits = quotas::limits(rung, &quotas);
+                unseen.extend(limits.unseen.iter().map(|quota| format!("{quota} in {region}")));
+                let (metric, nodes) = limits.tightest.unzip();
                 let most = sources.entry(format!("{} in {region}", metric.unwrap_or_default())).or_default();
                 *most = nodes.max(*most);
             }
@@ -168,6 +180,47 @@ impl Client {
             let sources = sources.into_keys().collect::<Vec<_>>().join(", ");
             let cause = format!("pool needs {needed} nodes, quota allows {allowed} ({sources})");
             review.add(false, cause, "ask Google for more quota, or lower node_count_dynamic_max");
+        } else if needed > 0 && !unseen.is_empty() && review.findings.iter().all(|finding| !finding.error) {
+            let unseen = Vec::from_iter(unseen).join(" or ");
+            let cause = format!(
+                "cannot tell whether quota allows {needed} nodes, as this API does not show {unseen}"
+            );
+            review.add(false, cause, "look it up on the page Quotas of the Google Cloud console");
+        }
+        Ok(())
+    }
+
+    /// Sets the policy's description of a type that is not built in against Google's.
+    async fn review_machine(&self, review: &mut Review<'_>, rung: &Rung) -> Result<(), ApiError> {
+        let (name, zone, stated) = (&rung.machine_type, &rung.zones[0], &rung.machine);
+        if machines::machine(name).is_some() {
+            return Ok(());
+        }
+        let size = |machine: &Machine| {
+            format!("{} vCPUs, {} MiB and {} GPUs", machine.vcpus, machine.memory_mib, machine.gpus)
+        };
+        match self.read_machine_type(name, zone).await {
+            Ok(real)
+                if real.vcpus != stated.vcpus
+                    || real.memory_mib < stated.memory_mib
+                    || real.gpus < stated.gpus =>
+            {
+                let cause = format!("{name} has {}, but `machine` says {}", size(&real), size(stated));
+                review.add(true, cause, "correct `machine`");
+            }
+            Ok(_) => {}
+            Err(error) if error.is_transient() => return Err(error),
+            Err(error) if error.kind == Kind::NotFound => {
+                review.add(
+                    true,
+                    format!("{zone} has no machine type {name}"),
+                    "correct machine_type, or the zones",
+                );
+            }
+            Err(error) => {
+                let cause = format!("cannot read machine type {name}: {}", error.message);
+                review.add(false, cause, "grant compute.machineTypes.get to the service account");
+            }
         }
         Ok(())
     }
@@ -246,33 +299,4 @@ fn series(name: &str) -> &str {
         number.starts_with(|c: char| c.is_ascii_digit()) && number.chars().all(|c| c.is_ascii_hexdigit())
     };
     name.rsplit_once('-').filter(|(_, end)| is_version(end)).map_or(name, |(start, _)| start)
-}
-
-/// The metric that allows the fewest of the rung's VMs, and how many.
-fn tightest_quota<'a>(rung: &Rung, quotas: &'a [Quota]) -> Option<(&'a str, u64)> {
-    let named = |metric: &str| quotas.iter().find(|quota| quota.metric == metric);
-    // Spot and flex-start use the ordinary quota in a project that has no preemptible one.
-    let preemptible = |metric: &str| {
-        let applies = matches!(rung.kind, Capacity::Spot | Capacity::FlexStart);
-        named(&format!("PREEMPTIBLE_{metric}")).filter(|quota| applies && quota.limit > 0.0)
-    };
-    let family = rung.machine_type.split('-').next().unwrap_or_default().to_uppercase();
-    let cpus = preemptible("CPUS").or(named(&format!("{family}_CPUS"))).or(named("CPUS"));
-    let gpu_metric = match family.as_str() {
-        "G2" => Some("NVIDIA_L4_GPUS"),
-        "A2" if rung.machine_type.starts_with("a2-ultra") => Some("NVIDIA_A100_80GB_GPUS"),
-        "A2" => Some("NVIDIA_A100_GPUS"),
-        "A3" if rung.machine_type.starts_with("a3-high") => Some("NVIDIA_H100_GPUS"),
-        _ => None,
-    };
-    let gpus = gpu_metric.and_then(|metric| preemptible(metric).or(named(metric)));
-    let allows = |(quota, each): (Option<&'a Quota>, u32)| {
-        // A negative limit is none.
-        let quota = quota.filter(|quota| quota.limit >= 0.0)?;
-        Some((quota.metric.as_str(), (quota.limit as u64).checked_div(u64::from(each))?))
-    };
-    [(cpus, rung.machine.vcpus), (gpus, rung.machine.gpus)]
-        .into_iter()
-        .filter_map(allows)
-        .min_by_key(|found| found.1)
 }

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::machines::Capacity;
-use crate::policy::{Policy, Pool, Rung, prices};
+use crate::machines::{self, Capacity, prices, region_of};
+use crate::policy::{Policy, Pool, Rung};
 use crate::report::{Tariff, Usage, VmLife};
 use crate::time::{Span, Time};
 
@@ -20,6 +20,9 @@ pub struct UsageInterval {
     pub pool: String,
     pub machine_type: String,
     pub capacity: Capacity,
+    /// The first release did not record it.
+    #[serde(default)]
+    pub zone: Option<String>,
     /// The [`Term`]s' name for the reservation that it is in.
     pub reservation: Option<String>,
     /// USD per hour. `None` is unknown, never free.
@@ -42,6 +45,9 @@ pub struct UsageInterval {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ReservationCharge {
     pub reservation: Option<String>,
+    /// A reservation's. The first release did not record it.
+    #[serde(default)]
+    pub zone: Option<String>,
     pub pool: String,
     pub price: Option<f64>,
     pub coverable: bool,
@@ -87,11 +93,31 @@ pub(super) fn length(period: &Range<Time>) -> Span {
 }
 
 /// USD per hour for a VM. Its label says which `rung` made it, unless the policy has changed since.
-pub fn price_of(pool: &Pool, rung: Option<u8>, capacity: Capacity, machine_type: &str) -> Option<f64> {
+pub fn price_of(
+    pool: &Pool,
+    rung: Option<u8>,
+    (capacity, machine_type): (Capacity, &str),
+    zone: Option<&str>,
+) -> Option<f64> {
     let suits = |rung: &&Rung| rung.kind == capacity && rung.machine_type == machine_type;
     let rung =
         rung.and_then(|rung| pool.rungs.get(usize::from(rung))).into_iter().chain(&pool.rungs).find(suits);
-    rung.map_or_else(|| prices::list(machine_type)?.of(capacity), |rung| rung.price)
+    if let Some(rung) = rung {
+        return price_somewhere(rung, zone);
+    }
+    // No rung makes such a VM, so nothing would say that another region's price stood in.
+    let machine =
+        if machine_type == pool.machine_type { pool.machine } else { machines::machine(machine_type)? };
+    let region = region_of(zone.unwrap_or(&pool.zones[0]));
+    Some(prices::in_region(machine_type, &machine, region, capacity.into())?.usd_per_hour)
+}
+
+/// A record without a zone has a price only if the rung has the same in all of its own.
+fn price_somewhere(rung: &Rung, zone: Option<&str>) -> Option<f64> {
+    match zone {
+        Some(zone) => rung.price_in(zone),
+        None => rung.price.filter(|_| rung.zones.iter().all(|zone| rung.price_in(zone) == rung.price)),
+    }
 }
 
 pub fn is_coverable(pool: &Pool, capacity: Capacity, price: Option<f64>) -> bool {
@@ -103,19 +129,24 @@ impl Records {
     pub fn fill_prices(&mut self, policy: &Policy) {
         for interval in self.intervals.iter_mut().filter(|interval| interval.price.is_none()) {
             let Some(pool) = policy.pool(&interval.pool) else { continue };
-            interval.price = price_of(pool, None, interval.capacity, &interval.machine_type);
+            interval.price = interval.price_in(pool, None);
             interval.coverable = is_coverable(pool, interval.capacity, interval.price);
         }
         for charge in self.charges.iter_mut().filter(|charge| charge.price.is_none()) {
             let Some(pool) = policy.pool(&charge.pool) else { continue };
-            charge.price =
-                pool.rungs.iter().find(|rung| rung.kind == Capacity::Reservation).and_then(|rung| rung.price);
+            let rung = pool.rungs.iter().find(|rung| rung.kind == Capacity::Reservation);
+            charge.price = rung.and_then(|rung| price_somewhere(rung, charge.zone.as_deref()));
             charge.coverable = is_coverable(pool, Capacity::Reservation, charge.price);
         }
     }
 }
 
 impl UsageInterval {
+    /// What the pool's policy makes its VM cost.
+    pub fn price_in(&self, pool: &Pool, rung: Option<u8>) -> Option<f64> {
+        price_of(pool, rung, (self.capacity, &self.machine_type), self.zone.as_deref())
+    }
+
     /// It went while the service was down, at some time before `now`.
     pub fn miss_end(&mut self, now: Time) {
         // Whenever that was, a Spot VM that was preempted so young is free.

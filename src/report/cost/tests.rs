@@ -19,6 +19,7 @@ fn vm(node: &str, start: i64, end: Option<i64>) -> UsageInterval {
         machine_type: "n2-standard-2".into(),
         capacity: Capacity::OnDemand,
         reservation: None,
+        zone: None,
         price: Some(3600.0),
         coverable: true,
         start: at(start),
@@ -43,6 +44,7 @@ fn charge(reservation: Option<&str>, price: f64, size: u32) -> ReservationCharge
         coverable: reservation.is_some(),
         reservation,
         pool,
+        zone: None,
         price,
         size,
         start: at(0),
@@ -128,7 +130,7 @@ fn an_unknown_price_is_told_and_not_taken_for_free() {
 }
 
 fn policy(top: &str, pool: &str) -> Result<Policy, String> {
-    let body = "machine_type = 'n2-standard-2'\ninstance_template = 't'\nzones = ['a-b-c']";
+    let body = "machine_type = 'n2-standard-2'\ninstance_template = 't'\nzones = ['us-central1-a']";
     let text = format!(
         "version = 1\ncluster = 'c'\ncloud.project = 'p'\n{top}\n[pool.b]\n{body}\n[pool.a]\n{body}\n{pool}"
     );
@@ -164,8 +166,8 @@ fn a_budget_warns_once_caps_on_what_is_committed_and_opens_only_on_full_knowledg
 #[test]
 fn a_budget_needs_every_price() {
     let error =
-        policy("budget.monthly = 9", "capacity = [{ kind = 'spot', machine_type = 'n2-standard-4' }]");
-    assert!(error.unwrap_err().contains("spot price of n2-standard-4 is not known"));
+        policy("budget.monthly = 9", "capacity = [{ kind = 'spot', machine_type = 'n2-custom-4-16384' }]");
+    assert!(error.unwrap_err().contains("spot price of n2-custom-4-16384 is not known"));
 }
 
 #[test]

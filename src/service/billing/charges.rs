@@ -69,10 +69,12 @@ impl Service {
             let place = self.engine.fleet().pool(&pool.name)?;
             let rung =
                 (0..pool.rungs.len()).find(|rung| self.engine.stock_of(place, *rung, zone) == Some(id))?;
-            let (reservation, price) = (Some(name.clone()), pool.rungs[rung].price);
+            let zone = self.engine.fleet().location_name(zone).to_owned();
+            let (reservation, price) = (Some(name.clone()), pool.rungs[rung].price_in(&zone));
             let coverable = is_coverable(pool, Capacity::Reservation, price);
             Some(ReservationCharge {
                 reservation,
+                zone: Some(zone),
                 pool: pool.name.clone(),
                 price,
                 coverable,
@@ -96,6 +98,7 @@ impl Service {
             let (price, size, pool) = (pool.commitment.price(), pool.commitment.count, pool.name.clone());
             let term = ReservationCharge {
                 reservation: None,
+                zone: None,
                 pool,
                 price,
                 coverable: false,

@@ -5,8 +5,8 @@
 use std::collections::{BTreeMap, HashMap};
 
 use crate::engine::{InstanceFact, NodeId, NodeState, Record, RecordKind, StopReason};
-use crate::machines::Capacity;
-use crate::policy::{Pool, Rung};
+use crate::machines::{Capacity, region_of};
+use crate::policy::Pool;
 use crate::provider::VmStatus;
 use crate::provider::{Instance, ProviderId};
 use crate::report::cost::{UsageInterval, is_coverable, price_of};
@@ -16,10 +16,10 @@ use crate::time::{Span, Time};
 
 /// A listing may show a VM this long after it went, or lack one that exists.
 const LISTING_LAG: Span = Span::from_mins(10);
-const PRICES_NOTE: &str = "prices";
+const PRICES_NOTE: &str = "prices_by_region";
 
-/// A pool, a kind of capacity and a machine type.
-type Priced = (String, Capacity, String);
+/// A pool, a kind of capacity, a machine type and a region.
+type Priced = (String, Capacity, String, String);
 
 #[derive(Default)]
 pub(super) struct Meter {
@@ -179,16 +179,19 @@ impl Service {
     fn open_stint(&mut self, provider: ProviderId, vm: &Instance, start: Time, seen_at: Time) {
         let Some(InstanceFact { node, stock, .. }) = self.fact(provider, vm) else { return };
         let pool = self.engine.pool(self.engine.fleet().place_of(node).0);
-        let kind = (pool.name.clone(), vm.capacity, vm.machine_type.clone());
+        let kind = (pool.name.clone(), vm.capacity, vm.machine_type.clone(), region_of(&vm.zone).to_owned());
         let former =
             self.billing.meter.prices.get(&kind).filter(|_| !makes(pool, vm.capacity, &vm.machine_type));
-        let price = former.copied().or_else(|| price_of(pool, vm.rung, vm.capacity, &vm.machine_type));
+        let price = former
+            .copied()
+            .or_else(|| price_of(pool, vm.rung, (vm.capacity, &vm.machine_type), Some(&vm.zone)));
         let interval = UsageInterval {
             vm: vm.id,
             node: vm.name.clone(),
             pool: pool.name.clone(),
             machine_type: vm.machine_type.clone(),
             capacity: vm.capacity,
+            zone: Some(vm.zone.clone()),
             reservation: stock.and_then(|id| self.own_reservation(id)),
             price,
             coverable: is_coverable(pool, vm.capacity, price),
@@ -211,12 +214,13 @@ impl Service {
         for (kind, price) in self.journal.note::<Vec<(Priced, f64)>>(PRICES_NOTE).unwrap_or_default() {
             self.billing.meter.prices.entry(kind).or_insert(price);
         }
-        let status: HashMap<u64, VmStatus> = vms.iter().map(|vm| (vm.id, vm.status)).collect();
-        for interval in self.journal.unfinished::<UsageInterval>().unwrap_or_default() {
+        let listed: HashMap<u64, &Instance> = vms.iter().map(|vm| (vm.id, vm)).collect();
+        for mut interval in self.journal.unfinished::<UsageInterval>().unwrap_or_default() {
+            interval.zone = interval.zone.or_else(|| Some(listed.get(&interval.vm)?.zone.clone()));
             let (vm, node) = (interval.vm, self.engine.node_named(&interval.node));
             let (meter, changes) = (&mut self.billing.meter, &mut self.batch.records);
             meter.open(Open { interval, node, rung: None, seen_at: last_seen }, changes);
-            if status.get(&vm) != Some(&VmStatus::Running) {
+            if listed.get(&vm).is_none_or(|vm| vm.status != VmStatus::Running) {
                 meter.close(vm, changes, |open| {
                     open.interval.miss_end(now);
                     last_seen
@@ -230,9 +234,13 @@ impl Service {
     pub(super) fn reprice(&mut self, now: Time) {
         let (meter, changes) = (&mut self.billing.meter, &mut self.batch.records);
         for pool in &self.policy.pools {
-            let priced =
-                |rung: &Rung| Some(((pool.name.clone(), rung.kind, rung.machine_type.clone()), rung.price?));
-            meter.prices.extend(pool.rungs.iter().rev().filter_map(priced));
+            for rung in pool.rungs.iter().rev() {
+                meter.prices.extend(rung.zones.iter().filter_map(|zone| {
+                    let kind =
+                        (pool.name.clone(), rung.kind, rung.machine_type.clone(), region_of(zone).to_owned());
+                    Some((kind, rung.price_in(zone)?))
+                }));
+            }
         }
         changes.note(PRICES_NOTE, &Vec::from_iter(&meter.prices));
         for vm in meter.open.keys().copied().collect::<Vec<_>>() {
@@ -242,7 +250,7 @@ impl Service {
                 makes(pool, interval.capacity, &interval.machine_type) || interval.price.is_none()
             };
             let Some(pool) = self.policy.pool(&interval.pool).filter(priced) else { continue };
-            let price = price_of(pool, rung, interval.capacity, &interval.machine_type).or(interval.price);
+            let price = interval.price_in(pool, rung).or(interval.price);
             if price == interval.price || interval.stopping_at.is_some() {
                 continue;
             }

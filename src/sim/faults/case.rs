@@ -25,7 +25,8 @@ use crate::world::{CloudFile, ReservationEntry};
 const ZONES: [&str; 3] = ["us-central1-a", "us-central1-b", "us-east1-b"];
 pub(super) const ALL_ZONES: [&str; 4] = [ZONES[0], ZONES[1], ZONES[2], lab::ZONE];
 /// Sold in every way. Each pool has its own, so that one pool's stockouts tell the other nothing.
-const MACHINE_TYPES: [&str; 2] = ["g2-standard-4", "g2-standard-8"];
+/// Small, made-up sizes of H4D, whose VMs can be bought and placed in every way. Each with its vCPUs.
+const MACHINE_TYPES: [(&str, u32); 2] = [("h4d-small-4", 4), ("h4d-small-8", 8)];
 const BOOT_TIMEOUT: &str = "3m";
 const TWO_PROVIDERS: &str = "two providers in one ladder";
 const UNREADABLE: &str = "unreadable reservations";
@@ -277,7 +278,9 @@ impl Draft {
     }
 
     fn write_pool(&mut self, id: PoolId, name: &str) {
-        let (rng, machine_type) = (&mut self.rng, MACHINE_TYPES[usize::from(id.0)]);
+        let (rng, (machine_type, vcpus)) = (&mut self.rng, MACHINE_TYPES[usize::from(id.0)]);
+        let machine =
+            format!("{{ vcpus = {vcpus}, memory_gib = {}, threads_per_core = 2, gpus = 1 }}", 4 * vcpus);
         let zones = &ZONES[..rng.pick(&[1, 1, 2, 3])];
         self.features.extend((zones.len() > 1).then_some("several zones"));
         let mut kinds: Vec<_> = Capacity::ALL.into_iter().filter(|_| rng.chance(0.5)).collect();
@@ -290,7 +293,7 @@ impl Draft {
         let idle_timeout = rng.pick(&["0s", "20s", "120s", "300s", "auto"]);
         self.features.extend((idle_timeout == "auto").then_some("learned idle timeout"));
         self.policy += &format!(
-            "[pool.{name}]\nmachine_type = {machine_type:?}\ninstance_template = {name:?}\nzones = {zones:?}\n\
+            "[pool.{name}]\nmachine_type = {machine_type:?}\nmachine = {machine}\ninstance_template = {name:?}\nzones = {zones:?}\n\
              node_count_static = {}\nnode_count_dynamic_max = {}\nidle_timeout = {idle_timeout:?}\nboot_timeout = {BOOT_TIMEOUT:?}\n\
              best_effort = {}\nreuse = {}\nplacement = {}\nprice = {{ on_demand = 4, spot = 1, flex_start = 2 }}\n\
              breaker = {{ failures = {}, trial_after = \"2m\" }}\ncapacity = [\n",

@@ -78,7 +78,9 @@ impl Client {
             placement: placed,
             template: None,
             reservation: create.stock,
-            usd_per_hour: rung.price.expect("a simulation starts only if every price is known"),
+            usd_per_hour: rung
+                .price_in(self.world.zone_name(zone))
+                .expect("a simulation starts only if every price is known"),
         };
         Draft {
             order: refusal.map_or(Ok(Order { zone, spec, payload }), Err),

@@ -1,0 +1,54 @@
+//! Facts about Compute Engine machine types and the ways to buy them.
+
+mod family;
+mod gpu;
+pub(crate) mod prices;
+mod rows;
+mod types;
+
+use std::fmt;
+
+pub use family::{Family, family, placement_limit};
+pub(crate) use family::{Unplaceable, check_placement, takes_workload_policy};
+pub(crate) use gpu::GpuModel;
+use serde::{Deserialize, Serialize};
+pub use types::{Machine, machine, names};
+pub(crate) use types::{custom, is_tpu_slice, series, table_date, usual_threads};
+
+/// How a VM is bought.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Capacity {
+    Reservation,
+    FlexStart,
+    Spot,
+    OnDemand,
+}
+
+impl Capacity {
+    pub const ALL: [Capacity; 4] = [Self::Reservation, Self::FlexStart, Self::Spot, Self::OnDemand];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Reservation => "reservation",
+            Self::FlexStart => "flex-start",
+            Self::Spot => "spot",
+            Self::OnDemand => "on-demand",
+        }
+    }
+
+    pub fn from_name(name: &str) -> Option<Capacity> {
+        Self::ALL.into_iter().find(|kind| kind.name() == name)
+    }
+}
+
+impl fmt::Display for Capacity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// `us-central1` for `us-central1-a`.
+pub fn region_of(zone: &str) -> &str {
+    zone.rsplit_once('-').map_or(zone, |(region, _)| region)
+}
