@@ -220,7 +220,7 @@ impl Order {
         let mut outcome = generate(&plan, target)?;
         if !next.surplus.is_empty() {
             let list = hostlist::compress(&next.surplus);
-            outcome.notes.push(format!("Still declared, so that their jobs can finish: {list}. They take no new ones. Apply again when they are off."));
+            outcome.notes.push(format!("Still declared, so that their jobs can finish: {list}. They take no new ones. Apply again when they are off, and the jobs that were requeued from them have started."));
         }
         let line_of = |node: &str| {
             let (pool, _) = split_node(&policy.cluster, node)?;

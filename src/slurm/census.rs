@@ -20,6 +20,11 @@ pub enum Unsafe {
         "{0} is up, and its pool has left the policy; put the pool back with counts of 0 until its nodes are off"
     )]
     PoolInUse(String),
+    #[error(
+        "the requeued job {1} still names {0}, whose pool has left the policy, and Slurm would fail it; \
+         put the pool back with counts of 0 until that job has started"
+    )]
+    PoolNamed(String, u32),
 }
 
 /// What a node is being used for.
@@ -59,6 +64,8 @@ pub struct Census<'a> {
     listed: Option<BTreeMap<String, (Use, u32)>>,
     /// Once it is known, the nodes that can take no job before Slurm has the new file. No other may change.
     guarded: Option<BTreeSet<String>>,
+    /// Nodes that a pending job still names. Slurm fails that job if one of them leaves the configuration.
+    named_by: BTreeMap<String, u32>,
     pub has_suspended_job: bool,
 }
 
@@ -88,7 +95,11 @@ impl<'a> Census<'a> {
         });
         let has_suspended_job =
             survey.is_some_and(|survey| survey.jobs.iter().any(|job| job.state == "SUSPENDED"));
-        Census { policy, listed, guarded: None, has_suspended_job }
+        let mut named_by = BTreeMap::new();
+        for (job, nodes) in survey.iter().flat_map(|survey| &survey.leftovers) {
+            let _ = hostlist::for_each(nodes, |name| _ = named_by.insert(name.to_owned(), *job));
+        }
+        Census { policy, listed, guarded: None, named_by, has_suspended_job }
     }
 
     pub fn has_answered(&self) -> bool {
@@ -138,6 +149,9 @@ impl<'a> Census<'a> {
             };
             let Some((pool, index)) = self.place_of(name) else {
                 match used {
+                    Use::Off if let Some(job) = self.named_by.get(name) => {
+                        return Err(Unsafe::PoolNamed(name.clone(), *job));
+                    }
                     Use::Off => next.exposed.extend(known.then(|| name.clone())),
                     _ if self.has_answered() => return Err(Unsafe::PoolInUse(name.clone())),
                     _ => return Err(Unsafe::Unreadable(name.clone())),
@@ -145,7 +159,8 @@ impl<'a> Census<'a> {
                 continue;
             };
             let is_surplus = index >= self.policy.pools[pool].size();
-            if is_surplus && used != Use::Off {
+            let may_go = used == Use::Off && !self.named_by.contains_key(name);
+            if is_surplus && !may_go {
                 next.sizes[pool] = next.sizes[pool].max(index + 1);
                 next.surplus.push(name.clone());
             }
@@ -157,7 +172,7 @@ impl<'a> Census<'a> {
             };
             if !is_safe {
                 next.kept.insert(name.clone(), line.clone());
-            } else if known && (change != Change::Harmless || (is_surplus && used == Use::Off)) {
+            } else if known && (change != Change::Harmless || (is_surplus && may_go)) {
                 next.exposed.push(name.clone());
             }
         }

@@ -96,6 +96,16 @@ impl Client {
         Ok(jobs)
     }
 
+    /// The hostlists that pending jobs still show. A job that is requeued while its prolog runs keeps its last one.
+    pub(super) async fn leftover_nodes(&self) -> Result<Vec<(u32, String)>, Error> {
+        let text = self.run("squeue", &["-a", "-h", "--states=PENDING", "-O", "JobID:|,NodeList:"]).await?;
+        let row = |line: &str| {
+            let (id, nodes) = line.trim().split_once('|').filter(|(_, nodes)| !nodes.is_empty())?;
+            Some((id.parse().ok()?, nodes.to_owned()))
+        };
+        Ok(text.lines().filter_map(row).collect())
+    }
+
     pub(super) async fn jobs_on(&self, hostlist: &str) -> Result<Vec<JobRow>, Error> {
         self.jobs(&format!("--nodelist={hostlist}")).await
     }

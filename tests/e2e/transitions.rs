@@ -65,6 +65,26 @@ fn a_node_keeps_its_line_while_its_last_job_completes_on_another() {
 }
 
 #[test]
+fn a_node_stays_declared_while_a_requeued_job_still_names_it() {
+    sandbox(policy("", "node_count_dynamic_max = 3"), "timing.boot = \"8s\"", || {
+        run("scontrol update nodename=t-a-0 state=drain reason=away");
+        let id = sbatch("-N2", "true");
+        until_node("t-a-2", "booting");
+        run(&format!("scontrol requeuehold {id}"));
+        until_node("t-a-2", "off");
+        until("Slurm has it off", || slurm_node("t-a-2", "StateComplete").contains("powered_down"));
+        // Slurm 22.05 keeps the list, as the job's prolog was running.
+        let is_named = job(id, "NodeList").contains('2');
+        edit_policy("dynamic_max = 3", "dynamic_max = 2");
+        assert_eq!(apply()["notes"].to_string().contains("Still declared"), is_named);
+        run(&format!("scontrol update nodename=t-a-0 state=idle; scontrol release {id}"));
+        run(&format!("scontrol update jobid={id} starttime=now"));
+        until_job(id, "COMPLETED");
+        assert_eq!(restarts(id), 1);
+    });
+}
+
+#[test]
 fn the_default_memory_fits_the_lines_that_are_kept_too() {
     sandbox(policy("", "node_count_dynamic_max = 1\nidle_timeout = \"1h\""), "", || {
         let running = hold_job("--exclusive");
