@@ -94,6 +94,9 @@ def apply_again(session: Session) -> None:
         return
     # Each reconfiguration restarts the 30 s timer on which Slurm starts the jobs whose nodes have come up.
     pause_s = 45 if any(job.state == "CONFIGURING" for job in slurm.queue()) else 8
+    # It also restarts SlurmdTimeout, so Slurm would never down a node whose VM hangs.
+    if any({"NOT_RESPONDING", "COMPLETING"} <= node.state for node in slurm.nodes()):
+        pause_s = 75
     is_due = time.time() > Path("apply-again").stat().st_mtime + pause_s
     if is_due and session.lock("policy").acquire(blocking=False):
         try:

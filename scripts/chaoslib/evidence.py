@@ -105,6 +105,8 @@ class Vm:
     ended: float | None = None
     cause: str | None = None
     billed_s: float = 0
+    # When the API was asked to reset it.
+    resets: list[float] = field(default_factory=list)
 
 
 @dataclass

@@ -208,8 +208,11 @@ class ComputeEngine:
             # A flex-start VM may be listed while it is queued, and can be withdrawn until it is granted.
             bought = running and (running if row["capacity"] == "flex-start" else created)
             times = (created, bought, running, booted, ended)
-            return Vm(row["name"], row["capacity"], what, *times, row["cause"], row["billed_s"])
+            own = [call["at"] for call in calls if f"/instances/{row['name']}/reset" in call["path"]]
+            resets = [at for at in own if created <= at <= (ended or at)]
+            return Vm(row["name"], row["capacity"], what, *times, row["cause"], row["billed_s"], resets)
 
+        calls = emulator("calls")
         return [read(row) for row in emulator("vms")]
 
     def resources(self) -> dict[str, str]:

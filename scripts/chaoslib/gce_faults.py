@@ -19,7 +19,7 @@ TIMING = {"provision": "1s", "boot": "3s", "flex_wait": "4s", "delete": "0.3s"}
 # Slurm's own SlurmdTimeout finds a dead VM within this, even across a restart of slurmctld.
 NOTICED_S = 100
 # Only Slurm can notice a VM that hangs, and each restart or reconfiguration starts its timeout again.
-HUNG, SILENT_S = "VM hung", 50
+HUNG = "VM hung"
 # The longest `cloud.retry_after`, and the time that a refusal takes to reach Slurm.
 REMEMBERED_S = 10
 # The longest `signal_lead`, `boot_timeout` with staging and health checks, and the fewest `breaker.failures`.
@@ -271,7 +271,8 @@ def recorded_causes(session: Session) -> Iterator[Cause]:
         if cause.rule == "shortage":
             cause.until = evidence.recovered(cause.until, REMEMBERED_S, "service", "api", "slurm")
         if cause.rule == HUNG:
-            cause.until = max(cause.until, evidence.recovered(cause.since, SILENT_S, "slurm"))
+            hung = [vm for vm in evidence.vms if vm.name in cause.nodes and vm.created <= cause.since]
+            cause.until = max([cause.until, *(vm.ended or math.inf for vm in hung)])
         if cause.rule not in (NO_BOOT, NO_DATA):
             yield cause
             continue
@@ -293,13 +294,14 @@ def recorded_causes(session: Session) -> Iterator[Cause]:
 
 def failed_by(cause: Cause, vm: Vm) -> bool:
     if cause.rule == NO_BOOT:
-        return not vm.booted and cause.since <= (vm.running or 0) <= cause.until
+        boots = [*vm.resets, *([] if vm.booted else [vm.running or 0])]
+        return any(cause.since <= at <= cause.until for at in boots)
     # The agent reads its bucket some seconds after the guest has booted.
     return cause.since - 8 <= (vm.booted or 0) <= cause.until
 
 
 def gone(vm: Vm, evidence: Evidence) -> float:
-    end = min(vm.ended or math.inf, vm.booted + BOOT_S if vm.booted else math.inf)
+    end = min(vm.ended or math.inf, vm.booted + BOOT_S if vm.booted and not vm.resets else math.inf)
     return evidence.recovered(end, 5, "service", "api", "slurm")
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from .evidence import Attempt, Cause, Crash, Evidence, Job, Line, Vm
+from .evidence import Attempt, Cause, Crash, Evidence, Job, Line, Run, Vm
 from .slurm import REQUEUED
 
 # How long a request that is on its way may outlive its policy.
@@ -126,12 +126,22 @@ class Judge:
             elif len(records) < job.tasks and all(attempt.state != "CANCELLED" for attempt in attempts):
                 yield Violation("lost job", job.name, f"{job.kind} job left the queue with no record")
 
-    def ends_of_runs(self, attempt: Attempt) -> list[float | None]:
+    def runs_of(self, attempt: Attempt) -> list[Run]:
         own = [run for run in self.evidence.runs if (run.job, run.task) == (attempt.job, attempt.task)]
         whole = self.whole(attempt)
         # salloc may run its command before Slurm resets the start time of a job whose nodes have come up.
         since = 0 if self.jobs[attempt.job].kind in ("srun", "salloc") else whole.start
-        return [run.end for run in own if since <= run.start < whole.end + 1]
+        return [run for run in own if since <= run.start < whole.end + 1]
+
+    def ends_of_runs(self, attempt: Attempt) -> list[float | None]:
+        return [run.end for run in self.runs_of(attempt)]
+
+    def start_was_forgotten(self, attempt: Attempt) -> bool:
+        """After such a crash the job waits for its nodes again, as one that has not started."""
+        return all(
+            any(crash.saved <= run.start <= crash.killed + 1 for crash in self.evidence.crashes)
+            for run in self.runs_of(attempt)
+        )
 
     def started(self, attempt: Attempt) -> bool:
         return bool(self.ends_of_runs(attempt))
@@ -174,6 +184,10 @@ class Judge:
             for crash, ids in self.forgotten:
                 # Slurm may go on for minutes with a job whose end it has forgotten.
                 had_ended = any(end and end <= crash.killed for end in self.ends_of_runs(part))
+                had_ended |= self.started(part) and any(
+                    cause.rule == "cancel" and cause.job == job.name and part.start <= cause.since <= crash.killed
+                    for cause in self.causes
+                )
                 until = math.inf if had_ended else crash.back + DISCOVERY_S
                 if part.id in ids and crash.saved - 2 <= part.end <= until:
                     return "state lost in a crash"
@@ -188,7 +202,7 @@ class Judge:
             return False
         if (cause.states and attempt.state not in cause.states) or len(attempt.nodes) < cause.min_nodes:
             return False
-        if cause.unstarted and self.started(attempt):
+        if cause.unstarted and self.started(attempt) and not self.start_was_forgotten(attempt):
             return False
         if cause.requeued and self.jobs[attempt.job].kind not in ("srun", "salloc"):
             later = [other for other in self.attempts[attempt.job] if other is not attempt]

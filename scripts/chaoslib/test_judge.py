@@ -102,17 +102,16 @@ class Jobs(Case):
         self.evidence.vms = [vm(100, 121), vm(123, 201)]
         self.given(cause, "lost job")
 
-    def test_only_restarts_of_slurmctld_give_it_longer_to_notice_a_hung_vm(self) -> None:
+    def test_a_hung_vm_explains_a_loss_until_it_has_gone(self) -> None:
         self.lose()
-        self.evidence.vms = [vm(10, 201)]
         session = Session(ComputeEngine(), 0)
         session.evidence = self.evidence
-        for rule, part, found in (
-            (gce_faults.HUNG, "slurm", []),
-            (gce_faults.HUNG, "service", ["lost job"]),
-            ("VM lost", "slurm", ["lost job"]),
+        for rule, gone, found in (
+            (gce_faults.HUNG, 201, []),
+            (gce_faults.HUNG, 135, ["lost job"]),
+            ("VM lost", 201, ["lost job"]),
         ):
-            self.evidence.outages = [Outage(part, 60, 62), Outage(part, 100, 102)]
+            self.evidence.vms = [vm(10, gone)]
             self.evidence.causes = [Cause(rule, 30, 130, [NODE], one_vm=True)]
             self.given(next(gce_faults.recorded_causes(session)), *found)
 
@@ -208,6 +207,23 @@ class Jobs(Case):
         self.finds()
         self.evidence.attempts[-1].state = "NODE_FAIL"
         self.finds("lost job")
+
+    def test_a_crash_that_forgets_a_cancellation_explains_the_time_limit(self) -> None:
+        self.lose("TIMEOUT")
+        self.evidence.attempts[-1].end = 370
+        self.evidence.log = [Line(133, "REQUEST_KILL_JOB JobId=2 uid 0")]
+        self.evidence.crashes = [Crash(saved=132, killed=134, back=135)]
+        self.finds("lost job")
+        self.given(Cause("cancel", 133, 143, job="j2"))
+
+    def test_a_start_counts_unless_a_crash_made_slurm_forget_it(self) -> None:
+        self.lose()
+        self.evidence.causes = [Cause("failed boot", 100, 150, [NODE], unstarted=True)]
+        began = self.evidence.runs[1].start
+        self.evidence.crashes = [Crash(saved=began + 1, killed=began + 2, back=began + 3)]
+        self.finds("lost job")
+        self.evidence.crashes[0].saved = began - 1
+        self.finds()
 
     def test_a_crash_explains_only_a_job_that_changed_after_the_last_save(self) -> None:
         self.lose()
