@@ -77,13 +77,17 @@ impl Engine {
             let is_closed =
                 node.view.busy || (node.view.drain && !node.view.down && node.view.power == Power::On);
             let retiring = node.view.stopping && is_closed && !self.is_single_use(id);
+            // Likewise, only our drain shows that a silent node is on its way back from maintenance.
+            let view = node.view;
+            let returning =
+                view.power == Power::On && view.unresponsive && view.drain_owner == DrainOwner::Ours;
             count.in_use += u32::from(owed || node.has_instance());
             if node.disruption.is_some() || in_maintenance {
                 count.out += 1;
             } else if node.is_unhealthy() {
                 count.unhealthy += 1;
             } else if node.role != Role::Surplus {
-                count.out += u32::from(retiring || node.is_owed_an_instance());
+                count.out += u32::from(retiring || returning || node.is_owed_an_instance());
             }
         }
         count

@@ -1,13 +1,21 @@
 //! A second instance with a node's name. The one that Slurm talks to is bound, and the other is deleted.
+//! Where nothing proves which that is, the node is retired, and both go.
 
 use super::InstanceKey;
 use crate::engine::Engine;
+use crate::engine::action::Command;
 use crate::engine::event::{Detail, InstanceFact, NodeAddress, Power};
 use crate::engine::fleet::NodeId;
-use crate::engine::nodes::Stage;
+use crate::engine::nodes::{Fresh, Stage};
 use crate::engine::record::StopReason;
 use crate::provider::VmStatus;
 use crate::time::Time;
+
+/// Whether the boot that Slurm last heard from is nearer to the start of `one` than to that of the `other`.
+fn fits_boot_better(one: &InstanceFact, other: &InstanceFact, detail: Detail) -> bool {
+    let gap = |fact: &InstanceFact| Some((fact.started_at? - detail.booted_at?).millis().abs());
+    gap(one).is_some_and(|own| gap(other).is_none_or(|others| own < others))
+}
 
 impl Engine {
     pub(super) fn add_unbound(&mut self, fact: InstanceFact, as_of: Time) {
@@ -49,14 +57,58 @@ impl Engine {
         }
         let is_settled = !matches!(self.nodes[id].stage, Stage::NoInstance { .. } | Stage::Deleting { .. });
         if is_settled && !self.is_frozen(id) {
-            for loser in self.rivals(id).collect::<Vec<_>>() {
-                self.delete(&fresh, loser, StopReason::Duplicate);
-            }
+            self.delete_losers(&fresh, detail);
         }
         if is_settled {
             self.correct_address(id, detail.address);
         }
         true
+    }
+
+    /// Deletes each rival that the node cannot be running on. Any other goes when the node is off or barred.
+    fn delete_losers(&mut self, fresh: &Fresh, detail: Detail) {
+        let id = fresh.node();
+        let mut is_in_doubt = false;
+        for loser in self.rivals(id).collect::<Vec<_>>() {
+            let (view, fact) = (self.nodes[id].view, self.instances[loser].fact);
+            let may_serve = match view.power {
+                Power::On => !view.down && self.may_be_in_use(loser, detail),
+                Power::PoweringUp => fact.status == VmStatus::Running,
+                Power::Requested | Power::PoweringDown | Power::Off | Power::Unknown => false,
+            };
+            is_in_doubt |= may_serve;
+            if !may_serve {
+                self.delete(fresh, loser, StopReason::Duplicate);
+            }
+        }
+        let node = &self.nodes[id];
+        if is_in_doubt && node.view.power == Power::On && !node.view.stopping && node.kept_drain.is_none() {
+            let reason = StopReason::Duplicate;
+            self.stop_node(id, Command::Retire(reason.text().into()), reason);
+        }
+    }
+
+    /// Only Slurm's address and boot time together rule a rival out. Our own guess may have set the address.
+    fn may_be_in_use(&self, rival: InstanceKey, detail: Detail) -> bool {
+        let (instance, id) = (&self.instances[rival], self.instances[rival].fact.node);
+        let Some(bound) = self.instance(id).map(|bound| &bound.fact) else { return true };
+        let is_addressed = bound.address.is_some_and(|own| detail.address == NodeAddress::Ip(own));
+        match instance.fact.status {
+            VmStatus::Stopped => detail.booted_at > Some(instance.observed_at),
+            VmStatus::Running => {
+                !is_addressed
+                    || self.nodes[id].view.stopping
+                    || fits_boot_better(&instance.fact, bound, detail)
+            }
+            _ => false,
+        }
+    }
+
+    /// For a node whose renewal keeps every instance from registering.
+    pub(in crate::engine) fn delete_barred_rivals(&mut self, fresh: &Fresh) {
+        for rival in self.rivals(fresh.node()).collect::<Vec<_>>() {
+            self.delete(fresh, rival, StopReason::Duplicate);
+        }
     }
 
     fn should_replace(&self, bound: InstanceKey, rival: InstanceKey, detail: Detail) -> bool {
@@ -70,10 +122,7 @@ impl Engine {
                 None => bound.address.is_some_and(|other| other != address),
             },
             // A restart has made Slurm forget the address, but not when its slurmd's machine booted.
-            NodeAddress::Placeholder | NodeAddress::Name => {
-                let gap = |fact: &InstanceFact| Some((fact.started_at? - detail.booted_at?).millis().abs());
-                gap(rival).is_some_and(|own| gap(bound).is_none_or(|other| own < other))
-            }
+            NodeAddress::Placeholder | NodeAddress::Name => fits_boot_better(rival, bound, detail),
         };
         let bound_has_stopped =
             matches!(node.stage, Stage::Stopped { .. }) && !self.has_booted_since_stop(bound.node);

@@ -19,7 +19,8 @@ impl Engine {
         // A reset may still be on its way, and the boot that it causes would be new enough to register.
         let may_replace = !was_reset && !self.is_frozen(id) && self.nodes[id].request.is_none();
         let replace_for = if may_replace { self.poll_unfit(id, instance, since) } else { None };
-        if replace_for.is_some() || self.nodes[id].resume.renewal.bars(since) {
+        let has_rival = may_replace && self.is_contested(id);
+        if replace_for.is_some() || has_rival || self.nodes[id].resume.renewal.bars(since) {
             // The instance may register at any moment. After one more renewal it cannot, so no job can be harmed.
             if self.poll_time(id, since + KERNEL_STARTED_AFTER)
                 && self.renew(id, "so that its VM cannot register before it is reset or replaced")
@@ -74,6 +75,7 @@ impl Engine {
             return;
         }
         let Some(fresh) = self.poll_fresh(id) else { return };
+        self.delete_barred_rivals(&fresh);
         let fact = self.instances[key].fact;
         let resume = &mut self.nodes[id].resume;
         resume.renewal = Renewal::Open;

@@ -7,7 +7,7 @@ use crate::engine::event::{DrainOwner, LineFit};
 use crate::engine::fleet::NodeId;
 use crate::engine::instances::InstanceKey;
 use crate::engine::record::StopReason;
-use crate::provider::Verb;
+use crate::provider::{Verb, VmStatus};
 use crate::time::Span;
 
 const STUCK_STARTING_AFTER: Span = Span::from_mins(30);
@@ -44,8 +44,12 @@ impl Engine {
             Stage::Ready { instance } => self.reboot_or_replace(id, instance),
             Stage::Stopped { instance, stop } => self.discard_stopped(id, instance, stop),
             Stage::InMaintenance { instance, .. } | Stage::Overdue { instance } => {
-                let last_start = self.instances[instance].fact.started_at;
-                let stop = Stop { loss: None, seen_at: self.now, last_start, barred_by: None };
+                let (fact, observed_at) =
+                    (self.instances[instance].fact, self.instances[instance].observed_at);
+                // The instance may be booting already, and a boot since its last known stop is a sound one.
+                let restarted_at = fact.started_at.filter(|_| fact.status == VmStatus::Running);
+                let seen_at = restarted_at.unwrap_or(observed_at);
+                let stop = Stop { loss: None, seen_at, last_start: fact.started_at, barred_by: None };
                 self.set_stage(id, Stage::Stopped { instance, stop });
             }
         }
@@ -136,16 +140,16 @@ impl Engine {
 
     /// The node is powering up, although its instance has registered before.
     fn reboot_or_replace(&mut self, id: NodeId, key: InstanceKey) {
-        let Some(fresh) = self.poll_fresh(id) else { return };
+        if self.poll_fresh(id).is_none() {
+            return;
+        }
         let instance = &self.instances[key];
         // If Slurm has not let go of the node, a job has asked for a reboot. The data and the capacity then stay.
         let is_reusable =
             instance.reuse == crate::engine::instances::Reuse::AnyJob && instance.stop_reason.is_none();
         if is_reusable && !self.pools[self.nodes[id].pool].exclusive && instance.fact.class.can(Verb::Reset) {
             self.set_stage(id, Stage::Barred { instance: key, replace_for: None });
-        } else if instance.fact.maintenance.is_none_or(|notice| notice.starts > self.now) {
-            self.delete(&fresh, key, StopReason::Stale);
-        } else if self.renew(id, "so that its VM cannot register, should maintenance have restarted it") {
+        } else if self.renew(id, "so that its old VM cannot register, should it have restarted") {
             self.set_stage(id, Stage::Barred { instance: key, replace_for: Some(StopReason::Stale) });
         }
     }

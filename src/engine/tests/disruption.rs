@@ -95,3 +95,16 @@ fn reversing_one_pools_rollout_leaves_another_pool_blocked() {
     assert_eq!(bench.engine.pool(PoolId(0)).template, "old");
     assert_eq!(bench.engine.pool_status(PoolId(1)).blocked, block);
 }
+
+#[test]
+fn a_vm_that_returns_from_maintenance_as_slurm_resumes_its_node_is_not_taken_for_stopped() {
+    let mut bench = Bench::new(STATIC);
+    let fact = bench.start_up("on", Capacity::OnDemand);
+    let (starts, ends) = (bench.now, bench.now + span("1m"));
+    let window = Maintenance { starts, ends, can_reschedule: false, ongoing: true };
+    bench.inspect(InstanceFact { status: VmStatus::Stopped, maintenance: Some(window), ..fact }).pass("5s");
+    bench.details[0].1.booted_at = Some(bench.now);
+    bench.pass("10s").show(N0, "powering-up").take_effects();
+    bench.show(N0, "on").pass("5s");
+    assert!(!bench.did("Fail"));
+}

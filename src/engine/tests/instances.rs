@@ -90,14 +90,28 @@ fn a_stray_vm_does_not_hide_the_real_one() {
 }
 
 #[test]
-fn the_real_vm_is_known_by_its_boot_when_slurm_has_forgotten_its_address() {
+fn a_node_with_two_vms_is_retired_when_slurm_has_forgotten_its_address() {
     let mut bench = Bench::new(STATIC);
     let real = bench.instance(N0, 1, Capacity::OnDemand);
     let stray =
         InstanceFact { started_at: Some(START - span("5m")), ..bench.instance(N0, 2, Capacity::OnDemand) };
     bench.runs_on(&real).views[0].1 = view("on busy");
     bench.details[0].1.address = NodeAddress::Placeholder;
-    bench.start(&[stray, real]).expect(&["Delete 2"]);
+    bench.start(&[stray, real]).expect(&["Retire"]);
+    assert_eq!(bench.engine.node_status(N0).instance, Some(real.target()));
+    bench.runs_on(&real).show(N0, "on busy ours stopping").pass("1m").expect(&[]);
+    bench.show(N0, "powering-down").expect(&["Delete 2"]);
+}
+
+#[test]
+fn of_two_vms_that_boot_for_one_node_neither_is_deleted_before_a_renewal() {
+    let mut bench = Bench::new(DYNAMIC);
+    bench.start(&[]).allocate(&[job(1, &[N0])]);
+    let create = bench.creates()[0].clone();
+    let real = bench.pass("2s").grant(&create, 1)[0];
+    let stray = bench.instance(N0, 2, Capacity::OnDemand);
+    bench.list(&[real, stray]).pass("5s").expect(&["PowerUp"]);
+    bench.show(N0, "powering-up busy renewing").show(N0, "powering-up busy").expect(&["Reset 1", "Delete 2"]);
 }
 
 #[test]

@@ -97,7 +97,7 @@ impl Audit {
         self.truth.capped.clear();
         self.truth.drop_unsent();
         if !keeps_journal {
-            self.truth.forget();
+            self.truth.forget(&self.last_views);
         }
         for drain in self.nodes.iter_mut().filter_map(|node| node.drain.as_mut()) {
             *drain = if keeps_journal && *drain != Drain::Unseen { Drain::Seen } else { Drain::Unseen };
@@ -134,7 +134,7 @@ impl Audit {
                 (_, DrainOwner::Admin(_), _) => Drain::Seen,
                 (Drain::Seen, DrainOwner::None, Power::Off | Power::PoweringDown) => Drain::Cleared,
                 // Suspended and started again unobserved, which looks just as if the admin had resumed it.
-                (Drain::Seen, DrainOwner::None, _) => Drain::Unseen,
+                (Drain::Seen, DrainOwner::None | DrainOwner::Unhealthy, _) => Drain::Unseen,
                 (drain, ..) => drain,
             };
         }
@@ -353,10 +353,10 @@ impl Audit {
 
     fn see_new_vm(&mut self, at: Time, vm: VmRef, client: &Client) {
         let world = &client.world;
-        let made =
-            world.zones().filter_map(|zone| world.get(zone, vm.name)).filter(|vm| vm.payload.serial != 0);
-        let is_blind = world.vm(vm.id).is_some_and(|new| self.blind_requests.contains(&new.payload.serial));
-        self.require(made.count() <= 1 || is_blind, 3, at, || format!("{} has two VMs", world.text(vm.name)));
+        // Whichever VM comes first, a blind request could not have known of the other.
+        let requests = world.zones().filter_map(|zone| Some(world.get(zone, vm.name)?.payload.serial));
+        let knowing = requests.filter(|serial| *serial != 0 && !self.blind_requests.contains(serial)).count();
+        self.require(knowing <= 1, 3, at, || format!("{} has two VMs", world.text(vm.name)));
     }
 
     fn see_power_off(&mut self, at: Time, vm: VmRef, cluster: &Cluster, client: &Client) {

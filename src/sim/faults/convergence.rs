@@ -38,12 +38,14 @@ impl Simulation {
     pub(super) fn check_drains(&mut self) {
         for id in self.cluster.node_ids() {
             let (view, now) = (self.cluster.node(id).view(), self.now);
+            let registered_at = self.cluster.node(id).registered_at;
             let audit = self.audit();
             let owed = audit.nodes[id.0 as usize].is_owed_a_drain();
             // One on its way through a suspension is out of service, and has had no chance to be restored.
             let is_leaving = view.power == Power::PoweringDown || view.stopping;
             // A job took the node first, and a drain would requeue it. `unconverged` sees that the drain follows.
-            let is_taken = view.busy && matches!(view.power, Power::Requested | Power::PoweringUp);
+            let is_coming = matches!(view.power, Power::Requested | Power::PoweringUp);
+            let is_taken = (view.busy && is_coming) || now < registered_at + super::CHECK_EVERY;
             // Host maintenance downs a node under our reason, and the drain stays.
             let closed =
                 matches!(view.drain_owner, DrainOwner::Admin(_)) || is_leaving || (view.down && view.drain);

@@ -53,8 +53,10 @@ pub(super) struct Truth {
 
 impl Truth {
     /// The service has lost what it stored.
-    pub fn forget(&mut self) {
+    pub fn forget(&mut self, views: &[NodeView]) {
         (self.paused, self.holds) = (false, BTreeMap::new());
+        // Under the agent's drain, only what was stored told that we had asked the provider to take the VM.
+        self.taken.retain(|id, _| views[id.0 as usize].drain_owner != DrainOwner::Unhealthy);
     }
 
     pub fn drop_unsent(&mut self) {
@@ -246,7 +248,8 @@ impl Audit {
                 });
                 if matches!(verb, Verb::StartMaintenance | Verb::ReportFaulty) {
                     let view = cluster.node(target.node).view();
-                    let is_closed = (view.drain || view.down) && !view.busy;
+                    let is_off = matches!(view.power, Power::PoweringDown | Power::Off);
+                    let is_closed = (view.drain || view.down || is_off) && !view.busy;
                     self.require(is_closed, 1, now, || format!("{action:?} on a node in service"));
                     if self.truth.sent.insert(target.id) {
                         self.take_out(now, target.node, engine);
@@ -259,11 +262,11 @@ impl Audit {
                     record.nodes.iter().for_each(|id| self.take_out(now, *id, engine));
                     self.truth.unsent.extend(&record.nodes);
                 }
-                // A node that is still sick, or a dynamic one that has failed, is no longer out by our choice.
+                // A node that is still sick, or a dynamic one that has failed or lost its VM, is no longer out by our choice.
                 for id in &record.nodes {
                     let is_over = match record.kind.name() {
                         "maintenance_over" => cluster.node(*id).view().drain_owner == DrainOwner::Unhealthy,
-                        "failed" => self.truth.taken.get(id) == Some(&false),
+                        "failed" | "lost" => self.truth.taken.get(id) == Some(&false),
                         _ => false,
                     };
                     self.truth.taken.retain(|other, _| !is_over || other != id);
