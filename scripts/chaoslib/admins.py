@@ -53,7 +53,8 @@ def reboot_guests(session: Session) -> None:
 def resume_nodes(session: Session, nodes: list[slurm.Node]) -> None:
     """An admin resumes only the nodes that still have the admin's reason."""
     for node in nodes:
-        if node.reason == REASON and node.state & {"DRAIN", "DOWN"}:
+        # From 24.11, Slurm may add " : Not responding".
+        if node.reason.startswith(REASON) and node.state & {"DRAIN", "DOWN"}:
             slurm.call("scontrol", "update", f"nodename={node.name}", "state=resume")
             session.note("resume a node", node.name, node.name)
 
