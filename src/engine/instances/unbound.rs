@@ -97,6 +97,7 @@ impl Engine {
             VmStatus::Stopped => detail.booted_at > Some(instance.observed_at),
             VmStatus::Running => {
                 !is_addressed
+                    || detail.booted_at.is_none()
                     || self.nodes[id].view.stopping
                     || fits_boot_better(&instance.fact, bound, detail)
             }

@@ -98,7 +98,7 @@ impl Engine {
         if view.unresponsive && (!old.unresponsive || view.power != old.power || old.rebooting) {
             node.seen.unresponsive_since = at;
         }
-        if view.stopping && !view.busy && (!old.stopping || old.busy) {
+        if view.stopping && !view.busy && (!old.stopping || old.busy || view.power != old.power) {
             node.seen.stoppable_since = at;
         }
         // A node that was up before we were has been idle for as long as its details say.

@@ -117,7 +117,9 @@ impl Engine {
     fn fail_if_faulty(&mut self, id: NodeId) {
         let node = &self.nodes[id];
         let (view, stage) = (node.view, node.stage);
-        let runs_elsewhere = stage.loss() == Some(Loss::FoundStopped) && view.busy && !view.unresponsive;
+        let may_be_another = (stage.loss() == Some(Loss::FoundStopped) && view.busy)
+            || (matches!(stage, Stage::Deleting { .. }) && self.has_unread_provider());
+        let runs_elsewhere = may_be_another && !view.unresponsive;
         if node.commands.failure.is_some() || (view.down && view.stopping) || runs_elsewhere {
             return;
         }
