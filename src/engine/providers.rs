@@ -53,6 +53,7 @@ impl Engine {
     pub(super) fn set_reachable(&mut self, provider: ProviderId, reachable: bool) {
         if std::mem::replace(&mut self.providers[provider].unreachable, !reachable) == reachable {
             self.reconsider_demands();
+            self.pool_ids().for_each(|pool| self.mark_pool_dirty(pool));
         }
     }
 

@@ -11,7 +11,7 @@ use crate::engine::event::{DrainOwner, Exemption, Power};
 use crate::engine::fleet::{LocationId, NodeId, PoolId, StockId, index_by};
 use crate::engine::nodes::{Node, Role};
 use crate::engine::record::{AttemptDetail, EventKind, StopReason};
-use crate::provider::{FailureClass, StockState};
+use crate::provider::{FailureClass, OnOutage, StockState};
 use crate::time::{Span, Time};
 
 /// How long a job waits for idle instances to give up their slots.
@@ -143,9 +143,13 @@ impl Engine {
         }
     }
 
-    /// Free slots in all of a pool's stocks.
+    /// Free slots in those of a pool's stocks that can be asked for them.
     pub(in crate::engine) fn free_slots(&self, pool: PoolId) -> u32 {
-        self.pools[pool].stocks().filter_map(|id| self.stocks[id].free()).sum()
+        let usable = self.pools[pool].offerings().filter(|offering| {
+            let provider = &self.providers[offering.provider];
+            offering.on_outage != OnOutage::NextRung || (provider.has_inventory && !provider.unreachable)
+        });
+        usable.filter_map(|offering| self.stocks[offering.stock?].free()).sum()
     }
 
     /// Slots that others have a claim to: other demands' earmarks, and static nodes without an instance.

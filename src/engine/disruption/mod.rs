@@ -18,7 +18,7 @@ use super::Engine;
 use super::action::Command;
 use super::event::{DrainOwner, Power};
 use super::fleet::{JobId, NodeId, PoolId};
-use super::nodes::Role;
+use super::nodes::{Role, Stage};
 use super::record::StopReason;
 use super::timers::Alarm;
 use crate::policy::upkeep::Share;
@@ -72,7 +72,7 @@ impl Engine {
         for id in self.fleet.nodes_of(pool) {
             let node = &self.nodes[id];
             let owed = node.role == Role::Static && node.view.power != Power::Unknown;
-            let in_maintenance = node.stage.maintenance().is_some();
+            let in_maintenance = matches!(node.stage, Stage::InMaintenance { .. } | Stage::Overdue { .. });
             // After a restart only Slurm's flags show that a node is retiring, also once its last job has ended.
             let is_closed =
                 node.view.busy || (node.view.drain && !node.view.down && node.view.power == Power::On);

@@ -247,11 +247,12 @@ impl Engine {
             if other == id || self.is_frozen(other) || !node.view.busy || node.view.stopping {
                 continue;
             }
+            let waits = node.demand.is_some() && node.view.power == Power::PoweringUp;
             match node.stage.instance() {
                 Some(key) if self.instances[key].fact.class.lifetime.is_some() => {
                     self.restrict_reuse(key, Reuse::OneJob)
                 }
-                None if node.demand.is_some() && node.job_claim().is_some_and(|claim| claim.job == job) => {
+                None if waits && node.job_claim().is_some_and(|claim| claim.job == job) => {
                     self.fail(other, "another VM of its job has expired", None)
                 }
                 Some(_) | None => {}

@@ -44,7 +44,10 @@ fn was_cleared_by_suspension(old: NodeView, new: NodeView) -> bool {
     let not_restored_yet =
         matches!(old.drain_owner, DrainOwner::None | DrainOwner::Unhealthy) && old.power != Power::Unknown;
     // Our failure of a node ends in a suspension, which may pass between two readings.
-    let was_failed = old.drain_owner == DrainOwner::Ours && old.down && old.stopping;
+    let has_been_off = old.power == Power::On && new.power != Power::On;
+    let was_failed = matches!(old.drain_owner, DrainOwner::Ours | DrainOwner::Slurm)
+        && old.down
+        && (old.stopping || has_been_off);
     not_restored_yet || was_failed || (is_suspended(new) && !was_drained_and_off)
 }
 

@@ -116,6 +116,14 @@ impl Engine {
             if node.view.line == LineFit::TooLarge {
                 return self.fail_for_edit(id, OLD_LINE_REASON);
             }
+            // A renewal may bar one new instance after another, where none can be reset.
+            if node.resume.replacements > MAX_REPLACEMENTS {
+                return self.fail(
+                    id,
+                    format!("{} VMs in a row had to be replaced", MAX_REPLACEMENTS + 1),
+                    None,
+                );
+            }
             // Slurm calls no hook for a job that is cancelled now.
             if node.claim.is_some() && !node.view.busy && node.role != Role::Static {
                 return self.fail_once_read(id, UNWANTED);

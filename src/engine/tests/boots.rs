@@ -170,3 +170,13 @@ fn an_inherited_request_wins_no_new_one_for_a_node_that_the_pool_has_lost() {
     restarted.tell(Event::Created { request: open[0].id, instances: &[], failure, taken: &[] }).pass("5s");
     assert_eq!(restarted.creates(), []);
 }
+
+#[test]
+fn slurm_has_its_time_to_suspend_a_retired_node_from_when_that_comes_up() {
+    let mut bench = Bench::new(STATIC);
+    bench.start(&[]).show(N0, "powering-up");
+    let create = bench.creates()[0].clone();
+    bench.show(N0, "powering-up ours stopping").pass("2m").grant(&create, 1);
+    bench.take_effects();
+    bench.show(N0, "on ours stopping").pass("80s").expect(&[]).pass("20s").expect(&["Fail"]);
+}

@@ -54,3 +54,13 @@ fn a_node_that_falls_sick_as_its_admin_resumes_it_is_repaired() {
     bench.start_up("on admin's", Capacity::OnDemand);
     bench.show(N0, "on unhealthy").pass("2m").expect(&["PowerDown"]);
 }
+
+#[test]
+fn an_admins_drain_is_still_owed_after_slurm_has_downed_the_node_and_it_has_been_off_unseen() {
+    let mut bench = Bench::new(DYNAMIC);
+    bench.start_up("on admin's", Capacity::OnDemand);
+    bench.show(N0, "powering-down").show(N0, "powering-up busy");
+    bench.views[0].1 = NodeView { drain_owner: DrainOwner::Slurm, ..view("on down") };
+    bench.read().show(N0, "powering-up busy").take_effects();
+    assert!(bench.show(N0, "on busy").did("RestoreDrain"));
+}
