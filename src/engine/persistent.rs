@@ -133,7 +133,8 @@ impl Engine {
             } else {
                 MaintenanceProgress::requested
             };
-            self.nodes[id].stage = Stage::InMaintenance { instance: key, progress: begin(since) };
+            let progress = MaintenanceProgress { is_report: state.host_reported, ..begin(since) };
+            self.nodes[id].stage = Stage::InMaintenance { instance: key, progress };
         }
     }
 }

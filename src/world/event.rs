@@ -122,7 +122,7 @@ impl<P: Clone + Default> World<P> {
                 let zone = self.zone(zone);
                 self.names.zone_mut(zone).unreachable_until = now + *lasts;
             }
-            Event::Reservation { name, count } => self.reservation_named(name)?.spread(*count),
+            Event::Reservation { name, count } => self.resize_reservation(name, *count)?,
             Event::Degrade { name, count } => self.reservation_named(name)?.degraded = *count,
             Event::FalseStart { count, lasts } => self.start_falsely(now, *count, *lasts),
             Event::Grant {} => self.ripen_all(),

@@ -5,7 +5,7 @@ use super::supply::{Claim, Room};
 use super::timers::Timer;
 use super::{
     Affinity, Cause, EventError, Kind, MachineType, Name, Provisioning, Refusal, ReservationEntry,
-    ReservationTarget, Spec, World, Zone,
+    ReservationTarget, Spec, Vm, World, Zone,
 };
 use crate::time::Time;
 
@@ -94,7 +94,7 @@ impl Reservation {
         (self.zone, self.owner, self.name) == (zone, owner, name)
     }
 
-    pub(super) fn spread(&mut self, count: u32) {
+    fn spread(&mut self, count: u32) {
         let cells = self.cells.len() as u32;
         for (index, cell) in (0..).zip(&mut self.cells) {
             cell.count = count / cells + u32::from(index < count % cells);
@@ -181,6 +181,35 @@ impl<P: Clone + Default> World<P> {
         reservation.ok_or_else(|| EventError::NoSuchReservation(text.into()))
     }
 
+    pub(super) fn resize_reservation(&mut self, text: &str, count: u32) -> Result<(), EventError> {
+        let reservation = self.reservation_named(text)?;
+        reservation.spread(count);
+        let id = reservation.id;
+        let index = self.reservations.iter().position(|each| each.id == id).expect("it was just found");
+        self.shed(index, count);
+        Ok(())
+    }
+
+    /// VMs that took the reservation automatically run on at the on-demand price, oldest first, until `keep` are left.
+    fn shed(&mut self, index: usize, keep: u32) {
+        let seat = |vm: &Vm<P>| match vm.claim {
+            Some(Claim::Reserved { reservation, cell })
+                if reservation == index && vm.spec.affinity == Affinity::Any =>
+            {
+                Some((vm.id, cell))
+            }
+            _ => None,
+        };
+        let excess = self.reservations[index].in_use().saturating_sub(keep) as usize;
+        for (id, cell) in self.vms().into_iter().filter_map(seat).take(excess).collect::<Vec<_>>() {
+            self.reservations[index].cells[cell].in_use -= 1;
+            let vm = &mut self.vms[id];
+            (vm.claim, vm.capacity, vm.reservation) = (Some(Claim::Paid), vm.spec.paid_capacity(), None);
+            let (zone, spec) = (vm.zone, vm.spec);
+            self.count_paid(zone, &spec, 1);
+        }
+    }
+
     /// Refuses to name a reservation that is consumed automatically. Only the API applies this rule: the simulator
     /// names any reservation, which buys what the real client buys once it has counted the free slots.
     pub fn check_nameable(&self, now: Time, zone: Zone, spec: &Spec) -> Result<(), Refusal> {
@@ -202,6 +231,7 @@ impl<P: Clone + Default> World<P> {
         for id in bound.filter(|vm| inside(vm.claim)).map(|vm| vm.id).collect::<Vec<_>>() {
             self.terminate(now, id, Cause::ReservationEnded);
         }
+        self.shed(index, 0);
     }
 
     pub(super) fn reserved_room(

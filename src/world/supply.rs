@@ -51,7 +51,7 @@ impl<P: Clone + Default> World<P> {
         }
     }
 
-    fn count_paid(&mut self, zone: Zone, spec: &Spec, sign: i32) {
+    pub(super) fn count_paid(&mut self, zone: Zone, spec: &Spec, sign: i32) {
         for stock in self.stock.iter_mut().filter(|stock| stock.covers(zone, spec)) {
             stock.used = stock.used.strict_add_signed(sign);
         }

@@ -135,7 +135,7 @@ impl<P: Clone + Default> World<P> {
             Timer::Maintenance(id) => self.step_maintenance(now, id),
             Timer::Reported(id, operation) => self.leave_faulty_host(now, id, operation),
             Timer::Moved(id) => self.start(now, id),
-            Timer::Recall(id) => _ = self.begin_delete(now, id, Cause::Deleted),
+            Timer::Recall(id) => self.die(now, id, Death::Delete),
             Timer::Recur => self.recur(now),
             Timer::Ripe(waiter) => self.ripen(now, waiter),
             Timer::WaitExpired(id) => self.expire_wait(now, id),

@@ -163,3 +163,44 @@ fn a_pool_that_fails_as_a_whole_raises_the_alarm_keeps_its_vms_and_recovers() {
         assert_eq!((lifetimes().len(), events("--kind health_alarm").len()), (3, 1));
     });
 }
+
+/// A static node in a reservation, which is reported when it fails. A `dense` one's VMs are reservation-bound.
+fn reported(dense: bool) -> (String, String) {
+    let pool = "node_count_static = 1\ncapacity = [{ kind = 'reservation', name = 'res' }]\nrepair.report_faulty = true";
+    let reservation = crate::capacity::reservation("n2-standard-2", 1);
+    (
+        checked(pool, "interval = '1s'"),
+        format!("{reservation}dense = {dense}\n[timing]\nfault_report = '15s'"),
+    )
+}
+
+#[test]
+fn a_reported_node_takes_no_job_until_it_has_moved_even_if_its_check_passes() {
+    let (policy, cloud) = reported(true);
+    sandbox(policy, &cloud, || {
+        until_node("t-a-0", "idle");
+        sicken("t-a-0");
+        until("its host is reported", || slurm_node("t-a-0", "Reason").contains("reported as faulty"));
+        cure("t-a-0");
+        let id = sbatch("", "true");
+        until_job(id, "COMPLETED");
+        let vms = lifetimes();
+        assert_eq!((vms.len(), &vms[0]["boots"], restarts(id)), (1, &json!(2), 0));
+    });
+}
+
+#[test]
+fn a_node_whose_report_is_refused_gets_a_new_vm_without_waiting() {
+    let (policy, cloud) = reported(false);
+    sandbox(policy, &cloud, || {
+        until_node("t-a-0", "idle");
+        sicken("t-a-0");
+        until("its VM is deleted", || !events("--kind delete").is_empty());
+        cure("t-a-0");
+        until_job(sbatch("", "true"), "COMPLETED");
+        assert_eq!(
+            (calls("POST", "reportHostAsFaulty")[0]["status"].as_u64(), lifetimes().len()),
+            (Some(400), 2)
+        );
+    });
+}

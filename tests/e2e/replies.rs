@@ -108,3 +108,28 @@ fn a_job_whose_resize_request_lacks_quota_is_told_and_keeps_its_place() {
         },
     );
 }
+
+#[test]
+fn a_vm_that_loses_its_slot_under_a_job_is_billed_as_on_demand_from_then_on() {
+    let pool = format!(
+        "{}price = {{ on_demand = 36, reservation = 3.6 }}",
+        RESERVED_THEN_SPOT.replace("spot", "on-demand")
+    );
+    sandbox(policy("", &pool), &automatic(1), || {
+        let on_demand = || {
+            let cost = ebbtide("cost --since 1h --by capacity");
+            let row = cost["rows"].as_array().unwrap().iter().find(|row| row["name"] == "on-demand")?;
+            let total = |unit: &str| row[unit]["total"].as_f64().unwrap();
+            (total("node_s") > 2.0).then(|| 3600.0 * total("cost_usd") / total("node_s"))
+        };
+        let id = hold_job("");
+        until_job(id, "RUNNING");
+        assert_eq!(on_demand(), None);
+        post(json!({ "kind": "reservation", "name": "res", "count": 0 }));
+        until("it is billed as on-demand", || on_demand().is_some());
+        assert!((on_demand().unwrap() - 36.0).abs() < 4.0, "{:?}", on_demand());
+        finish(id);
+        until_only(&[]);
+        assert_eq!((restarts(id), lifetimes().len()), (0, 1));
+    });
+}

@@ -63,6 +63,7 @@ async fn vms_that_do_not_match_it_are_a_mistake_and_not_a_full_reservation() {
     assert_eq!(rig.live("vms").await, 0);
 
     let rig = start(NAMED, "min_cpu_platform = 'Intel Cascade Lake'").await;
+    assert!(rig.client.review().await[0].cause.contains("template t do not match reservation r"));
     assert_failed(
         &rig.create(rig.request(1, 0..1)).await,
         1,

@@ -196,12 +196,15 @@ async fn empty_pages_and_operations_that_end_or_answer_early_change_no_outcome()
 
 #[tokio::test]
 async fn a_burst_of_creates_keeps_within_google_s_limits_for_bulk_calls() {
-    let rig = Rig::start(CPU, "limits = { bulk_operations = 10, bulk_per_second = 20 }").await;
+    let rig = Rig::start(CPU, "limits = { bulk_operations = 10 }").await;
+    let start = std::time::Instant::now();
     let burst: Vec<_> = (0..45).map(|index| rig.begin(rig.request(index.into(), index..index + 1))).collect();
     for pending in burst {
         granted(pending.outcome().await);
     }
     assert_eq!(rig.exchanges("POST", "bulkInsert").await.len(), 45);
+    // At 20 a second, the last call cannot be sent sooner. A slow machine only adds to it.
+    assert!(start.elapsed().as_secs() >= 2);
 
     // Others in the project may use up either limit.
     for (serial, limits) in [(50, json!({"bulk_operations": 0})), (51, json!({"bulk_per_second": 0}))] {

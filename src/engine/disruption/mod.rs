@@ -190,7 +190,11 @@ impl Engine {
                 let begun =
                     node.view.stopping || node.view.power != Power::On || node.commands.pending.is_some();
                 let called_off = reason == StopReason::Rollout && !self.is_rolling(node.pool);
+                // We take over the agent's drain when we report a host.
+                let is_reported = node.view.drain_owner == DrainOwner::Ours
+                    && self.instance(id).is_some_and(|one| one.host_reported);
                 let recovered = reason == StopReason::Unhealthy
+                    && !is_reported
                     && node.view.drain_owner != DrainOwner::Unhealthy
                     && node.view.power == Power::On
                     && !node.view.stopping;

@@ -99,8 +99,10 @@ impl Engine {
     /// Otherwise it takes no further job.
     pub(in crate::engine) fn check_reserved(&mut self, key: InstanceKey, meant: &CapacityClass) {
         let instance = &mut self.instances[key];
-        let InstanceFact { node: id, class, .. } = instance.fact;
-        if meant.is_metered() || !class.is_metered() || std::mem::replace(&mut instance.unreserved, true) {
+        let InstanceFact { node: id, class, status, .. } = instance.fact;
+        // A stopped instance holds no slot, and may get one again.
+        let is_outside = class.is_metered() && !meant.is_metered() && status != VmStatus::Stopped;
+        if !is_outside || std::mem::replace(&mut instance.unreserved, true) {
             return;
         }
         self.note(

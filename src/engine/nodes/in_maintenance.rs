@@ -6,7 +6,7 @@
 use super::{Fresh, Stage};
 use crate::engine::Engine;
 use crate::engine::action::{Command, InstanceTarget};
-use crate::engine::disruption::MAINTENANCE_REASON;
+use crate::engine::disruption::{Disruption, MAINTENANCE_REASON};
 use crate::engine::event::DrainOwner;
 use crate::engine::fleet::NodeId;
 use crate::engine::instances::{EarlyMaintenance, InstanceKey};
@@ -21,7 +21,7 @@ const REPORT_SHOWS_WITHIN: Span = Span::from_mins(20);
 const MAX_STARTS: u8 = 3;
 /// After this long an instance that the provider still holds is given up.
 const MAX_MAINTENANCE: Span = Span::from_hours(48);
-const REPORT_IGNORED: &str = "the cloud did not act on the report of its host";
+const REPORT_REASON: &str = "it failed its health check, and its host has been reported as faulty";
 const REGISTERED_AGAIN: &str = "its host has been maintained, and it has registered again";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -32,6 +32,8 @@ pub(in crate::engine) struct MaintenanceProgress {
     /// How often we have asked to start the maintenance, or the instance after it, and when we last did.
     pub starts: u8,
     pub asked_at: Time,
+    /// It began with our report of a faulty host.
+    pub is_report: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -52,15 +54,26 @@ pub(in crate::engine) enum Step {
 
 impl MaintenanceProgress {
     pub fn requested(since: Time) -> MaintenanceProgress {
-        MaintenanceProgress { since, step: Step::Requested, starts: 1, asked_at: since }
+        MaintenanceProgress { since, step: Step::Requested, starts: 1, asked_at: since, is_report: false }
     }
 
     pub fn ongoing(since: Time) -> MaintenanceProgress {
-        MaintenanceProgress { since, step: Step::Ongoing { stopped: false }, starts: 0, asked_at: since }
+        MaintenanceProgress {
+            since,
+            step: Step::Ongoing { stopped: false },
+            starts: 0,
+            asked_at: since,
+            is_report: false,
+        }
     }
 
     pub fn has_begun(self) -> bool {
         self.step != Step::Requested
+    }
+
+    /// When the provider should have acted on what we last asked of it.
+    fn answer_due(self) -> Time {
+        self.asked_at + if self.is_report { REPORT_SHOWS_WITHIN } else { START_SHOWS_WITHIN }
     }
 
     fn is_stopped(self) -> bool {
@@ -76,9 +89,10 @@ impl Engine {
         self.nodes[id].disruption = None;
         // Slurm's boot time may be a little ahead of our clock.
         let since = self.nodes[id].booted_at().map_or(self.now, |at| at.max(self.now));
-        self.set_stage(
-            id,
-            Stage::InMaintenance { instance, progress: MaintenanceProgress::requested(since) },
+        let is_report = verb == Verb::ReportFaulty;
+        self.set_progress(
+            instance,
+            MaintenanceProgress { is_report, ..MaintenanceProgress::requested(since) },
         );
     }
 
@@ -86,16 +100,20 @@ impl Engine {
     pub(in crate::engine) fn observe_refused_report(&mut self, target: InstanceTarget) {
         if let Stage::InMaintenance { instance, progress } = self.nodes[target.node].stage
             && self.instances[instance].fact.id == target.id
-            && progress.step == Step::Requested
+            && (progress.step, progress.is_report) == (Step::Requested, true)
         {
-            self.mark_returned(instance, progress, REPORT_IGNORED);
+            self.give_up_report(target.node, instance);
         }
     }
 
-    /// When the provider should have acted on what we last asked of it.
-    fn answer_due(&self, key: InstanceKey, progress: MaintenanceProgress) -> Time {
-        progress.asked_at
-            + if self.instances[key].host_reported { REPORT_SHOWS_WITHIN } else { START_SHOWS_WITHIN }
+    /// The node stays drained until its instance has been replaced.
+    fn give_up_report(&mut self, id: NodeId, key: InstanceKey) {
+        self.note(id, EventKind::MaintenanceOver, "the cloud did not act on the report of its host");
+        let instance = self.instances[key].fact.id;
+        self.nodes[id].disruption =
+            Some(Disruption::Replace { instance, reason: StopReason::Unhealthy, canary: false });
+        self.set_stage(id, Stage::Ready { instance: key });
+        self.mark_disruptions_dirty(self.nodes[id].pool);
     }
 
     /// Moves the maintenance on after the newest observation of the instance.
@@ -139,7 +157,14 @@ impl Engine {
         if view.busy && progress.is_stopped() && !view.down {
             return self.evict(id, key, progress);
         }
-        if !view.down {
+        if progress.is_report
+            && progress.step == Step::Requested
+            && self.nodes[id].is_unhealthy()
+            && !view.down
+        {
+            // The agent lifts its own drain when a check passes, and a job would then start on an instance that is about to stop.
+            self.ask(id, Command::Drain(REPORT_REASON.into()));
+        } else if !view.down {
             self.keep_drained(id, MAINTENANCE_REASON);
         }
         match progress.step {
@@ -168,12 +193,12 @@ impl Engine {
         if self.poll_rebooted(id, progress) {
             return self.mark_returned(key, progress, "its host has been maintained");
         }
-        if !self.poll_time(id, self.answer_due(key, progress)) {
+        if !self.poll_time(id, progress.answer_due()) {
             return;
         }
         let (is_announced, view) = (self.windows.notices.contains_key(&id), self.nodes[id].view);
-        if !is_announced && self.nodes[id].is_unhealthy() && !view.unresponsive {
-            self.mark_returned(key, progress, REPORT_IGNORED);
+        if !is_announced && progress.is_report && !view.unresponsive {
+            self.give_up_report(id, key);
         } else if !is_announced {
             // The maintenance may have come and gone between two listings.
             self.set_progress(
@@ -199,7 +224,7 @@ impl Engine {
 
     /// The maintenance is over, and the instance has not started by itself.
     fn restart(&mut self, id: NodeId, key: InstanceKey, progress: MaintenanceProgress, over_at: Time) {
-        let next = if progress.starts == 0 { over_at } else { self.answer_due(key, progress) };
+        let next = if progress.starts == 0 { over_at } else { progress.answer_due() };
         if self.is_frozen(id) || !self.poll_time(id, next) {
             return;
         }

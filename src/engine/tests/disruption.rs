@@ -16,8 +16,8 @@ fn a_node_whose_host_could_not_be_reported_is_replaced() {
     let ladder = "capacity = [{ kind = 'reservation', name = 'r' }]";
     let mut bench = Bench::new(&format!("{STATIC}repair.report_faulty = true\n{ladder}"));
     let fact = bench.start_up("on", Capacity::Reservation);
-    bench.show(N0, "on unhealthy").pass("10m").expect(&["ReportFaulty 1"]);
-    bench.tell(Event::ReportRefused(fact.target())).pass("1m").expect(&["PowerDown"]);
+    bench.show(N0, "on unhealthy").pass("10m").expect(&["ReportFaulty 1", "Drain"]);
+    bench.show(N0, "on ours").tell(Event::ReportRefused(fact.target())).pass("1m").expect(&["PowerDown"]);
 }
 
 #[test]
@@ -25,7 +25,8 @@ fn a_reported_host_s_instance_is_left_alone_for_longer_than_a_report_takes() {
     let ladder = "capacity = [{ kind = 'reservation', name = 'r' }]";
     let mut bench = Bench::new(&format!("{STATIC}repair.report_faulty = true\n{ladder}"));
     bench.start_up("on", Capacity::Reservation);
-    bench.show(N0, "on unhealthy").pass("19m").expect(&["ReportFaulty 1"]);
+    bench.show(N0, "on unhealthy").pass("5m").expect(&["ReportFaulty 1", "Drain"]);
+    bench.show(N0, "on ours").pass("14m").expect(&[]);
     bench.pass("5m").expect(&["PowerDown"]);
 }
 

@@ -8,6 +8,9 @@ use crate::machines::Capacity;
 use crate::policy::ReservationRef;
 use crate::provider::{Failure, FailureClass, StockState};
 
+pub(super) const MATCH_IT: &str =
+    "give the template the reservation's minimum CPU platform, GPUs and Local SSD";
+
 pub(super) struct Slots {
     reference: ReservationRef,
     pub free: usize,
@@ -59,8 +62,7 @@ impl Client {
             && self.read_reservation(&reference, zone).await.is_ok_and(|after| free_in(&after) >= free)
         {
             let message = format!(
-                "reservation {reference} in {zone} has room, but Google made the VMs on demand; give their template \
-                 the reservation's minimum CPU platform, GPUs and Local SSD"
+                "reservation {reference} in {zone} has room, but Google made the VMs on demand; {MATCH_IT}"
             );
             return Failure::new(FailureClass::Config, message);
         }

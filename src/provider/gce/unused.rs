@@ -1,19 +1,19 @@
-//! Finds the project's automatically consumed reservations that a pool's VMs would fit, but that no rung names.
+//! Finds the project's automatically consumed reservations that the policy would leave empty and paid for.
 //!
-//! Other rungs consume no reservation, so such a one is paid for beside the VMs that it could have held.
+//! Either a pool's VMs would fit one that no rung names, or a rung names one that its VMs do not fit.
 
 use futures_util::future::join_all;
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::api::Call;
+use super::automatic::MATCH_IT;
 use super::describe::attached_gpus;
 use super::errors::Kind;
 use super::wire::Long;
 use super::{Client, Finding};
 use crate::names::bare_name;
 use crate::policy::Rung;
-use crate::provider::StockState;
 
 const FIELDS: &str = "name,status,specificReservationRequired,specificReservation";
 
@@ -32,6 +32,14 @@ struct Held {
     count: Long,
     in_use_count: Long,
     instance_properties: Value,
+}
+
+/// A rung in the zone of a reservation.
+struct Candidate<'a> {
+    pool: &'a str,
+    rung: &'a Rung,
+    names_it: bool,
+    fits: bool,
 }
 
 /// Google demands the same machine type, minimum CPU platform, GPUs and Local SSD.
@@ -82,7 +90,21 @@ impl Client {
             if specific_reservation_required || matches!(&*status, "DELETING" | "INVALID") {
                 continue;
             }
-            let Some((pool, rung)) = self.fitting_rung(zone, &name, &held.instance_properties).await else {
+            let mut candidates = self.candidates(zone, &name, &held.instance_properties).await;
+            if candidates.iter().any(|one| one.names_it) {
+                // The review of the pool reports another machine type.
+                let is_of_type = |rung: &Rung| held.instance_properties["machineType"] == *rung.machine_type;
+                candidates.retain(|one| one.names_it && !one.fits && is_of_type(one.rung));
+                findings.extend(candidates.iter().map(|Candidate { pool, rung, .. }| {
+                    let cause = format!(
+                        "VMs of template {} do not match reservation {name} in {zone}",
+                        rung.template
+                    );
+                    warning(pool, cause, MATCH_IT.into())
+                }));
+                continue;
+            }
+            let Some(Candidate { pool, rung, .. }) = candidates.into_iter().find(|one| one.fits) else {
                 continue;
             };
             // A VM that other tooling made for the cluster leaves its slot empty when it is replaced.
@@ -105,29 +127,24 @@ impl Client {
         findings
     }
 
-    /// The first pool and rung whose VMs match the reservation, unless some rung uses the reservation already.
-    async fn fitting_rung(&self, zone: &str, name: &str, held: &Value) -> Option<(&str, &Rung)> {
-        let mut fitting = None;
+    /// The zone's rungs, but for those whose templates cannot be read.
+    async fn candidates(&self, zone: &str, name: &str, held: &Value) -> Vec<Candidate<'_>> {
+        let mut candidates = Vec::new();
         for pool in &self.policy.pools {
             for rung in pool.rungs.iter().filter(|rung| rung.zones.iter().any(|one| one == zone)) {
-                if let Some(reference) = &rung.reservation
-                    && reference.project == self.policy.cloud.project
-                    && let Ok(reading) = self.known_reservation(reference, zone).await
-                    && reading.state != StockState::Missing
-                    && reading.name == name
-                {
-                    return None;
-                }
-                if fitting.is_none()
-                    && self
-                        .template(&rung.template)
-                        .await
-                        .is_ok_and(|found| matches(held, rung, &found.properties))
-                {
-                    fitting = Some((pool.name.as_str(), rung));
-                }
+                let Ok(template) = self.template(&rung.template).await else { continue };
+                let names_it =
+                    match rung.reservation.as_ref().filter(|one| one.project == self.policy.cloud.project) {
+                        Some(future) if future.future => self
+                            .known_reservation(future, zone)
+                            .await
+                            .is_ok_and(|reading| reading.name == name),
+                        named => named.is_some_and(|named| named.name == name),
+                    };
+                let fits = matches(held, rung, &template.properties);
+                candidates.push(Candidate { pool: &pool.name, rung, names_it, fits });
             }
         }
-        fitting
+        candidates
     }
 }

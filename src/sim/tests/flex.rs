@@ -91,3 +91,11 @@ fn vms_that_come_and_go_while_the_request_is_queued_cost_the_job_nothing() {
         assert_eq!((troubles.count(), rig.leaks()), (0, Leaks::default()));
     }
 }
+
+#[test]
+fn a_job_still_runs_if_a_vm_that_is_taken_back_had_registered() {
+    let mut rig = Rig::new(FLEX, "timing.flex_wait = '30m'", &[job("0s", 3, "10m")]);
+    rig.run_to("5m").apply("kind = 'false-start'\ncount = 2\nlasts = '5m'");
+    assert!(rig.run_to("3h").start_of(0) < 3000);
+    assert_eq!(rig.leaks(), Leaks::default());
+}
