@@ -48,7 +48,13 @@ class Renewal(unittest.TestCase):
         listing = [
             {"name": "h4d-highcpu-192", "guestCpus": 192, "memoryMb": 393_216},
             {"name": "c2-standard-60", "guestCpus": 60, "memoryMb": 245_760, "architecture": "X86_64"},
-            {"name": "a9-big-2g", "guestCpus": 72, "memoryMb": 1024, "architecture": "ARM64", "accelerators": gpus},
+            {
+                "name": "a9-big-2g",
+                "guestCpus": 72,
+                "memoryMb": 1024,
+                "architecture": "ARM64",
+                "accelerators": gpus,
+            },
         ]
         old = set(self.lines("types.csv")[1:])
         said = self.renew("--types", json.dumps(listing * 2)).stdout

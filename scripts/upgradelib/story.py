@@ -5,9 +5,11 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -63,12 +65,33 @@ def cloud(path: str, method: str = "GET") -> Any:
         return json.load(reply)
 
 
+def resolve_names() -> None:
+    """Stands in for Compute Engine's internal DNS, which the release's sandbox lacks.
+
+    After a restart of slurmctld before 23.11, a job's steps find its nodes by name.
+    """
+    while True:
+        # A VM that boots replaces its file.
+        with suppress(FileNotFoundError):
+            files = {file: file.read_text().splitlines() for file in Path("vms").glob("*/hosts")}
+            files = {file: lines for file, lines in files.items() if len(lines) > 1}
+            # A guest's second line has its own address and name.
+            entries = {" ".join(lines[1].split()[:2]) for lines in files.values()}
+            for file, lines in files.items():
+                with file.open("r+") as hosts:
+                    hosts.seek(0, os.SEEK_END)
+                    hosts.writelines(f"{entry}\n" for entry in entries - set(lines))
+        time.sleep(0.1)
+
+
 def begin_work() -> None:
     Path("out").mkdir()
     submit("long", "drained", "held", "flex-pair", "flex-single", "gpus", "gpus-before")
     until("the static nodes", lambda: all(map(is_idle, site.ROLLED)))
     submit("rolled")
-    until("the jobs to start", lambda: have_started("long", "drained", "held", "rolled", "gpus", "gpus-before"))
+    until(
+        "the jobs to start", lambda: have_started("long", "drained", "held", "rolled", "gpus", "gpus-before")
+    )
     output("ebbtide", "hold", site.HELD, "--for=1d")
     Path("held").touch()
     output("scontrol", "update", f"nodename={site.DRAINED}", "state=drain", f"reason={site.DRAIN_REASON}")
@@ -156,6 +179,7 @@ def finish_work(paused: bool, patience_s: float) -> None:
 def run(programs: Path, installed: Path, paused: bool, harm: Callable[[Path], None] | None) -> Run:
     os.chdir(os.environ["EBBTIDE_SANDBOX"])
     say(f"{release.COMMIT} is up")
+    threading.Thread(target=resolve_names, daemon=True).start()
     begin_work()
     if paused:
         output("ebbtide", "pause")

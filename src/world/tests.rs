@@ -190,6 +190,21 @@ fn a_sub_block_policy_holds_22() {
 }
 
 #[test]
+fn only_some_series_place_a_flex_start_group() {
+    let mut rig = Rig::new("", Timing::zero());
+    let key = (rig.world.region(rig.zone), rig.world.name("p"));
+    rig.world
+        .create_policy(rig.now, key, Placement { workload: true, ..Default::default() }, (), None)
+        .unwrap();
+    let placed = [H4D, "a3-ultragpu-8g", "a3-megagpu-8g", "g2-standard-4"].map(|name| {
+        let machine_type = rig.world.machine_type(name);
+        let spec = Spec { placement: Some(key.1), ..rig.world.spec(machine_type, Capacity::FlexStart) };
+        rig.world.check_placement(rig.now, rig.zone, &spec, 2, true).is_ok()
+    });
+    assert_eq!(placed, [true, true, false, false]);
+}
+
+#[test]
 fn moved_maintenance_stops_the_vm_once() {
     let cloud = "event = [
         { at = '1m', kind = 'maintenance', vm = 'n-0', starts_in = '100s', lasts = '50s' },

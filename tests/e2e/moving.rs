@@ -240,6 +240,7 @@ fn jobs_outlast_the_manuals_cut_over_and_its_way_back() {
         until_node("t-a-1", "busy");
         assert_eq!(devices("-w t-a-2 --gres=gpu:2"), "0,1");
         assert_eq!(["t-arm-0", "t-arm-1"].map(|name| slurm_node(name, "cpus")), ["4", "8"]);
+        assert_eq!(run("srun -p arm -c8 hostname"), "t-arm-1");
         assert_no_harm();
 
         follow_the_manual("### GPUs by model");
@@ -247,11 +248,11 @@ fn jobs_outlast_the_manuals_cut_over_and_its_way_back() {
         assert_eq!(devices("-w t-a-2 --gres=gpu:2"), "0,1");
         assert_no_harm();
 
-        run("scontrol update nodename=t-a-3 state=power_down");
-        until_node("t-a-3", "off");
+        run("scontrol update nodename=t-a-3,t-arm-1 state=power_down");
+        ["t-a-3", "t-arm-1"].into_iter().for_each(|name| until_node(name, "off"));
         follow_the_manual("## The way back");
         assert!(run("scontrol show config | grep ResumeProgram").ends_with("/bin/true"));
         assert_no_harm();
-        assert_eq!(lifetimes().len(), 5);
+        assert_eq!(lifetimes().len(), 6);
     });
 }
