@@ -40,6 +40,11 @@ impl Rung {
         }
     }
 
+    /// That of its most expensive zone.
+    pub(crate) fn highest_price(&self) -> Option<f64> {
+        self.zones.iter().try_fold(0.0, |most, zone| Some(self.price_in(zone)?.max(most)))
+    }
+
     /// `None` also if the policy states a price. It may be another region's, and then says so.
     pub(crate) fn list_price<'a>(&self, region: &'a str) -> Option<ListPrice<'a>> {
         self.is_list_priced

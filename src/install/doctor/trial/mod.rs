@@ -141,14 +141,15 @@ impl<'a> Trial<'a> {
     /// The service may take any of the rungs, so the dearest sets the bound.
     fn prices(&self, rungs: &[Rung]) -> String {
         let line = |rung: &Rung| {
-            let price =
-                rung.price.map_or("has no known price; the rung's `price` gives one".into(), |hourly| {
+            let price = rung
+                .highest_price()
+                .map_or("has no known price; the rung's `price` gives one".into(), |hourly| {
                     format!("costs ${hourly:.2} an hour without its disks")
                 });
             format!("One {} VM ({}) in {} {price}.\n", rung.machine_type, rung.kind, rung.zones.join(" or "))
         };
         let (life, dearest) =
-            (life(self.pool), rungs.iter().try_fold(0.0, |most, rung| Some(rung.price?.max(most))));
+            (life(self.pool), rungs.iter().try_fold(0.0, |most, rung| Some(rung.highest_price()?.max(most))));
         let bound = match dearest {
             Some(hourly) => {
                 format!(
