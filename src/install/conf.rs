@@ -4,23 +4,21 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, anyhow, bail};
 use serde::Serialize;
 
 use super::transition::{check_partitions, close_partitions, kept_advice, known_vms, pause_launches};
-use crate::control::{self, Request, Status};
+use crate::control::{self, Request};
 use crate::names::split_node;
 use crate::policy::Policy;
 use crate::policy::locate::GPU_DEVICES;
 use crate::slurm::conf::{GRES_FILE, HEADER, INCLUDE_FILE, Plan, Site, pool_line};
 use crate::slurm::declared::{Declared, NodeLine};
 use crate::slurm::guard::Guard;
-use crate::slurm::{Census, Client, Conflict, Version, Vms, hostlist, topology};
+use crate::slurm::topology::{CONF_FILE, Form, MOVES_NODES_FROM, READS_YAML_FROM, YAML_FILE, has_our_entry};
+use crate::slurm::{Census, Client, Conflict, Release, Version, Vms, hostlist};
 use crate::store::write_atomically;
 
-pub const TOPOLOGY_FILE: &str = "topology.conf";
-/// From 25.05, Slurm reads this in place of topology.conf.
-pub const TOPOLOGY_YAML: &str = "topology.yaml";
 pub const CGROUP_FILE: &str = "cgroup.conf";
 const CGROUP_TEXT: &str = "# Slurm's cgroup plugins need this file. ebbtide wrote it once, and leaves it to you.\n\
     CgroupPlugin=autodetect\n";
@@ -30,7 +28,7 @@ pub struct Order {
     pub dry_run: bool,
     pub topology: bool,
     /// In place of the installed one.
-    pub slurm_version: Option<Version>,
+    pub slurm_version: Option<Release>,
 }
 
 /// The files, and what was done.
@@ -51,6 +49,7 @@ struct Target<'a> {
     slurm: Client,
     main: PathBuf,
     census: Census<'a>,
+    release: Release,
     sandboxed: bool,
 }
 
@@ -111,6 +110,19 @@ impl<'a> Target<'a> {
         self.path(name).symlink_metadata().is_ok()
     }
 
+    fn reads_yaml(&self) -> bool {
+        self.release.0 >= READS_YAML_FROM && self.path(YAML_FILE).exists()
+    }
+
+    /// Once written, the tree is kept up to date unasked. Only `is_asked` adds it to a file of the site's.
+    fn topology_form(&self, is_asked: bool) -> anyhow::Result<Option<Form>> {
+        Ok(if self.reads_yaml() && (is_asked || has_our_entry(&self.text(YAML_FILE)?)) {
+            Some(Form::Yaml)
+        } else {
+            (is_asked || self.text(CONF_FILE)?.starts_with(HEADER)).then_some(Form::Conf)
+        })
+    }
+
     /// A file that does not exist is empty.
     fn text(&self, name: &str) -> anyhow::Result<String> {
         match fs::read(self.path(name)) {
@@ -133,10 +145,10 @@ impl Order {
     pub async fn execute(&self, policy: &Policy, sandboxed: bool) -> anyhow::Result<Outcome> {
         let slurm = Client::new(policy);
         let main = slurm.conf_path();
-        let version = match self.slurm_version {
-            Some(version) => version,
+        let release @ Release(version, _) = match self.slurm_version {
+            Some(release) => release,
             None => {
-                slurm.version().await.context("cannot tell Slurm's version; give it with --slurm-version")?
+                slurm.release().await.context("cannot tell Slurm's version; give it with --slurm-version")?
             }
         };
         if self.apply && !main.exists() {
@@ -145,13 +157,8 @@ impl Order {
         let site = Site::load(&main)?;
         let can_ask = (self.apply || self.topology) && main.exists() && !lacks_include_file(&site, &main);
         let survey = if can_ask { slurm.survey_for_census().await.ok() } else { None };
-        let mut target = Target { census: Census::new(policy, survey.as_ref()), slurm, main, sandboxed };
-        if self.topology && version >= Version(25, 5) && target.has(TOPOLOGY_YAML) {
-            bail!(
-                "Slurm {version} ignores {TOPOLOGY_FILE} while {} exists; move that file away, or add the pools' nodes to it yourself",
-                target.path(TOPOLOGY_YAML).display()
-            );
-        }
+        let mut target =
+            Target { census: Census::new(policy, survey.as_ref()), slurm, main, release, sandboxed };
         let mut old = Declared::default();
         if self.apply {
             old = Declared::parse(&target.text(INCLUDE_FILE)?, &target.text(GRES_FILE)?);
@@ -188,6 +195,10 @@ impl Order {
             Err(error) => return Err(target.slurm.lift(guard).await.map_or_else(Into::into, |()| error)),
         };
         outcome.notes.splice(..0, reloaded);
+        if target.census.has_answered() && release >= MOVES_NODES_FROM {
+            let failed = "the file is written, but nodes still have a place in the old topology; apply again before slurmctld restarts";
+            target.slurm.forget_stale_moves().await.context(failed)?;
+        }
         if !outcome.restart_needed {
             let pause = pause_launches(&target.slurm, policy, version, &target.census.ours()).await;
             let reconfigured = target.slurm.reconfigure().await;
@@ -214,7 +225,7 @@ impl Order {
         let vms = if old.nodes.is_empty() { Vms::default() } else { known_vms(policy) };
         let next = target.census.transition(old, &wanted, &vms)?;
         let hook_dir = policy.slurm.hook_dir.clone().unwrap_or(env::current_exe()?.with_file_name(""));
-        let topology = self.topology || target.text(TOPOLOGY_FILE)?.starts_with(HEADER);
+        let topology = target.topology_form(self.topology)?;
         let (sizes, kept) = (next.sizes.clone(), next.kept.clone());
         let plan = Plan { policy, version, hook_dir: &hook_dir, site, sizes, kept, topology };
         let mut outcome = generate(&plan, target)?;
@@ -233,7 +244,7 @@ impl Order {
         if self.apply {
             for (name, new) in &outcome.files {
                 let (path, old) = (target.path(name), target.text(name)?);
-                if old != *new && !old.is_empty() && !old.starts_with(HEADER) {
+                if old != *new && !old.is_empty() && !old.starts_with(HEADER) && *name != YAML_FILE {
                     bail!("{} is the site's own; move it away to have it generated", path.display());
                 }
                 outcome.changed.extend((old != *new).then_some(path));
@@ -271,12 +282,23 @@ fn generate(plan: &Plan<'_>, target: &Target<'_>) -> anyhow::Result<Outcome> {
             advice.push(Conflict::error(cause, "Set CgroupPlugin=autodetect there."));
         }
     }
-    if plan.topology && plan.version >= Version(25, 5) && target.has(TOPOLOGY_YAML) {
-        let cause =
-            format!("Slurm reads {TOPOLOGY_YAML}, and ignores the {TOPOLOGY_FILE} that --apply writes");
-        advice.push(Conflict::warning(cause, "Remove one of the two."));
+    if let Some(form) = plan.topology {
+        let tree = super::topology::tree(plan, &target.census, target.release);
+        let text = match form {
+            Form::Conf => tree.conf_file(),
+            Form::Yaml => tree.yaml_file(&target.text(YAML_FILE)?).map_err(|cause| {
+                anyhow!("cannot add the pools' topology to {}: {cause}", target.path(YAML_FILE).display())
+            })?,
+        };
+        files.insert(form.file(), text);
     }
-    files.extend(plan.topology.then(|| (TOPOLOGY_FILE, topology_file(plan, &target.census))));
+    if plan.topology == Some(Form::Conf) && target.reads_yaml() {
+        let cause = format!("Slurm reads {YAML_FILE}, and ignores the {CONF_FILE} that --apply writes");
+        advice.push(Conflict::warning(
+            cause,
+            "Run `ebbtide slurm-conf --topology --apply` to move the tree there.",
+        ));
+    }
     Ok(Outcome {
         files,
         notes: advice.iter().map(Conflict::to_string).collect(),
@@ -350,22 +372,4 @@ async fn restart_note(plan: &Plan<'_>, target: &Target<'_>, new: &str) -> anyhow
         return Ok(caution);
     };
     Ok(caution.or(Some(format!("{why} Restart slurmctld now; jobs carry on: {how}"))))
-}
-
-/// A pool's nodes that have no VM share a switch, and so do the nodes of no pool.
-fn topology_file(plan: &Plan<'_>, census: &Census<'_>) -> String {
-    let status = control::ask::<Status>(&plan.policy.state_dir, &Request::Status)
-        .map(|status| status.nodes)
-        .unwrap_or_default();
-    let blocks: BTreeMap<String, String> =
-        status.into_iter().filter_map(|node| Some((node.name, node.block?))).collect();
-    let mut nodes: Vec<(String, String)> =
-        census.foreign().map(|name| (name.clone(), String::new())).collect();
-    for (at, pool) in plan.policy.pools.iter().enumerate() {
-        for name in hostlist::expand(&plan.nodes_of([at].into_iter())).unwrap_or_default() {
-            let path = format!("{}/{}", pool.name, blocks.get(&name).map_or("", String::as_str));
-            nodes.push((name, path));
-        }
-    }
-    topology::tree(&nodes)
 }

@@ -2,4 +2,5 @@
 
 pub mod conf;
 pub mod doctor;
+mod topology;
 mod transition;

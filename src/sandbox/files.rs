@@ -137,6 +137,7 @@ AuthType=auth/munge
 AuthInfo=socket={at}/munge.sock
 StateSaveLocation={at}/slurm-state
 SlurmctldLogFile={at}/slurmctld.log
+SlurmdLogFile={at}/slurmd-%n.log
 SlurmdSpoolDir={at}/vm/spool
 SlurmdPidFile={at}/vm/slurmd.pid
 JobCompType=jobcomp/filetxt
@@ -183,15 +184,8 @@ Include {at}/{INCLUDE_FILE}
         fs::write(dir.join("cgroup.conf"), "CgroupPlugin=disabled\n")?;
     }
     let sizes = policy.pools.iter().map(|pool| pool.size()).collect();
-    let plan = Plan {
-        policy,
-        version,
-        hook_dir: dir,
-        site: &site,
-        sizes,
-        kept: Default::default(),
-        topology: false,
-    };
+    let plan =
+        Plan { policy, version, hook_dir: dir, site: &site, sizes, kept: Default::default(), topology: None };
     fs::write(dir.join(INCLUDE_FILE), plan.include_file())?;
     for number in 0..64 {
         symlink("/dev/null", format!("{at}/{GPU_DEVICES}{number}"))?;

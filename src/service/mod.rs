@@ -33,6 +33,7 @@ mod storage;
 mod stored;
 mod strays;
 pub mod teardown;
+mod topology;
 mod transition;
 mod views;
 mod web;
@@ -126,6 +127,7 @@ struct Service {
     slurm_names: HashMap<NodeId, String>,
     /// Each VM's physical block, where the cloud tells.
     blocks: HashMap<NodeId, String>,
+    topology: topology::Topology,
     /// Withdraws a queued request.
     withdrawals: HashMap<RequestId, watch::Sender<bool>>,
     /// Jobs whose comment tells of a setback, and is brought up to date when their VMs come.

@@ -139,6 +139,7 @@ impl Service {
             jobs: &jobs,
             details: &details,
         }));
+        self.follow_topology(snapshot);
         // In case a hook could not wake us.
         self.read_spool();
     }

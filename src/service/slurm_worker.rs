@@ -33,6 +33,8 @@ pub(super) enum Order {
 pub(super) enum Work {
     Order(Order, Vec<(String, Premise)>, Instant),
     Addresses(Vec<(String, Ipv4Addr)>),
+    /// Nodes, and their place in the topology.
+    Move(Vec<String>, String),
     Reservations(Vec<Reservation>),
     Annotate(Vec<u32>, String),
     /// Read the running jobs, and these whatever their state.
@@ -195,6 +197,7 @@ impl Worker {
             Work::Order(_, _, queued) if queued.elapsed() > STALE_AFTER => {}
             Work::Order(order, nodes, _) => report(self.obey_if_safe(order, nodes).await),
             Work::Addresses(addresses) => self.addresses.extend(addresses),
+            Work::Move(nodes, place) => report(self.client.move_nodes(&nodes, &place).await),
             Work::Reservations(wanted) => {
                 (self.reservations, self.reservations_due) = (Some(wanted), true);
                 self.details.get_or_insert_default();

@@ -89,6 +89,7 @@ impl Service {
             notifier: Default::default(),
             slurm_names: Default::default(),
             blocks: Default::default(),
+            topology: Default::default(),
             withdrawals: Default::default(),
             annotated: Default::default(),
             consoles: Default::default(),

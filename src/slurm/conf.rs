@@ -9,6 +9,7 @@ use std::sync::Arc;
 use super::declared::{NodeLine, NodeLines};
 use super::node_line::{gres_of, gres_settings, node_settings};
 pub use super::site::Site;
+use super::topology::Form;
 use super::{Version, hostlist};
 use crate::names::join_node;
 use crate::policy::{Conf, Policy, Pool};
@@ -38,7 +39,8 @@ pub struct Plan<'a> {
     pub sizes: Vec<u32>,
     /// Nodes that keep an earlier line, in place of their pool's.
     pub kept: NodeLines,
-    pub topology: bool,
+    /// Where our tree is, if we write one.
+    pub topology: Option<Form>,
 }
 
 /// The line that the policy gives a pool's nodes. `devices` is the GPUs' path, less the number.

@@ -24,7 +24,7 @@ fn ours(text: &str) -> String {
 }
 
 impl Client {
-    async fn update_nodes(&self, names: &[String], settings: &[&str]) -> Result<(), Error> {
+    pub(super) async fn update_nodes(&self, names: &[String], settings: &[&str]) -> Result<(), Error> {
         let mut result = Ok(());
         for (list, _) in hostlist::arguments(names) {
             let nodes = format!("nodename={list}");

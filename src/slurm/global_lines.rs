@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use super::Version;
 use super::conf::Plan;
+use super::topology::Form;
 use crate::policy::Pool;
 use crate::policy::node_conf::number;
 use crate::policy::site::{POWER_PROGRAMS, is_our_hook};
@@ -75,7 +76,9 @@ impl Plan<'_> {
         if !statics.is_empty() && site.get("SuspendExcNodes").is_none() {
             all.push(plain("SuspendExcNodes", statics));
         }
-        all.extend(self.topology.then(|| plain("TopologyPlugin", "topology/tree".to_owned())));
+        all.extend(
+            (self.topology == Some(Form::Conf)).then(|| plain("TopologyPlugin", "topology/tree".to_owned())),
+        );
         all
     }
 

@@ -35,7 +35,7 @@ pub(crate) use jobs::JobRow;
 pub(crate) use nodes::State;
 pub(crate) use nodes::{Base, NodeDetail, NodeRow, Size};
 pub(crate) use runs::{RunRow, RunState};
-pub(crate) use settings::{Settings, Version};
+pub(crate) use settings::{Release, Settings, Version};
 pub(crate) use survey::Survey;
 
 /// Starts the reason of every drain or down of ours, which is how we know them again.

@@ -47,6 +47,10 @@ pub struct NodeDetail {
     pub last_busy: Option<Time>,
     /// By the controller's clock, from the node's uptime.
     pub boot_time: Option<Time>,
+    /// Its place, if a command or its line has given it one.
+    pub topology: Option<String>,
+    /// Separated by commas.
+    pub partitions: String,
     /// Its row, if it is in no partition, since `sinfo` then gives none.
     pub unlisted: Option<NodeRow>,
 }
@@ -167,6 +171,8 @@ fn parse_details(text: &str) -> impl Iterator<Item = NodeDetail> {
             address: field(line, "NodeAddr").and_then(|text| text.parse().ok()),
             last_busy: time("LastBusyTime"),
             boot_time: time("BootTime"),
+            topology: field(line, "Topology").map(str::to_owned),
+            partitions: field(line, "Partitions").unwrap_or_default().to_owned(),
             unlisted: field(line, "Partitions").map_or_else(|| row_of(line), |_| None),
         })
     })

@@ -2,6 +2,7 @@
 
 use super::conf::{Plan, overridden};
 use super::site::is_yes;
+use super::topology::{self, Form};
 use crate::names::split_node;
 use crate::policy::Partition;
 use crate::policy::node_conf::number;
@@ -27,6 +28,7 @@ impl Plan<'_> {
             ours.push(("Default", "NO".into()));
         }
         ours.extend(partition.exclusive.then(|| ("OverSubscribe", "EXCLUSIVE".into())));
+        ours.extend((self.topology == Some(Form::Yaml)).then(|| ("Topology", topology::NAME.into())));
         ours.extend(self.memory_default(partition).map(|(key, mib)| (key, mib.to_string())));
         format!("PartitionName={} {}", partition.name, overridden(&ours, &partition.conf))
     }

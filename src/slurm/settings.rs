@@ -16,6 +16,10 @@ const NO_PROLOG_TIMEOUT: i64 = 65_534;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Version(pub u32, pub u32);
 
+/// A version with its third number, which is 0 if none is written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Release(pub Version, pub u32);
+
 /// What `scontrol show config` printed.
 #[derive(Clone, Debug, Default)]
 pub struct Settings(BTreeMap<String, String>);
@@ -33,6 +37,15 @@ impl FromStr for Version {
     }
 }
 
+impl FromStr for Release {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Release, String> {
+        let third = text.split('.').nth(2).and_then(|rest| rest.split(|c: char| !c.is_ascii_digit()).next());
+        Ok(Release(text.parse()?, third.and_then(|digits| digits.parse().ok()).unwrap_or(0)))
+    }
+}
+
 impl fmt::Display for Version {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}.{:02}", self.0, self.1)
@@ -42,6 +55,10 @@ impl fmt::Display for Version {
 impl Settings {
     pub fn get(&self, key: &str) -> Option<&str> {
         self.0.get(key).map(String::as_str)
+    }
+
+    pub fn release(&self) -> Option<Release> {
+        self.get("SLURM_VERSION")?.parse().ok()
     }
 
     pub fn resume_timeout(&self) -> Option<Span> {
@@ -82,6 +99,10 @@ impl Settings {
 impl Client {
     /// The installed version. It needs no controller.
     pub async fn version(&self) -> Result<Version, Error> {
+        Ok(self.release().await?.0)
+    }
+
+    pub(crate) async fn release(&self) -> Result<Release, Error> {
         // Given no readable slurm.conf, the client would look for a controller in DNS even for this.
         let stub = tempfile::NamedTempFile::new().and_then(|file| {
             std::fs::write(&file, "ClusterName=version\nSlurmctldHost=localhost\n")?;
@@ -100,6 +121,13 @@ impl Client {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn releases_are_ordered_by_all_three_numbers() {
+        let releases = ["25.11", "slurm-wlm 25.11.2\n", "25.11.3-1", "25.11.10", "26.05.0"];
+        let releases = releases.map(|text| text.parse::<Release>().unwrap());
+        assert!(releases.is_sorted_by(|a, b| a < b) && releases[2] == Release(Version(25, 11), 3));
+    }
 
     #[test]
     fn timeouts_are_read_as_each_release_prints_them() {

@@ -109,16 +109,25 @@ fn the_first_apply_waits_for_nothing_repeats_no_key_and_provides_cgroup_conf() {
 }
 
 #[test]
-fn topology_conf_is_not_written_where_slurm_would_ignore_it() {
-    for (version, is_written) in [("24.11", true), ("25.05", false)] {
+fn the_topology_is_written_to_the_file_that_slurm_reads() {
+    const THEIRS: &str = "- topology: theirs\n  flat: true\n";
+    for (version, reads_yaml) in [("24.11", false), ("25.05", true)] {
         let (dir, slurm_conf) = installing(version);
-        fs::write(dir.path().join("topology.yaml"), "").unwrap();
-        let output = slurm_conf("--topology --apply");
-        assert_eq!(
-            (output.status.success(), dir.path().join("topology.conf").exists()),
-            (is_written, is_written)
+        let read = |name: &str| fs::read_to_string(dir.path().join(name)).unwrap_or_default();
+        fs::write(dir.path().join("topology.yaml"), THEIRS).unwrap();
+        assert!(slurm_conf("--apply").status.success() && read("topology.yaml") == THEIRS);
+        assert!(
+            slurm_conf("--topology --apply").status.success() && read("topology.yaml").starts_with(THEIRS)
         );
-        assert_eq!(String::from_utf8_lossy(&output.stderr).contains("topology.yaml exists"), !is_written);
+        let in_yaml =
+            [read("topology.yaml").contains("c-a-"), read("ebbtide.conf").contains(" Topology=ebbtide")];
+        let in_conf =
+            [read("topology.conf").contains("c-a-"), read("ebbtide.conf").contains("TopologyPlugin")];
+        assert_eq!((in_yaml, in_conf), ([reads_yaml; 2], [!reads_yaml; 2]));
+
+        fs::write(dir.path().join("topology.yaml"), "[{topology: theirs, flat: true}]").unwrap();
+        let said = String::from_utf8(slurm_conf("--topology --apply").stderr).unwrap();
+        assert_eq!(said.contains("topology.yaml: it is not a plain list"), reads_yaml, "{said}");
     }
 }
 

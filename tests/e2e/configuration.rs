@@ -137,7 +137,7 @@ fn topology_follows_the_vms_blocks_and_slurm_accepts_it() {
         || {
             run("srun -N2 true");
             until("the block is known", || node("t-a-0")["block"].is_string());
-            let printed = run("ebbtide slurm-conf --topology");
+            let printed = run("ebbtide slurm-conf --topology --slurm-version 25.11.2");
             assert!(printed.contains("Nodes=t-a-[0-1]") && printed.contains("Nodes=t-a-[2-3]"), "{printed}");
             run("ebbtide slurm-conf --topology --apply");
             restart_slurmctld();

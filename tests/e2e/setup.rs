@@ -109,6 +109,7 @@ fn doctor_finds_each_planted_misconfiguration_and_nothing_in_a_clean_installatio
         assert_eq!(refused("ebbtide status --policy typo.toml").1, 2);
 
         let conf = |script: &str, parts: &[&str]| assert_finds_after_edit("slurm.conf", script, parts);
+        conf("/^SlurmdLogFile/d", &["warning slurm-conf", "has no SlurmdLogFile", "add the line"]);
         conf("/^Include/d", &["error slurm-conf", "does not include", "Include ebbtide.conf"]);
         conf("s/^SlurmctldParameters=/&enable_configless,/", &["error slurm-conf", "included by a path"]);
         conf("$a SuspendProgram=/bin/true", &["error hooks", "SuspendProgram=/bin/true after", "last line"]);

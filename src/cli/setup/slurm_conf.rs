@@ -6,11 +6,12 @@ use std::process::ExitCode;
 use clap::Args;
 
 use crate::cli::{block_on, output};
-use crate::install::conf::{Order, TOPOLOGY_FILE};
+use crate::install::conf::Order;
 use crate::policy::Policy;
 use crate::policy::locate::{self, Redirect};
-use crate::slurm::Version;
+use crate::slurm::Release;
 use crate::slurm::conf::INCLUDE_FILE;
+use crate::slurm::topology::{CONF_FILE, YAML_FILE};
 
 /// Print the lines that slurm.conf must include, or install them
 #[derive(Args)]
@@ -22,12 +23,14 @@ pub struct SlurmConf {
     /// With --apply: say what would change, and change nothing
     #[arg(long, requires = "apply")]
     dry_run: bool,
-    /// Print topology.conf instead, from the running VMs' physical blocks; with --apply, install it too
+    /// Print the topology file instead; with --apply, install it too, and keep it up to date from then on
+    ///
+    /// It is topology.conf, or the topology.yaml that Slurm reads with an entry added for the pools.
     #[arg(long)]
     topology: bool,
     /// Write for this Slurm release instead of the installed one
     #[arg(long, value_name = "YY.MM")]
-    slurm_version: Option<Version>,
+    slurm_version: Option<Release>,
     /// Print the files, and what was done, as JSON
     #[arg(long)]
     json: bool,
@@ -47,7 +50,9 @@ impl SlurmConf {
         }
         if !self.apply {
             outcome.notes.iter().for_each(|note| eprintln!("{note}"));
-            return output::text(&outcome.files[if self.topology { TOPOLOGY_FILE } else { INCLUDE_FILE }]);
+            let tree =
+                outcome.files.get(YAML_FILE).or(outcome.files.get(CONF_FILE)).filter(|_| self.topology);
+            return output::text(tree.unwrap_or(&outcome.files[INCLUDE_FILE]));
         }
         let (wrote, reconfigured) =
             if self.dry_run { ("Would write", "Would reconfigure") } else { ("Wrote", "Reconfigured") };

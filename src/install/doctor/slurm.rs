@@ -6,11 +6,12 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use super::Report;
-use crate::install::conf::{CGROUP_FILE, Order, TOPOLOGY_FILE, TOPOLOGY_YAML, lacks_include_file};
+use crate::install::conf::{CGROUP_FILE, Order, lacks_include_file};
 use crate::names::join_node;
 use crate::policy::site::POWER_PROGRAMS;
 use crate::policy::{Policy, Pool};
 use crate::slurm::conf::{INCLUDE_FILE, Site};
+use crate::slurm::topology::{self, CONF_FILE, YAML_FILE};
 use crate::slurm::{Client, Settings, Severity, TEARDOWN_REASON, Version, hostlist};
 
 const APPLY: &str = "run `sudo ebbtide slurm-conf --apply`, and do what it says";
@@ -45,6 +46,11 @@ pub(super) async fn check(policy: &Policy, sandboxed: bool, report: &mut Report)
     if site.includes_by_path && site.has_item("SlurmctldParameters", "enable_configless") {
         let cause = format!("{INCLUDE_FILE} is included by a path, so configless nodes are not sent it");
         report.error("slurm-conf", cause, format!("write the line as: Include {INCLUDE_FILE}"));
+    }
+    if site.get("SlurmdLogFile").is_none() {
+        let cause =
+            "slurm.conf has no SlurmdLogFile, so a failed node's console cannot say why a job did not start";
+        report.warn("slurm-conf", cause, "add the line: SlurmdLogFile=/var/log/slurm/slurmd.log");
     }
     for path in &planned.changed {
         let fault = if path.ends_with(CGROUP_FILE) {
@@ -101,7 +107,7 @@ pub(super) async fn check(policy: &Policy, sandboxed: bool, report: &mut Report)
     let settled = planned.changed.is_empty() && site.includes_ours;
     let settings = check_controller(&slurm, &hooks, &nodes, settled, report).await?;
     if settled {
-        check_topology(&slurm, policy, report).await;
+        check_topology(&slurm, policy, planned.files.contains_key(YAML_FILE), report).await;
     }
     suggest_requeues(&slurm, &site, report).await;
     Some(settings)
@@ -132,10 +138,12 @@ fn check_site_programs(policy: &Policy, report: &mut Report) {
 }
 
 /// Slurm rejects a job that needs a node outside its topology.
-async fn check_topology(slurm: &Client, policy: &Policy, report: &mut Report) {
+async fn check_topology(slurm: &Client, policy: &Policy, has_own_entry: bool, report: &mut Report) {
     // Some releases fail the command when there is no topology.
-    let Ok(Some(placed)) = slurm.topology_nodes().await else { return };
-    // The command shows the default topology alone, and a partition or a node may name another.
+    let Ok(Some(placed)) = slurm.topology_nodes(has_own_entry.then_some(topology::NAME)).await else {
+        return;
+    };
+    // The command shows one topology, and a partition or a node may name another.
     let by_default = policy.partitions.iter().filter(|partition| partition.conf.get("Topology").is_none());
     let pools: BTreeSet<usize> = by_default.flat_map(|partition| partition.pools.iter().copied()).collect();
     let pools =
@@ -143,17 +151,18 @@ async fn check_topology(slurm: &Client, policy: &Policy, report: &mut Report) {
     let missing: Vec<String> =
         pools.flat_map(|pool| node_names(policy, pool)).filter(|name| !placed.contains(name)).collect();
     if !missing.is_empty() {
-        let file = if slurm.conf_path().with_file_name(TOPOLOGY_YAML).exists() {
-            TOPOLOGY_YAML
-        } else {
-            TOPOLOGY_FILE
+        let apply = "run `sudo ebbtide slurm-conf --topology --apply`";
+        let cure = match slurm.conf_path().with_file_name(YAML_FILE).exists() {
+            true => format!("{apply}, which adds an entry for the pools to {YAML_FILE}"),
+            false => format!("add them to {CONF_FILE}, or move it away and {apply}; then restart slurmctld"),
         };
         report.error(
             "slurm-conf",
-            format!("Slurm's topology lacks {}, so it rejects jobs that need them", hostlist::compress(missing)),
             format!(
-                "add them to {file}, or move it away and run `sudo ebbtide slurm-conf --topology --apply`; then restart slurmctld"
+                "Slurm's topology lacks {}, so it rejects jobs that need them",
+                hostlist::compress(missing)
             ),
+            cure,
         );
     }
 }
