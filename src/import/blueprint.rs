@@ -5,10 +5,11 @@ use serde_json::{Map, Value, json};
 use super::draft::{Draft, PoolDraft};
 use super::functions::{flatten, items, text_of, whole};
 use super::partition::{self, DEFAULT_SECS, Partition};
-use super::scope::{Outcome, Scope};
+use super::scope::{Outcome, Scope, Unknown};
 use super::settings::{Findings, Settings};
 use super::{MAX_PARTS, fates, nodeset};
 use crate::machines::Capacity;
+use crate::policy::is_label;
 use crate::provider::gce::TemplateFacts;
 
 const PREFIX: &str = "schedmd-slurm-gcp-v6-";
@@ -17,7 +18,7 @@ const DEFAULT_SUSPEND_TIMEOUT: &str = "120";
 
 /// Inputs that a variable of the same name sets, besides [`fates::TEMPLATE_KEYS`].
 const NODESET_INPUTS: &str = "name zone zones zone_target_shape node_count_static node_count_dynamic_max node_conf \
-    machine_type accelerator_topology advanced_machine_features reservation_name future_reservation dws_flex \
+    machine_type accelerator_topology advanced_machine_features enable_smt disable_smt reservation_name future_reservation dws_flex \
     enable_spot_vm spot_instance_config preemptible enable_placement placement_max_distance maintenance_interval \
     enable_maintenance_reservation enable_opportunistic_maintenance instance_properties startup_script network_storage";
 const PARTITION_INPUTS: &str =
@@ -33,7 +34,6 @@ struct Module<'a> {
 }
 
 struct Blueprint<'a> {
-    name: &'a Value,
     modules: Vec<Module<'a>>,
     scope: Scope,
     findings: &'a Findings,
@@ -41,9 +41,10 @@ struct Blueprint<'a> {
 
 pub(super) fn read(
     document: &Map<String, Value>,
-    variables: Map<String, Value>,
+    mut variables: Map<String, Value>,
     findings: &Findings,
 ) -> Draft {
+    add_default_labels(&mut variables, document.get("blueprint_name"));
     let groups = document["deployment_groups"].as_array().into_iter().flatten();
     let modules = groups.flat_map(|group| group["modules"].as_array().into_iter().flatten()).map(|raw| {
         let source = raw["source"].as_str().unwrap_or_default().split(['?', '&']).next().unwrap_or_default();
@@ -54,12 +55,7 @@ pub(super) fn read(
             raw,
         }
     });
-    let mut blueprint = Blueprint {
-        name: document.get("blueprint_name").unwrap_or(&Value::Null),
-        modules: modules.collect(),
-        scope: Scope::new(variables),
-        findings,
-    };
+    let mut blueprint = Blueprint { modules: modules.collect(), scope: Scope::new(variables), findings };
     if blueprint.modules.len() > MAX_PARTS {
         findings.error(format!("the blueprint is over the limit of {MAX_PARTS} modules"));
         return Draft::default();
@@ -70,6 +66,42 @@ pub(super) fn read(
         }
     }
     blueprint.draft()
+}
+
+/// The Toolkit always defines `vars.labels`, as two labels of its own merged with the user's.
+fn add_default_labels(variables: &mut Map<String, Value>, blueprint: Option<&Value>) {
+    let mut labels = Map::from_iter(blueprint.map(|name| ("ghpc_blueprint".to_owned(), name.clone())));
+    labels.insert("ghpc_deployment".into(), "$(lower(vars.deployment_name))".into());
+    let merged = match variables.remove("labels").unwrap_or_default() {
+        Value::Null => labels.into(),
+        Value::Object(own) => Value::Object(labels.into_iter().chain(own).collect()),
+        expression => {
+            variables.extend([("default-labels".into(), labels.into()), ("own-labels".into(), expression)]);
+            "$(merge(vars.default-labels, vars.own-labels))".into()
+        }
+    };
+    variables.insert("labels".into(), merged);
+}
+
+/// The labels that the policy can hold. The template has the others, so one without a value yet is no error.
+fn labels(settings: &mut Settings<'_>) -> Vec<(String, String)> {
+    if !settings.values.get("labels").is_some_and(Value::is_object) && settings.is_unknown("labels") {
+        settings.values.remove("labels");
+        settings.findings.leave(settings.path("labels"), fates::IN_TEMPLATE);
+    }
+    let Some(mut all) = settings.section("labels") else { return Vec::new() };
+    let keys = all
+        .values
+        .keys()
+        .filter(|key| is_label(key) && !key.starts_with("slurm_") && !key.starts_with("ebbtide_"));
+    let is_usable = |key: &&String| {
+        !all.is_unknown(key)
+            && all.peek(key).map_or(true, |value| text_of(&value).map_or(true, |text| is_label(&text)))
+    };
+    let usable: Vec<String> = keys.filter(is_usable).cloned().collect();
+    let labels = usable.into_iter().filter_map(|key| Some((key.clone(), all.text(&key)?))).collect();
+    all.finish(fates::IN_TEMPLATE);
+    labels
 }
 
 /// Lower-case letters and digits only.
@@ -118,14 +150,25 @@ impl Blueprint<'_> {
         ids.iter().take(MAX_PARTS).filter_map(find).collect()
     }
 
+    /// Some blueprints write `""` where others leave a variable null.
+    fn required_variable(&self, name: &str) -> Option<String> {
+        let text = self.scope.variable(name).and_then(|value| text_of(&value));
+        let lacks = || Err(Unknown::Variables([name.to_owned()].into()));
+        self.findings.known(name, text.and_then(|text| if text.is_empty() { lacks() } else { Ok(text) }))
+    }
+
     fn draft(&self) -> Draft {
         let [controller] = self.of_kind("controller")[..] else {
-            self.findings.error(format!("the blueprint must have exactly one {PREFIX}controller module"));
+            let cure = match self.of_kind("nodeset").is_empty() {
+                true => "; this one deploys no Slurm cluster, so give the blueprint that does",
+                false => "",
+            };
+            self.findings
+                .error(format!("the blueprint must have exactly one {PREFIX}controller module{cure}"));
             return Draft::default();
         };
         let mut cluster = self.settings(controller, &[CONTROLLER_INPUTS]);
-        let variable =
-            |name| self.findings.known(name, self.scope.variable(name).and_then(|value| text_of(&value)));
+        let variable = |name| self.required_variable(name);
         let deployment = variable("deployment_name").unwrap_or_default();
         let derived =
             squeezed(deployment.to_lowercase().trim_start_matches(|c: char| !c.is_ascii_lowercase()), 10);
@@ -135,10 +178,12 @@ impl Blueprint<'_> {
             project: cluster.text("project_id").or_else(|| variable("project_id")).unwrap_or_default(),
             ..Draft::default()
         };
+        let values = Map::from_iter([("labels".to_owned(), self.scope.variables["labels"].clone())]);
+        let shared = labels(&mut Settings { owner: "vars".into(), values, ..cluster });
         let mut names = Vec::new();
         for module in self.of_kind("nodeset") {
             let mut pool = self.pool(module, &draft);
-            pool.labels.insert("ghpc_deployment".into(), deployment.to_lowercase());
+            pool.labels = shared.clone().into_iter().chain(pool.labels).collect();
             names.push((module.id.as_str(), pool.name.clone()));
             if draft.pools.iter().any(|other| other.name == pool.name) {
                 let fate = format!(
@@ -175,33 +220,20 @@ impl Blueprint<'_> {
     fn pool(&self, module: &Module<'_>, draft: &Draft) -> PoolDraft {
         let mut settings = self.settings(module, &[NODESET_INPUTS, fates::TEMPLATE_KEYS]);
         let name = squeezed(&settings.text("name").unwrap_or_else(|| module.id.clone()), 14);
-        let main_zone = settings.text("zone").or_else(|| {
-            self.findings.known("zone", self.scope.variable("zone").and_then(|value| text_of(&value)))
-        });
+        let main_zone = settings.text("zone").or_else(|| self.required_variable("zone"));
         let mut zones = Vec::from_iter(main_zone);
         for zone in settings.texts("zones") {
             zones.extend((!zones.contains(&zone)).then_some(zone));
         }
-        let mut pool = PoolDraft {
+        let pool = PoolDraft {
             template: format!("{}-compute-{name}", draft.cluster),
             template_is_prefix: true,
+            labels: labels(&mut settings).into_iter().collect(),
             facts: template_facts(&mut settings),
             name,
             zones,
             ..PoolDraft::default()
         };
-        let global =
-            Map::from_iter(self.scope.variables.get_key_value("labels").map(|(k, v)| (k.clone(), v.clone())));
-        let mut global = Settings { owner: "vars".into(), values: global, ..settings };
-        for (key, value) in global.pairs("labels").into_iter().chain(settings.pairs("labels")) {
-            let Some(value) = value else { continue };
-            if key.starts_with("slurm_") || !key.is_ascii() || !value.is_ascii() {
-                self.findings.leave(settings.path(&format!("labels.{key}")), fates::IN_TEMPLATE);
-            } else {
-                pool.labels.insert(key, value);
-            }
-        }
-        pool.labels.extend(text_of(self.name).ok().map(|name| ("ghpc_blueprint".into(), name)));
         let pool = nodeset::read(&mut settings, pool, &draft.project);
         let in_template = |key: &str| {
             ["region", "project_id"]
@@ -245,7 +277,10 @@ impl Blueprint<'_> {
 
 /// What the template that the Toolkit makes from these settings will say.
 fn template_facts(settings: &mut Settings<'_>) -> TemplateFacts {
-    let (mut threads_per_core, mut visible_cores) = (Some(1), None);
+    // Earlier releases of the Toolkit had these two in place of `advanced_machine_features`.
+    let (enable, disable) = (settings.flag("enable_smt"), settings.flag("disable_smt"));
+    let has_smt = enable.or(disable.map(|disable| !disable)).unwrap_or(false);
+    let (mut threads_per_core, mut visible_cores) = ((!has_smt).then_some(1), None);
     // Any map at all replaces the default, which turns simultaneous multithreading off.
     if let Some(mut features) = settings.section("advanced_machine_features") {
         (threads_per_core, visible_cores) =

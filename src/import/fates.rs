@@ -11,9 +11,9 @@ pub(super) const NOT_SUPPORTED: &str = "Not supported: ebbtide manages only node
 pub(super) const TEMPLATE_KEYS: &str = "access_config additional_disks additional_networks allow_automatic_updates \
     bandwidth_tier can_ip_forward confidential_instance_type disk_auto_delete disk_encryption_key \
     disk_encryption_key_service_account disk_labels disk_resource_manager_tags disk_size_gb disk_type \
-    enable_confidential_vm enable_oslogin enable_public_ips enable_shielded_vm guest_accelerator instance_image \
+    disable_public_ips enable_confidential_vm enable_oslogin enable_public_ips enable_shielded_vm guest_accelerator instance_image \
     instance_image_custom metadata min_cpu_platform on_host_maintenance resource_manager_tags \
-    service_account_email service_account_scopes shielded_instance_config subnetwork subnetwork_self_link tags";
+    service_account service_account_email service_account_scopes shielded_instance_config subnetwork subnetwork_self_link tags";
 
 const FATES: [(&str, &str); 12] = [
     (
@@ -41,7 +41,7 @@ const FATES: [(&str, &str); 12] = [
     ("tree_width", "Stays in Slurm's own configuration, but is replaced by 65533 before Slurm 23.11"),
     (
         "topology_plugin",
-        "Stays, but nothing rewrites topology.conf until you run `ebbtide slurm-conf --topology`",
+        "Stays, but nothing keeps the topology up to date until you run `ebbtide slurm-conf --topology --apply`",
     ),
 ];
 

@@ -8,6 +8,7 @@ mod functions;
 mod generated;
 mod nodeset;
 mod partition;
+pub mod reservations;
 mod scope;
 mod settings;
 mod yaml;
@@ -64,11 +65,33 @@ pub fn import(input: &Input<'_>, describe: &mut Describe<'_>) -> Result<(Draft, 
     };
     findings.verdict()?;
     if draft.pools.is_empty() || draft.partitions.is_empty() {
-        return Err(refuse(
-            "has no partition with a slurm-gcp v6 nodeset of VMs; on a controller, give /slurm/scripts/config.yaml",
-        ));
+        let left = findings.left.take();
+        let others =
+            left.iter().filter(|left| left.fate == fates::NOT_SUPPORTED).map(|left| left.setting.as_str());
+        return Err(refuse(&match Vec::from_iter(others).join(", ") {
+            others if others.is_empty() => {
+                "has no partition with a slurm-gcp v6 nodeset of VMs; on a controller, give /slurm/scripts/config.yaml".into()
+            }
+            others => format!(
+                "has no nodeset of Compute Engine VMs, and ebbtide manages no TPU API, GKE or self-registering nodes \
+                 ({others}); leave this cluster with the Toolkit"
+            ),
+        }));
     }
     Ok((draft, findings.left.take()))
+}
+
+/// The cluster of a generated config.yaml, and the names of all its nodesets.
+pub fn nodesets_in(file: &Path) -> Result<(String, Vec<String>), ImportError> {
+    let mut document = yaml::read(file)?;
+    generated::merge_folders(&mut document, file)?;
+    let cluster = document.get("slurm_cluster_name").and_then(Value::as_str);
+    let cluster = cluster.ok_or_else(|| ImportError(vec![format!("{} names no cluster", file.display())]))?;
+    let maps = ["nodeset", "nodeset_dyn", "nodeset_tpu"]
+        .into_iter()
+        .filter_map(|key| document.get(key)?.as_object());
+    let names = maps.flat_map(Map::values).filter_map(|nodeset| nodeset["nodeset_name"].as_str());
+    Ok((cluster.to_owned(), names.map(str::to_owned).collect()))
 }
 
 /// The command line beats the deployment file, which beats the blueprint.

@@ -19,6 +19,7 @@ pub(super) fn read(settings: &mut Settings<'_>, mut pool: PoolDraft, project: &s
     pool.static_count = settings.count("node_count_static").unwrap_or(0);
     pool.dynamic_max = settings.count("node_count_dynamic_max").unwrap_or(DEFAULT_DYNAMIC_MAX);
     refuse_tpu_slice(settings, &pool);
+    let choices = choosing_variables(settings);
     let wants_placement = settings.flag("enable_placement").unwrap_or(true);
     pool.max_distance = settings.count("placement_max_distance");
     for (key, value) in settings.pairs("node_conf") {
@@ -49,13 +50,42 @@ pub(super) fn read(settings: &mut Settings<'_>, mut pool: PoolDraft, project: &s
         let fate = "Dropped: Google places flex-start VMs only of A3 Ultra, A4 and H4D";
         settings.findings.leave(settings.path("enable_placement"), fate);
     }
+    let distance =
+        pool.max_distance.and_then(|distance| u8::try_from(distance).ok()).filter(|distance| *distance <= 3);
+    if pool.placement && machines::check_placement(&pool.facts.machine_type, kind, distance).is_err() {
+        let fate = format!("Dropped: Google does not place {} VMs at that distance", pool.facts.machine_type);
+        settings.findings.leave(settings.path("placement_max_distance"), fate);
+        pool.max_distance = None;
+    }
     let mut kinds = [named, future, flex, spot].into_iter().flatten();
     pool.rung = kinds.next();
     if kinds.next().is_some() {
         settings
             .error("has more than one of a reservation, a future reservation, flex-start and Spot; keep one");
     }
+    let is_sold = machines::family(&pool.facts.machine_type).is_none_or(|family| family.on_demand);
+    if !is_sold && pool.rung.is_none() && pool.facts.capacity.is_none() {
+        let machine_type = &pool.facts.machine_type;
+        settings.error(format!(
+            "buys {machine_type} VMs on demand, which Google does not sell; set one of {choices}"
+        ));
+    }
     pool
+}
+
+/// The variables with which a blueprint lets its user choose how the VMs are bought, or else the settings themselves.
+fn choosing_variables(settings: &Settings<'_>) -> String {
+    const KEYS: [&str; 3] = ["reservation_name", "dws_flex", "enable_spot_vm"];
+    let written: String =
+        KEYS.iter().filter_map(|key| Some(settings.values.get(*key)?.to_string())).collect();
+    let names = written
+        .split("vars.")
+        .skip(1)
+        .filter_map(|rest| rest.split(|c: char| c != '_' && !c.is_alphanumeric()).next());
+    match Vec::from_iter(names).join(", ") {
+        names if names.is_empty() => KEYS.join(", "),
+        names => format!("these variables with --vars: {names}"),
+    }
 }
 
 /// A topology of more chips than one VM has is a slice, whose VMs would be of no use one by one.

@@ -71,6 +71,11 @@ impl<'a> Settings<'a> {
         self.scope.map_or_else(|| Ok(raw.clone()), |scope| scope.evaluate(raw))
     }
 
+    /// Whether its value cannot be had before the blueprint is deployed, whatever variables are given.
+    pub fn is_unknown(&self, key: &str) -> bool {
+        matches!(self.peek(key), Err(Unknown::Because(_)))
+    }
+
     /// `None` if it is not set, or has no usable value, which is then reported.
     pub fn take<T>(&mut self, key: &str, convert: impl FnOnce(&Value) -> Outcome<T>) -> Option<T> {
         let outcome = self.peek(key);

@@ -40,6 +40,7 @@ use std::path::PathBuf;
 pub use diagnostics::{Diagnostic, PolicyError};
 pub use idle::{AutoIdle, MAX_RESTART_COST};
 pub use load::Loaded;
+pub(crate) use pools::is_label;
 pub use week::Weekly;
 
 use crate::machines::{Capacity, Machine};

@@ -131,7 +131,7 @@ pub(super) fn read_zones(value: &Value<'_, List<Text>>) -> Vec<String> {
     zones
 }
 
-pub(super) fn is_label(text: &str) -> bool {
+pub(crate) fn is_label(text: &str) -> bool {
     text.len() <= 63 && text.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || "_-".contains(c))
 }
 

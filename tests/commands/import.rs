@@ -120,6 +120,112 @@ fn a_blueprint_is_read_by_the_toolkits_rules_and_the_rest_is_listed() {
     );
 }
 
+/// The project's own blueprint, with each of these replacements.
+fn edited(edits: &[(&str, &str)]) -> Result<(Policy, Vec<String>), String> {
+    let mut text = fs::read_to_string(Path::new(ROOT).join(BLUEPRINT)).unwrap();
+    for (from, to) in edits {
+        assert!(text.contains(from), "{from}");
+        text = text.replacen(from, to, 1);
+    }
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, text).unwrap();
+    import(&[file.path().to_str().unwrap(), "--vars", "project_id=p"])
+}
+
+#[test]
+fn every_example_of_the_toolkit_that_has_vms_is_imported() {
+    let Ok(files) = fs::read_dir(Path::new(ROOT).join("../shared/blueprints/examples")) else {
+        return println!("skipped: ../shared/blueprints/examples is absent");
+    };
+    let (mut count, mut refusals) = (0, Vec::new());
+    for file in files.map(|entry| entry.unwrap().path().display().to_string()) {
+        if !file.ends_with(".yaml") || file.ends_with("-deployment.yaml") {
+            continue;
+        }
+        let deployment = file.replace(".yaml", "-deployment.yaml");
+        let mut args = vec![file.clone(), "--vars=project_id=p,zone=us-central1-a".into()];
+        args.extend(Path::new(&deployment).exists().then(|| format!("--deployment-file={deployment}")));
+        let attempt = |args: &[String]| import(&Vec::from_iter(args.iter().map(String::as_str)));
+        // As a user would, give each variable that it asks for.
+        let said = attempt(&args).err().unwrap_or_default();
+        let lists =
+            ["have no value: ", "with --vars: "].into_iter().flat_map(|start| said.split(start).skip(1));
+        for name in lists.flat_map(|rest| rest.split([';', '\n']).next().unwrap().split(", ")) {
+            let value = if name.ends_with("_size") { "2" } else { "given" };
+            args.extend((!name.contains("enable")).then(|| format!("--vars={name}={value}")));
+        }
+        match attempt(&args) {
+            Ok(_) => count += 1,
+            Err(said) => refusals.push(said),
+        }
+    }
+    refusals.sort();
+    let causes =
+        ["(tpu_nodeset, tpu_partition); leave this cluster with the Toolkit", "deploys no Slurm cluster"];
+    assert!(count >= 53 && refusals.len() == 2, "{count}: {refusals:#?}");
+    assert!(refusals.iter().zip(causes).all(|(said, cause)| said.contains(cause)), "{refusals:#?}");
+}
+
+#[test]
+fn the_global_labels_are_there_to_be_used_however_they_are_written() {
+    const GLOBAL: &str = "labels: {team: cfd, tier: basic}";
+    const OWN: &str = "labels: {tier: test}";
+    const BOTH: &str = "ghpc_blueprint=lab ghpc_deployment=7-fluid-dynamics";
+    for (global, own, expected) in [
+        ("", "labels: $(vars.labels)", BOTH.to_owned()),
+        ("labels:", "labels: {of: $(vars.labels.ghpc_blueprint)}", format!("{BOTH} of=lab")),
+        (
+            "labels: $(merge({a = 1}, {b = vars.size}))",
+            "labels: $(merge(vars.labels, {b = 2}))",
+            format!("a=1 b=2 {BOTH}"),
+        ),
+        ("labels: {ghpc_deployment: mine, no: null}", "", "ghpc_blueprint=lab ghpc_deployment=mine".into()),
+        ("labels: {net: $(net.name), grüße: x}", "labels: $(vars.labels)", BOTH.to_owned()),
+    ] {
+        let (policy, left) = edited(&[(GLOBAL, global), (OWN, own)]).unwrap();
+        let labels = policy.pools[0].labels.iter().map(|(key, value)| format!("{key}={value}"));
+        assert_eq!(labels.collect::<Vec<_>>().join(" "), expected);
+        let is_listed = left.iter().any(|line| line.starts_with("vars.labels.net: Still in force"));
+        assert_eq!(is_listed, global.contains("net.name"));
+    }
+}
+
+#[test]
+fn older_blueprints_turn_on_two_threads_a_core_with_settings_of_their_own() {
+    for (from, to, cpus) in [
+        ("zones: [us-central1-b]", "enable_smt: true", 4),
+        ("zones: [us-central1-b]", "enable_smt: false", 2),
+        ("zones: [us-central1-b]", "disable_smt: false", 4),
+        ("size: 1", "size: 1\n  enable_smt: true", 4),
+    ] {
+        let (policy, left) = edited(&[(from, to)]).unwrap();
+        assert!(policy.pools[0].shape().cpus == cpus && !left.join(" ").contains("_smt"), "{to}");
+    }
+}
+
+#[test]
+fn what_google_would_refuse_is_dropped_or_asked_for() {
+    let (policy, left) = edited(&[("zones: [us-central1-b]", "placement_max_distance: 1")]).unwrap();
+    assert_eq!(policy.pools[0].placement.map(|placement| placement.max_distance), Some(None));
+    assert!(left.join("\n").contains("placement_max_distance: Dropped: Google does not place n2-standard-4"));
+    let scarce = [
+        ("n2-standard-4", "a4-highgpu-8g\n      reservation_name: $(vars.held)"),
+        ("size: 1", "size: 1\n  held: ''"),
+    ];
+    assert!(
+        edited(&scarce).unwrap_err().contains("does not sell; set one of these variables with --vars: held")
+    );
+    assert!(edited(&[("$(vars.region)-a", "''")]).unwrap_err().contains("have no value: zone;"));
+
+    let offline =
+        Command::new(EBBTIDE).args(["import", BLUEPRINT, "--vars=project_id=p"]).current_dir(ROOT).output();
+    let said = String::from_utf8(offline.unwrap().stderr).unwrap();
+    assert!(
+        said.contains("note: under the Toolkit, the VMs of mallodesoruick used any matching reservation"),
+        "{said}"
+    );
+}
+
 #[test]
 fn the_command_line_beats_the_deployment_file_which_beats_the_blueprint() {
     let file = tempfile::NamedTempFile::new().unwrap();

@@ -8,10 +8,10 @@ use clap::Args;
 use serde_json::json;
 
 use super::template::Cloud;
-use crate::cli::{BadInput, output};
+use crate::cli::{BadInput, block_on, output};
 use crate::import::draft::PoolDraft;
 use crate::import::{self, Input, Left};
-use crate::policy::{Policy, PolicyError};
+use crate::policy::{Loaded, Policy, PolicyError};
 use crate::provider::gce::TemplateFacts;
 
 /// Print a policy for a Cluster Toolkit cluster, with the same node names, partitions and labels
@@ -35,7 +35,7 @@ pub struct Import {
     machine_type: Vec<(String, String)>,
     #[command(flatten)]
     cloud: Cloud,
-    /// Print `policy`, `not_carried_over`, `errors` and `warnings` as JSON
+    /// Print `policy`, `not_carried_over`, `errors`, `warnings` and `notes` as JSON
     #[arg(long)]
     json: bool,
 }
@@ -48,7 +48,7 @@ fn pair(text: &str) -> Result<(String, String), &'static str> {
 impl Import {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let mut stated: BTreeMap<String, String> = self.machine_type.iter().cloned().collect();
-        let (mut unread, mut outage) = (Vec::new(), None);
+        let (mut unread, mut outage, mut is_online) = (Vec::new(), None, false);
         let mut describe = |project: &str, pool: &PoolDraft| {
             if let Some(machine_type) = stated.remove(&pool.name) {
                 let fate = "Unknown, since the template was not read: taken to be the Toolkit's defaults, one \
@@ -67,6 +67,7 @@ impl Import {
             if let Some(cause) = &outage {
                 return Err(format!("has an unknown machine type: {cause}; {cure}"));
             }
+            is_online = true;
             self.cloud.describe(project, &pool.template, &pool.zones[0]).map_err(|error| {
                 outage = (!error.is::<BadInput>()).then_some("Compute Engine cannot be asked");
                 format!("has an unknown machine type: {error}; {cure}")
@@ -85,15 +86,18 @@ impl Import {
             return Err(BadInput(said).into());
         }
         left.append(&mut unread);
-        draft.endpoint = self.cloud.endpoint;
+        draft.endpoint.clone_from(&self.cloud.endpoint);
         let text = draft.text("Written by `ebbtide import`.");
-        let (errors, warnings) = match Policy::parse(Path::new("the imported policy"), &text) {
-            Ok(loaded) => (Vec::new(), loaded.warnings),
-            Err(PolicyError(errors)) => (errors, Vec::new()),
+        let (errors, warnings, notes) = match Policy::parse(Path::new("the imported policy"), &text) {
+            Ok(Loaded { mut policy, warnings }) => {
+                policy.cloud.endpoint = self.cloud.emulator().unwrap_or(policy.cloud.endpoint);
+                (Vec::new(), warnings, block_on(import::reservations::notes(policy, is_online))?)
+            }
+            Err(PolicyError(errors)) => (errors, Vec::new(), Vec::new()),
         };
         if self.json {
             output::json(
-                &json!({ "policy": text, "not_carried_over": left, "errors": errors, "warnings": warnings }),
+                &json!({ "policy": text, "not_carried_over": left, "errors": errors, "warnings": warnings, "notes": notes }),
             )?;
             return Ok(ExitCode::from(if errors.is_empty() { 0 } else { 2 }));
         }
@@ -101,6 +105,7 @@ impl Import {
         output::text(&text)?;
         eprint!("{}", output::printable(&by_fate(&left)));
         warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
+        notes.iter().for_each(|note| eprintln!("note: {}", output::printable(note)));
         if errors.is_empty() { Ok(ExitCode::SUCCESS) } else { Err(PolicyError(errors).into()) }
     }
 }

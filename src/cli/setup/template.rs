@@ -20,6 +20,11 @@ pub(super) struct Cloud {
 }
 
 impl Cloud {
+    /// The sandbox's, unless --endpoint names another.
+    pub fn emulator(&self) -> Option<String> {
+        std::env::var("EBBTIDE_EMULATOR").ok().filter(|_| self.endpoint.is_none())
+    }
+
     pub fn describe(&self, project: &str, template: &str, zone: &str) -> anyhow::Result<TemplateFacts> {
         // Through the loader, so that the names are checked before any is put in a URL.
         let pool = PoolDraft {
@@ -29,7 +34,7 @@ impl Cloud {
             zones: vec![zone.into()],
             ..PoolDraft::default()
         };
-        let endpoint = self.endpoint.clone().or(std::env::var("EBBTIDE_EMULATOR").ok());
+        let endpoint = self.endpoint.clone().or(self.emulator());
         let draft = Draft {
             cluster: "c".into(),
             project: project.into(),

@@ -59,7 +59,7 @@ fn matches(held: &Value, rung: &Rung, template: &Value) -> bool {
 }
 
 impl Client {
-    pub(super) async fn review_unused(&self) -> Vec<Finding> {
+    pub(crate) async fn review_unused(&self) -> Vec<Finding> {
         let reviews: Vec<_> = self.zones().into_iter().map(|zone| self.unused_in(zone)).collect();
         let mut findings: Vec<Finding> = join_all(reviews).await.into_iter().flatten().collect();
         findings.dedup();
