@@ -55,6 +55,9 @@ fn apply(inner: &mut Inner, now: Time, body: &[u8]) -> anyhow::Result<()> {
         let expired = inner.cloud.powered_vm(&vm).is_some_and(|id| inner.cloud.world.expire_early(now, id));
         anyhow::ensure!(expired, "no VM named {vm:?} is running with a run duration");
         Ok(())
+    } else if event["kind"] == "deviate" {
+        inner.deviations = Deserialize::deserialize(event)?;
+        Ok(())
     } else if event["kind"] == "deny" {
         inner.denied = Deserialize::deserialize(event)?;
         Ok(())

@@ -19,6 +19,7 @@ use tokio::time::{sleep, timeout};
 
 use super::buckets::Buckets;
 use super::cloud::Cloud;
+use super::deviations::Deviations;
 use super::errors::{Problem, Reply};
 use super::interference::{Effect, Interference, Loss, Moment};
 use super::script::{Place, Script};
@@ -49,6 +50,7 @@ pub struct Inner {
     pub buckets: Buckets,
     pub interference: Interference,
     pub denied: iam::Permissions,
+    pub deviations: Deviations,
     pub calls: VecDeque<LoggedCall>,
     /// Each is one JSON object.
     pub exchanges: VecDeque<String>,
@@ -69,12 +71,13 @@ pub struct LoggedCall {
 
 impl Front {
     pub fn new(cloud: Cloud, buckets: Buckets, record: bool) -> Front {
-        let (interference, denied, calls, exchanges, rates, bulk_calls) = Default::default();
+        let (interference, denied, deviations, calls, exchanges, rates, bulk_calls) = Default::default();
         let inner = Inner {
             cloud,
             buckets,
             interference,
             denied,
+            deviations,
             calls,
             exchanges,
             exchange_bytes: 0,
@@ -153,6 +156,7 @@ impl Front {
             Ok(reply) => (200, reply.to_string()),
             Err(problem) => (problem.status, problem.body().to_string()),
         };
+        let reply = self.lock().deviations.reword(reply);
         let cut = matches!(effect, Some(Effect::Lose(Loss::Cut)));
         self.log(arrived, request, if cut { 0 } else { status });
         if self.record {
@@ -205,6 +209,7 @@ impl Inner {
             && !path.ends_with("/wait")
             && !path.ends_with("/listManagedInstances");
         self.count_rate(now, path, writes)?;
+        self.deviations.refusal(request, body).map_or(Ok(()), Err)?;
         if path.ends_with("/bulkInsert") {
             self.count_bulk_call(now)?;
         }
@@ -278,10 +283,10 @@ pub fn json_text(status: u16, text: String) -> Response {
 
 pub async fn handle(State(front): State<Arc<Front>>, request: Request) -> Response {
     let arrived = Time::now();
-    let (request, body) = request.into_parts();
+    let (mut request, body) = request.into_parts();
     let limit =
         if request.uri.path().starts_with("/upload/") { storage::MAX_UPLOAD_BYTES } else { MAX_BODY_BYTES };
-    let Ok(body) = to_bytes(body, limit).await else {
+    let Ok(mut body) = to_bytes(body, limit).await else {
         let message = format!("Request payload size exceeds the limit: {limit} bytes.");
         return json_text(413, Problem::new(413, "requestTooLarge", message).body().to_string());
     };
@@ -290,6 +295,9 @@ pub async fn handle(State(front): State<Arc<Front>>, request: Request) -> Respon
         path if path.starts_with("/emulator/") => control::answer(&front, &request.method, path, &body),
         path if path.starts_with("/vm/") => metadata::answer(&front, arrived, &request, &body).await,
         path if storage::serves(path) => storage::answer(&front, arrived, &request, body),
-        _ => front.compute(arrived, &request, &body).await,
+        _ => {
+            front.lock().deviations.bend(&mut request, &mut body);
+            front.compute(arrived, &request, &body).await
+        }
     }
 }

@@ -126,6 +126,8 @@ fn zonal(call: &mut Call, zone: Zone, method: &str, path: &[&str]) -> Option<Rep
         ("GET", ["instances", name, "getGuestAttributes"]) => call.guest_attributes(zone, name),
         ("GET", ["machineTypes", name]) => call.get_machine_type(zone, name),
         ("GET", ["reservations"]) => call.list_reservations(),
+        ("POST", ["reservations"]) => call.insert_reservation(zone),
+        ("DELETE", ["reservations", name]) => call.delete_reservation(zone, name),
         ("GET", ["reservations", name]) => call.get_reservation(zone, name),
         ("GET", ["reservations", name, "reservationBlocks", block]) => {
             call.get_block(zone, name, block, None)

@@ -2,7 +2,6 @@
 //!
 //! A provider does what it is told and reports what then exists. It knows nothing of Slurm, and decides nothing.
 
-#[cfg(test)]
 pub(crate) mod conformance;
 pub mod gce;
 mod offering;

@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder};
 use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, fchown, lchown};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -55,6 +55,12 @@ impl Consoles {
         // Only its owner may read a temporary file.
         let mut file = tempfile::NamedTempFile::new_in(&self.0)?;
         file.write_all(&serde_json::to_vec(console)?)?;
+        if rustix::process::geteuid().is_root() {
+            // `doctor` saves one as root, and the service, which owns the state directory, must still have its own.
+            let owner = fs::metadata(self.0.with_file_name(""))?.uid();
+            lchown(&self.0, Some(owner), None)?;
+            fchown(file.as_file(), Some(owner), None)?;
+        }
         file.persist(path)?;
         self.prune();
         Ok(())

@@ -21,6 +21,7 @@ mod quota;
 mod random;
 mod refusal;
 mod reservations;
+mod reserving;
 mod resources;
 mod spec;
 mod supply;

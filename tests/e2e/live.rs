@@ -119,3 +119,27 @@ fn doctor_live_leaves_no_vm_after_a_failed_boot_or_an_interruption() {
         ["t-a-1", "t-a-2", "t-a-3"].into_iter().for_each(until_free);
     });
 }
+
+#[test]
+fn a_vm_that_fails_doctor_live_has_its_console_saved_and_is_kept_if_the_pool_says_so() {
+    let broken = "[[template]]\nname = \"tmpl\"\nnever_boots = true";
+    sandbox(policy("", "keep_failed = \"30m\""), broken, || {
+        hide_systemd();
+        // First with a job, and then with a VM outside Slurm.
+        for count in [1, 2] {
+            let (report, said) = doctor();
+            let vm = text(&report["live"]["vm"]);
+            assert!(
+                said.contains("kept, and billed") && said.contains(&format!("console --saved {vm}")),
+                "{said}"
+            );
+            pass_polls(3);
+            assert!(vms().len() == count && vms().contains(&vm));
+            assert!(run(&format!("ebbtide console --saved {vm}")).contains("mount.nfs"));
+            run("ebbtide pause");
+        }
+        assert!(emulator("exchanges").to_string().contains("\"maxRunDuration\":{\"seconds\":\"3300\"}"));
+        run("ebbtide unpause; ebbtide release t-a-3");
+        until("the node's VM is deleted", || vms().len() == 1);
+    });
+}

@@ -4,6 +4,7 @@ mod backup;
 #[path = "../common/browser.rs"]
 mod browser;
 mod capacity;
+mod claims;
 mod configuration;
 mod console;
 mod crashes;
@@ -37,4 +38,5 @@ mod security;
 mod setup;
 mod stopping;
 mod storage;
+mod toolkit;
 mod transitions;

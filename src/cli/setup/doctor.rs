@@ -1,7 +1,9 @@
 //! `ebbtide doctor`.
 
+use std::fs::File;
 use std::io::{self, BufRead, Read};
-use std::path::Path;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 
@@ -9,22 +11,37 @@ use clap::Args;
 use serde_json::json;
 
 use crate::cli::{BadInput, block_on, output, policy_in_force};
-use crate::install::doctor::{self, CHECKS, Report, trial};
-use crate::policy::{Loaded, Policy, locate};
+use crate::install::doctor::{self, CHECKS, Report, claims, trial};
+use crate::policy::{Loaded, Policy, Pool, locate};
+use crate::provider::gce::live::{Plan, Results};
+
+const MOST_USD: f64 = 10_000.0;
 
 /// Check the installation, and give a cure for each finding
 ///
 /// It reads the policy, Slurm, the service and Compute Engine, and without --live changes nothing.
 /// Exits with 1 if it finds an error, and with 2 if that is in the policy. Warnings do not change the exit code.
 #[derive(Args)]
-#[command(after_help = "Examples:\n  sudo ebbtide doctor\n  sudo ebbtide doctor --live --pool h4d")]
+#[command(after_help = "Examples:\n  sudo ebbtide doctor\n  sudo ebbtide doctor --live --pool h4d\n  \
+    sudo ebbtide doctor --live --all --max-cost 1 --record replies.jsonl")]
 pub struct Doctor {
     /// Also run one job on a new VM, check its output and delete the VM, after stating the price and asking
     ///
     /// Until the service and Slurm are running, it only boots a VM, and says that no job has run.
     #[arg(long)]
     live: bool,
-    /// With --live: a node of this pool [default: the cheapest]
+    /// With --live: in place of the job, try what ebbtide assumes of Compute Engine, on the smallest VMs
+    ///
+    /// It prints confirmed, contradicted or not tried for each claim, and leaves the cluster's VMs alone.
+    #[arg(long, requires = "live")]
+    all: bool,
+    /// With --all: leave out the claims that could take the cost above this
+    #[arg(long, requires = "all", value_name = "USD", default_value = "2", value_parser = dollars, allow_negative_numbers = true)]
+    max_cost: f64,
+    /// With --all: write Google's replies here as JSON lines, without secrets or project names; gzipped for FILE.gz
+    #[arg(long, requires = "all", value_name = "FILE")]
+    record: Option<PathBuf>,
+    /// With --live: a node of this pool, or with --all its zone and network [default: the cheapest]
     #[arg(long, requires = "live")]
     pool: Option<String>,
     /// With --live: do not ask
@@ -33,7 +50,7 @@ pub struct Doctor {
     /// With --live: state the price, and create nothing
     #[arg(long, requires = "live")]
     dry_run: bool,
-    /// Print `ok`, `findings`, `skipped`, `hints` and `live` as JSON
+    /// Print `ok`, `findings`, `skipped`, `hints`, `live` and `claims` as JSON
     #[arg(long)]
     json: bool,
 }
@@ -50,7 +67,7 @@ impl Doctor {
         });
         let Loaded { policy, warnings } = match loaded {
             Err(errors) if self.json => {
-                return json(&Report::of_bad_policy(errors, fallback), None).map(|_| ExitCode::from(2));
+                return json(&Report::of_bad_policy(errors, fallback), None, None).map(|_| ExitCode::from(2));
             }
             loaded => {
                 loaded.inspect_err(|_| fallback.iter().for_each(|text| eprintln!("ebbtide: {text}")))?
@@ -66,8 +83,10 @@ impl Doctor {
         if !self.json {
             output::text(&report.text(&CHECKS))?;
         }
-        let mut tried = None;
-        if let Some(pool) = pool {
+        let (mut tried, mut claimed) = (None, None);
+        if let Some(pool) = pool.filter(|_| self.all) {
+            claimed = Some(self.try_claims(&policy, pool, &mut report)?);
+        } else if let Some(pool) = pool {
             let trial = block_on(async { Ok(trial::Trial::plan(&policy, pool).await) })?;
             eprintln!("\n{}", trial.offer());
             if !self.dry_run && (self.yes || is_agreed()?) {
@@ -76,20 +95,52 @@ impl Doctor {
         }
         let errors = report.errors();
         if self.json {
-            json(&report, tried)?;
+            json(&report, tried, claimed.map(|(results, _)| results))?;
         } else {
             let warnings = output::count(report.findings.len() - errors, "warning");
-            let live = report.text(if tried.is_some() { &[trial::CHECK] } else { &[] });
-            output::text(&format!("{live}\n{} and {warnings}.", output::count(errors, "error")))?;
+            let has_run = tried.is_some() || claimed.as_ref().is_some_and(|(_, has_run)| *has_run);
+            let shown = claimed.filter(|_| has_run || self.dry_run);
+            let rows = shown.map(|(results, _)| claims::text(&results)).unwrap_or_default();
+            let live = report.text(if has_run { &[trial::CHECK] } else { &[] });
+            output::text(&format!("{rows}{live}\n{} and {warnings}.", output::count(errors, "error")))?;
         }
         Ok(ExitCode::from(u8::from(errors > 0)))
     }
+
+    /// The results, and whether they come from a run.
+    fn try_claims(
+        &self,
+        policy: &Arc<Policy>,
+        pool: &Pool,
+        report: &mut Report,
+    ) -> anyhow::Result<(Results, bool)> {
+        let plan = block_on(Plan::new(policy, pool, self.max_cost))?;
+        eprintln!("\n{}", plan.offer());
+        if self.dry_run || !(self.yes || is_agreed()?) {
+            return Ok((plan.preview(), false));
+        }
+        // Opened first, so that no money is spent on a recording that cannot be written.
+        let open = |path: &Path| {
+            let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(path);
+            file.map_err(|error| {
+                BadInput(format!("cannot write {}: {error}; nothing was created", path.display()))
+            })
+        };
+        let file = self.record.as_deref().map(open).transpose()?;
+        Ok((block_on(claims::run(&plan, self.record.as_deref().zip(file), report))?, true))
+    }
 }
 
-fn json(report: &Report, tried: Option<trial::Tried>) -> anyhow::Result<ExitCode> {
+fn dollars(text: &str) -> Result<f64, String> {
+    let amount =
+        text.strip_prefix('$').unwrap_or(text).parse().ok().filter(|usd| (0.0..=MOST_USD).contains(usd));
+    amount.ok_or_else(|| format!("give US dollars from 0 to {MOST_USD}, such as 0.50"))
+}
+
+fn json(report: &Report, tried: Option<trial::Tried>, claims: Option<Results>) -> anyhow::Result<ExitCode> {
     let Report { findings, skipped, hints } = report;
     output::json(
-        &json!({ "ok": report.errors() == 0, "findings": findings, "skipped": skipped, "hints": hints, "live": tried }),
+        &json!({ "ok": report.errors() == 0, "findings": findings, "skipped": skipped, "hints": hints, "live": tried, "claims": claims }),
     )
 }
 

@@ -1,7 +1,9 @@
 //! Every check of an installation, and the report. Only the trial changes anything.
 
+pub mod claims;
 mod host;
 mod slurm;
+mod toolkit;
 pub mod trial;
 
 use std::path::Path;
@@ -110,7 +112,8 @@ async fn check_cloud(policy: &Arc<Policy>, report: &mut Report) -> anyhow::Resul
     let client = gce::Client::impatient(policy.clone())?;
     match client.review_access().await {
         Ok(findings) => {
-            findings.into_iter().chain(client.review().await).for_each(|finding| report.add(finding))
+            findings.into_iter().chain(client.review().await).for_each(|finding| report.add(finding));
+            toolkit::check(policy, &client, report).await;
         }
         Err(finding) => {
             report.add(finding);

@@ -30,6 +30,12 @@ struct Granted {
     permissions: Vec<String>,
 }
 
+/// On a template of the Toolkit's, the name lacks the infix's last hyphen.
+fn is_trial(name: &str) -> bool {
+    let end = name.rsplit_once(TRIAL_INFIX.trim_end_matches('-')).map(|(_, end)| end.trim_start_matches('-'));
+    end.is_some_and(|end| end.len() == 6)
+}
+
 fn finding(topic: &'static str, error: bool, cause: String, cure: &str) -> Finding {
     Finding { topic, error, pool: String::new(), cause, cure: cure.to_owned() }
 }
@@ -48,11 +54,7 @@ impl Client {
             finding("credentials", true, format!("cannot list the VMs of {project}: {}", error.message), cure)
         })?;
         let mut findings = self.review_permissions().await;
-        for vm in listing
-            .vms
-            .iter()
-            .filter(|vm| vm.name.rsplit_once(TRIAL_INFIX).is_some_and(|(_, end)| end.len() == 6))
-        {
+        for vm in listing.vms.iter().filter(|vm| is_trial(&vm.name)) {
             let cure =
                 format!("gcloud compute instances delete {} --zone {} --project {project}", vm.name, vm.zone);
             findings.push(finding(

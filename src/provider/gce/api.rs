@@ -241,6 +241,9 @@ impl Client {
             }
             body.extend_from_slice(&chunk);
         }
+        if let Some(recorder) = self.shared.recorder.get() {
+            recorder.note(&call.method, response.url(), response.status().as_u16(), &body);
+        }
         if response.status().is_success() {
             // Checking all the text at once is far quicker than string by string.
             return str::from_utf8(&body)

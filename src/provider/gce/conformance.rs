@@ -9,7 +9,8 @@ use super::{Client, Options};
 use crate::emulator::{self, Config, TemplateSeed};
 use crate::policy::Policy;
 use crate::provider::Provider;
-use crate::provider::conformance::{Subject, suite};
+use crate::provider::conformance::staged::{Staged, suite};
+use crate::provider::conformance::{Checked, Subject};
 use crate::world::CloudFile;
 
 pub(crate) const ZONE: &str = "us-central1-a";
@@ -56,16 +57,6 @@ impl Subject for Emulated {
     const QUEUED: Option<usize> = Some(1);
     const STOCKED: Option<usize> = Some(2);
 
-    async fn start() -> Emulated {
-        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let url = format!("http://{}", listener.local_addr().unwrap());
-        let policy = policy(&url);
-        let (machine_type, machine) = (policy.pools[0].machine_type.clone(), policy.pools[0].machine);
-        let templates = vec![TemplateSeed { name: "t".into(), machine_type, machine, rdma_zone: None }];
-        tokio::spawn(emulator::serve(listener, Config { cloud: cloud(), templates, record: false }, None));
-        Emulated { url, policy }
-    }
-
     fn policy(&self) -> &Policy {
         &self.policy
     }
@@ -76,27 +67,40 @@ impl Subject for Emulated {
         Arc::new(Client::with_options(self.policy.clone(), options).unwrap())
     }
 
-    async fn set_room(&self, count: u32) {
-        self.event(json!({ "kind": "stock", "zone": ZONE, "capacity": "on-demand", "count": count })).await;
-    }
-
     async fn grant(&self) {
         self.event(json!({ "kind": "grant" })).await;
     }
 
-    async fn cut_off(&self) {
-        self.event(json!({ "kind": "outage", "lasts": "1h" })).await;
-    }
-
-    async fn plant_foreign(&self, name: &str) {
+    async fn plant_foreign(&self, name: &str) -> Checked {
         let template = "global/instanceTemplates/t";
         let body = json!({ "count": "1", "perInstanceProperties": { name: {} }, "sourceInstanceTemplate": template });
         self.call(&format!("compute/v1/projects/lab/zones/{ZONE}/instances/bulkInsert"), Some(body)).await;
-        while !self.exists(name).await {}
+        while !self.exists(name).await? {}
+        Ok(())
     }
 
-    async fn exists(&self, name: &str) -> bool {
-        self.call("emulator/resources", None).await["vms"].as_array().unwrap().contains(&json!(name))
+    async fn exists(&self, name: &str) -> Checked<bool> {
+        Ok(self.call("emulator/resources", None).await["vms"].as_array().unwrap().contains(&json!(name)))
+    }
+}
+
+impl Staged for Emulated {
+    async fn start() -> Emulated {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let policy = policy(&url);
+        let (machine_type, machine) = (policy.pools[0].machine_type.clone(), policy.pools[0].machine);
+        let templates = vec![TemplateSeed { name: "t".into(), machine_type, machine, rdma_zone: None }];
+        tokio::spawn(emulator::serve(listener, Config { cloud: cloud(), templates, record: false }, None));
+        Emulated { url, policy }
+    }
+
+    async fn set_room(&self, count: u32) {
+        self.event(json!({ "kind": "stock", "zone": ZONE, "capacity": "on-demand", "count": count })).await;
+    }
+
+    async fn cut_off(&self) {
+        self.event(json!({ "kind": "outage", "lasts": "1h" })).await;
     }
 }
 

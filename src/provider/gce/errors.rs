@@ -297,6 +297,9 @@ fn kind_of(code: &str, message: &str, details: &[&Value], status: u16) -> Option
         Kind::Invalid
     } else if coded(&["internalerror", "backenderror", "serviceunavailable", "deadlineexceeded"]) {
         Kind::Server
+    } else if coded(&["canceledbyuser"]) {
+        // Ends the insert of a queued VM that is withdrawn.
+        Kind::Refused
     } else {
         return None;
     })

@@ -20,6 +20,7 @@ mod guest;
 mod instances;
 mod inventory;
 mod limits;
+pub(crate) mod live;
 mod maintenance;
 mod names;
 mod offerings;
@@ -35,10 +36,11 @@ mod sweep;
 mod templates;
 #[cfg(test)]
 mod tests;
+mod toolkit;
 mod unused;
 mod wire;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -47,6 +49,7 @@ use futures_util::future::{join, join_all};
 pub use access::TRIAL_INFIX;
 pub use describe::TemplateFacts;
 pub(crate) use offerings::Catalog;
+pub(crate) use toolkit::ToolkitOrigin;
 
 pub use super::{Create, Instance as Vm, Inventory, Listing, Outcome, Request as Attempt};
 
@@ -70,6 +73,8 @@ struct Shared {
     reservations: cache::Cache<(ReservationRef, String), reservations::Reading>,
     /// A create reads it from making a flex template until a group uses that; a sweep writes it.
     flex_templates: tokio::sync::RwLock<()>,
+    /// Is given every reply.
+    recorder: OnceLock<Arc<live::Recorder>>,
 }
 
 /// Settings that only tests change.
@@ -133,6 +138,7 @@ impl Client {
             templates: Default::default(),
             reservations: Default::default(),
             flex_templates: Default::default(),
+            recorder: Default::default(),
         };
         Ok(Client { policy, shared: Arc::new(shared) })
     }

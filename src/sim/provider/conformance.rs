@@ -8,7 +8,8 @@ use super::{Answer, Call, Client, Label};
 use crate::engine::{self, Engine, InstanceFact, InstanceTarget, OpenRequest, PoolId};
 use crate::machines::Capacity;
 use crate::policy::Policy;
-use crate::provider::conformance::{Subject, suite};
+use crate::provider::conformance::staged::{Staged, suite};
+use crate::provider::conformance::{Checked, Subject};
 use crate::provider::gce::conformance::{ZONE, cloud, policy};
 use crate::provider::{
     Create, Failure, FailureClass, Instance, InstanceRef, Inventory, Listing, Outcome, Provider, ProviderId,
@@ -234,13 +235,6 @@ impl Subject for Simulated {
     const QUEUED: Option<usize> = Some(1);
     const STOCKED: Option<usize> = Some(2);
 
-    async fn start() -> Simulated {
-        let (policy, now) = (policy("http://127.0.0.1:9"), Time::now());
-        let engine = Engine::new(policy.clone(), catalog());
-        let client = Client::new(&cloud(), "lab", &engine, now);
-        Simulated(policy, Arc::new(Mutex::new(State { client, engine, now })))
-    }
-
     fn policy(&self) -> &Policy {
         &self.0
     }
@@ -248,6 +242,37 @@ impl Subject for Simulated {
     fn connect(&self) -> Arc<dyn Provider> {
         self.state().client.forget();
         Arc::new(self.clone())
+    }
+
+    async fn grant(&self) {
+        self.state().apply(Event::Grant {});
+    }
+
+    async fn plant_foreign(&self, name: &str) -> Checked {
+        let state = &mut *self.state();
+        let world = &mut state.client.world;
+        let (zone, name, machine_type) =
+            (world.zone(ZONE), world.name(name), world.machine_type("n2-standard-2"));
+        let order =
+            Order { zone, spec: world.spec(machine_type, Capacity::OnDemand), payload: Label::default() };
+        world.insert(state.now, &order, name, Span::ZERO, None).unwrap();
+        state.run();
+        Ok(())
+    }
+
+    async fn exists(&self, name: &str) -> Checked<bool> {
+        let world = &mut self.state().client.world;
+        let (zone, name) = (world.zone(ZONE), world.name(name));
+        Ok(world.get(zone, name).is_some())
+    }
+}
+
+impl Staged for Simulated {
+    async fn start() -> Simulated {
+        let (policy, now) = (policy("http://127.0.0.1:9"), Time::now());
+        let engine = Engine::new(policy.clone(), catalog());
+        let client = Client::new(&cloud(), "lab", &engine, now);
+        Simulated(policy, Arc::new(Mutex::new(State { client, engine, now })))
     }
 
     async fn set_room(&self, count: u32) {
@@ -260,29 +285,8 @@ impl Subject for Simulated {
         }));
     }
 
-    async fn grant(&self) {
-        self.state().apply(Event::Grant {});
-    }
-
     async fn cut_off(&self) {
         self.state().apply(Event::Outage { lasts: Span::from_hours(1) });
-    }
-
-    async fn plant_foreign(&self, name: &str) {
-        let state = &mut *self.state();
-        let world = &mut state.client.world;
-        let (zone, name, machine_type) =
-            (world.zone(ZONE), world.name(name), world.machine_type("n2-standard-2"));
-        let order =
-            Order { zone, spec: world.spec(machine_type, Capacity::OnDemand), payload: Label::default() };
-        world.insert(state.now, &order, name, Span::ZERO, None).unwrap();
-        state.run();
-    }
-
-    async fn exists(&self, name: &str) -> bool {
-        let world = &mut self.state().client.world;
-        let (zone, name) = (world.zone(ZONE), world.name(name));
-        world.get(zone, name).is_some()
     }
 }
 

@@ -10,8 +10,9 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use uuid::Uuid;
 
+use super::console::{CONSOLE_LINES, judge, last_lines, save};
 use super::target::Target;
-use super::{CHECK, CONSOLE_LINES, INDENT, MARGIN, Stopwatch, Tried, is_script_failure, last_lines, say};
+use super::{CHECK, INDENT, MARGIN, Stopwatch, Tried, say};
 use crate::control::console::NodeConsole;
 use crate::control::{self, Request, Why};
 use crate::engine::NodeState;
@@ -39,7 +40,7 @@ const IMAGE_CURE: &str =
 
 pub(super) struct JobTrial<'a> {
     pub policy: &'a Policy,
-    pool: &'a Pool,
+    pub pool: &'a Pool,
     pub target: Target,
     pub slurm: slurm::Client,
     pub cloud: gce::Client,
@@ -139,6 +140,9 @@ impl<'a> JobTrial<'a> {
         let story =
             story.or_else(|| self.why(Some(progress.tried.job?))).map(|why| why.story()).unwrap_or_default();
 
+        if matches!(result, Some(Err(_))) {
+            self.keep_failed();
+        }
         self.close_node(progress.tried.job).await;
         if let Some(Ok(())) = result {
             // Waiting closes the job's input.
@@ -156,7 +160,8 @@ impl<'a> JobTrial<'a> {
         if let Some(Err(failure)) = result {
             let errors = timeout(EVIDENCE_WAIT, errors).await.ok().and_then(Result::ok).unwrap_or_default();
             let story = Vec::from_iter(story.into_iter().map(|(_, line)| line)).join("\n");
-            report.error(CHECK, self.explain(&failure, &progress, &errors, &story), failure.cure);
+            let saved = save(self.policy, self.vm(), &progress.tried.zone, &progress.console);
+            report.error(CHECK, self.explain(&failure, &progress, &errors, &story) + &saved, failure.cure);
         }
         self.release(&mut progress, report).await;
         Ok(progress.tried)
@@ -200,9 +205,9 @@ impl<'a> JobTrial<'a> {
             {
                 console_at = Time::now();
                 self.read_console(progress).await;
-                if progress.console.lines().any(is_script_failure) {
+                if let Some(Err(cause)) = judge(&progress.console, false) {
                     return Failure {
-                        what: "cannot start, as the VM's start-up script failed".into(),
+                        what: format!("cannot start: the VM was created, but {cause}"),
                         cure: IMAGE_CURE,
                     };
                 }

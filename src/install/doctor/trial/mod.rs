@@ -2,6 +2,7 @@
 //!
 //! Where no job can run, as before a cut-over, it boots a VM outside Slurm, and reports that no job has run.
 
+mod console;
 mod job;
 mod release;
 mod target;
@@ -25,9 +26,6 @@ use crate::time::{Span, Time};
 pub const CHECK: &str = "live";
 /// The longest wait for capacity, and the VM's life beyond its boot.
 const MARGIN: Span = Span::from_mins(10);
-/// Of a console, searched for the end of the boot.
-const CONSOLE_LINES: usize = 1000;
-const SHOWN_LINES: usize = 15;
 /// Begins a further line of a finding.
 const INDENT: &str = "\n             ";
 
@@ -63,18 +61,18 @@ impl Stopwatch {
 }
 
 /// A terminal that has gone must not keep the VM from being deleted, as `eprintln!` would.
-fn say(progress: &str) {
+pub(super) fn say(progress: &str) {
     let _ = writeln!(io::stderr(), "{progress}");
 }
 
 /// Turns true at the first signal to stop. Later ones are ignored.
-fn interruption() -> io::Result<watch::Receiver<bool>> {
+pub(super) fn interruption() -> io::Result<watch::Receiver<bool>> {
     let (sender, receiver) = watch::channel(false);
     for kind in [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup(), SignalKind::quit()] {
         let (mut signals, sender) = (signal(kind)?, sender.clone());
         tokio::spawn(async move {
             while signals.recv().await.is_some() {
-                say("Stopping, as soon as the VM is deleted.");
+                say("Stopping, as soon as all that was made is deleted.");
                 sender.send_replace(true);
             }
         });
@@ -91,14 +89,9 @@ fn life(pool: &Pool) -> Span {
     (pool.boot_allowance() + MARGIN).min(FLEX_RUN_RANGE.1)
 }
 
-/// Google's guest environment prints such a line when the start-up script fails.
-fn is_script_failure(line: &str) -> bool {
-    line.contains("startup-script") && line.contains("exit status") && !line.ends_with(" 0")
-}
-
-fn last_lines(text: &str) -> String {
-    let lines: Vec<&str> = text.lines().collect();
-    lines[lines.len().saturating_sub(SHOWN_LINES)..].iter().map(|line| format!("{INDENT}  {line}")).collect()
+/// With the time for which a VM that fails is kept.
+fn longest_life(pool: &Pool) -> Span {
+    (life(pool) + pool.upkeep.keep_failed.unwrap_or_default()).min(FLEX_RUN_RANGE.1)
 }
 
 fn delete_by_hand(policy: &Policy, zone: &str, name: &str) -> String {
@@ -148,8 +141,10 @@ impl<'a> Trial<'a> {
                 });
             format!("One {} VM ({}) in {} {price}.\n", rung.machine_type, rung.kind, rung.zones.join(" or "))
         };
-        let (life, dearest) =
-            (life(self.pool), rungs.iter().try_fold(0.0, |most, rung| Some(rung.highest_price()?.max(most))));
+        let (life, dearest) = (
+            longest_life(self.pool),
+            rungs.iter().try_fold(0.0, |most, rung| Some(rung.highest_price()?.max(most))),
+        );
         let bound = match dearest {
             Some(hourly) => {
                 format!(
@@ -174,7 +169,7 @@ impl<'a> Trial<'a> {
                     format!("no job was run, so pool `{}` is not proved: {cause}", self.pool.name),
                     String::from(*cure),
                 );
-                return VmTrial::new(self.policy, self.pool).run(report, stop).await;
+                return VmTrial::new(self.policy, self.pool).await?.run(report, stop).await;
             }
         };
         // A job may have taken the node while the user read the offer.

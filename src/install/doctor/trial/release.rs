@@ -4,6 +4,8 @@ use tokio::time::sleep;
 
 use super::job::{JobTrial, POLL, Progress};
 use super::{CHECK, MARGIN, delete_by_hand};
+use crate::control::upkeep::{Change, Verdict};
+use crate::control::{self, Request};
 use crate::engine::NodeState;
 use crate::install::doctor::Report;
 use crate::time::{Span, Time};
@@ -21,6 +23,17 @@ enum Fate {
 }
 
 impl JobTrial<'_> {
+    /// Holds a fresh VM that has failed the trial. The service keeps only those whose fault it has seen itself.
+    pub(super) fn keep_failed(&self) {
+        let node = self.why(None).and_then(|mut why| why.nodes.pop());
+        let has_vm = node.is_some_and(|node| node.zone.is_some() && node.held_until.is_none());
+        if let Some(span) = self.pool.upkeep.keep_failed.filter(|_| self.target.fresh && has_vm) {
+            let change = Change::Hold { nodes: self.vm().to_owned(), until: Some(Time::now() + span) };
+            let _ =
+                control::ask::<Verdict>(&self.policy.state_dir, &Request::Change { change, dry_run: false });
+        }
+    }
+
     /// Keeps new jobs off a fresh node. This is safe only while our job holds all of it.
     pub(super) async fn close_node(&self, job: Option<u32>) {
         let (Some(job), node) = (job.filter(|_| self.target.fresh), &self.target.node) else { return };

@@ -8,31 +8,32 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use uuid::Uuid;
 
-use super::{
-    CHECK, CONSOLE_LINES, MARGIN, Stopwatch, Tried, delete_by_hand, is_script_failure, last_lines, life,
-    quickest_rung, say,
-};
+use super::console::{CONSOLE_LINES, judge, last_lines, save};
+use super::{CHECK, MARGIN, Stopwatch, Tried, delete_by_hand, longest_life, quickest_rung, say};
 use crate::install::doctor::Report;
 use crate::policy::{Policy, Pool, Rung};
 use crate::provider::gce::{Attempt, Client, Create, Found, TRIAL_INFIX};
 use crate::provider::{Failure, FailureClass};
 use crate::time::Time;
 
-/// What systemd and Google's guest environment print when a boot is through.
-const BOOTED: [&str; 3] = ["Started slurmd", "Started Slurm node daemon", "Finished running startup scripts"];
-
 pub(super) struct VmTrial<'a> {
     policy: &'a Arc<Policy>,
     pool: &'a Pool,
     rung: usize,
     name: String,
+    /// Its template runs the Cluster Toolkit's set-up.
+    is_toolkits: bool,
 }
 
 impl<'a> VmTrial<'a> {
-    pub fn new(policy: &'a Arc<Policy>, pool: &'a Pool) -> VmTrial<'a> {
+    pub async fn new(policy: &'a Arc<Policy>, pool: &'a Pool) -> anyhow::Result<VmTrial<'a>> {
+        let rung = quickest_rung(pool);
+        let origin = Client::impatient(policy.clone())?.toolkit_origin(&pool.rungs[rung].template).await;
+        // The Toolkit's set-up takes all before the last hyphen for the cluster and its nodeset.
+        let infix = if origin.is_some() { TRIAL_INFIX.trim_end_matches('-') } else { TRIAL_INFIX };
         let name =
-            format!("{}-{}{TRIAL_INFIX}{:06x}", policy.cluster, pool.name, Uuid::new_v4().as_fields().0 >> 8);
-        VmTrial { policy, pool, rung: quickest_rung(pool), name }
+            format!("{}-{}{infix}{:06x}", policy.cluster, pool.name, Uuid::new_v4().as_fields().0 >> 8);
+        Ok(VmTrial { policy, pool, rung, name, is_toolkits: origin.is_some() })
     }
 
     fn rung(&self) -> &Rung {
@@ -45,6 +46,7 @@ impl<'a> VmTrial<'a> {
         let mut watch = Stopwatch(Time::now());
         say(&format!("Creating {}.", self.name));
         let failure = self.create(&client, &stop, &mut tried.zone).await;
+        let mut kept_until = None;
         if failure.is_none() {
             tried.create_s = watch.lap("Created");
             tokio::select! {
@@ -52,7 +54,10 @@ impl<'a> VmTrial<'a> {
                 _ = stop.wait_for(|stop| *stop) => {}
                 booted = self.boot(&client, &tried.zone) => match booted {
                     Ok(()) => tried.boot_s = watch.lap("Booted"),
-                    Err(cause) => report.error(CHECK, cause, "fix the template's image or start-up script, or raise boot_timeout"),
+                    Err(cause) => {
+                        report.error(CHECK, cause, "fix the template's image or start-up script, or raise boot_timeout");
+                        kept_until = self.keep(&client, &tried.zone).await;
+                    }
                 },
             }
         }
@@ -66,7 +71,10 @@ impl<'a> VmTrial<'a> {
                 found.map_or(failure.class == FailureClass::Unknown, |found| matches!(found, Found::Ours(_)))
             }
         };
-        if exists {
+        if let Some(until) = kept_until {
+            let cause = format!("{name} is kept, and billed, until {}, by `keep_failed`", until.to_second());
+            report.warn(CHECK, cause, format!("when you have looked at it: {by_hand}"));
+        } else if exists {
             match client.delete(zone, name, self.rung().kind).await {
                 Ok(()) => tried.delete_s = watch.lap("Deleted"),
                 Err(error) => {
@@ -116,7 +124,7 @@ impl<'a> VmTrial<'a> {
                 min_count: 1,
                 placement: None,
                 // So Google deletes it even if we are killed.
-                run_for: Some(life(self.pool)),
+                run_for: Some(longest_life(self.pool)),
                 queue_for: Some(MARGIN),
             };
             failure = client.create(&request, stop.clone()).await.failure;
@@ -133,28 +141,33 @@ impl<'a> VmTrial<'a> {
     }
 
     async fn boot(&self, client: &Client, zone: &str) -> Result<(), String> {
-        let mut console = String::new();
+        let (mut console, mut unread) = (String::new(), String::new());
         let watch = async {
             loop {
-                console = client
-                    .console(zone, &self.name, CONSOLE_LINES)
-                    .await
-                    .unwrap_or_else(|error| error.message.to_string());
-                // The first sign counts: `slurmd` itself will fail, since the VM is no node.
-                if let Some(line) = console
-                    .lines()
-                    .find(|line| is_script_failure(line) || BOOTED.iter().any(|sign| line.contains(sign)))
-                {
-                    return !is_script_failure(line);
+                match client.console(zone, &self.name, CONSOLE_LINES).await {
+                    Ok(text) => console = text,
+                    Err(error) => unread = error.message.to_string(),
+                }
+                if let Some(verdict) = judge(&console, self.is_toolkits) {
+                    return verdict;
                 }
                 sleep(self.policy.cloud.poll_interval.to_std() / 2).await;
             }
         };
         let what = match timeout(self.pool.boot_allowance().to_std(), watch).await {
-            Ok(true) => return Ok(()),
-            Ok(false) => "its start-up script failed".to_owned(),
+            Ok(Ok(())) => return Ok(()),
+            Ok(Err(what)) => what.to_owned(),
             Err(_) => format!("it did not finish booting in {}", self.pool.boot_allowance()),
         };
-        Err(format!("{} was created, but {what}. Its console ends:{}", self.name, last_lines(&console)))
+        let (name, saved) = (&self.name, save(self.policy, &self.name, zone, &console));
+        let shown = last_lines(if console.is_empty() { &unread } else { &console });
+        Err(format!("{name} was created, but {what}. Its console ends:{shown}{saved}"))
+    }
+
+    /// Says until when `keep_failed` keeps the VM, if it does. Only a VM that Google will delete is kept.
+    async fn keep(&self, client: &Client, zone: &str) -> Option<Time> {
+        self.pool.upkeep.keep_failed?;
+        let Found::Ours(vm) = client.get(zone, &self.name).await.ok()? else { return None };
+        vm.expires_at
     }
 }
