@@ -120,7 +120,8 @@ def draining() -> list[str]:
 
 def apply_while_off(session: Session, names: list[str]) -> None:
     """As docs/job-safety.md says to, for static nodes whose lines change only while they are off."""
-    free = {node.name for node in slurm.nodes() if node.state == {"IDLE", "CLOUD"}}.intersection(names)
+    idle = (node for node in slurm.nodes() if node.state - {"POWER_UP", "PLANNED"} == {"IDLE", "CLOUD"})
+    free = {node.name for node in idle}.intersection(names)
     if not free:
         return
     nodes = f"nodename={','.join(sorted(free))}"

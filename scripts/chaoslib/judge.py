@@ -30,6 +30,8 @@ REREGISTERING = ("resume a node", "reconfigure", "slurmctld is back")
 DROPPED_S = 0.5
 # How long slurmctld may take to reach its prologs as it stops, and the service to repeat the launches that it drops.
 SHUTDOWN_S, RELAUNCH_S = 5, 20
+# The most time between two of Slurm's sweeps of time limits, and between a change and its saving.
+SWEEP_S, SAVING_S = 32, 6
 
 
 @dataclass
@@ -77,9 +79,30 @@ def deaths(log: list[Line]) -> Iterator[Line]:
             yield line
 
 
+def unplanned_starts(evidence: Evidence) -> Iterator[Line]:
+    """A slurmctld that dies of a signal logs nothing, and the sandbox starts it again."""
+    stopping = True
+    for line in evidence.log:
+        if line.text.startswith("slurmctld version"):
+            if not stopping and not any(c.killed - 1 <= line.at <= c.back + 1 for c in evidence.crashes):
+                yield line
+            stopping = False
+        stopping |= bool(STOPPING.search(line.text))
+
+
+def died_of_preemption(start: Line, log: list[Line]) -> bool:
+    """22.05 follows a null pointer when its sweep of time limits meets a job that is still being preempted."""
+    return "version 22.05" in start.text and any(
+        "preempted JobId=" in line.text and 0 <= start.at - line.at <= SWEEP_S for line in log
+    )
+
+
 class Judge:
     def __init__(self, evidence: Evidence) -> None:
-        self.evidence = evidence
+        starts = list(unplanned_starts(evidence))
+        self.deaths = [start for start in starts if not died_of_preemption(start, evidence.log)]
+        own = [Crash(s.at - SAVING_S, s.at, s.at, s.at - SAVING_S) for s in starts if s not in self.deaths]
+        self.evidence = evidence = replace(evidence, crashes=evidence.crashes + own)
         self.jobs = {job.name: job for job in evidence.jobs}
         self.attempts: dict[str, list[Attempt]] = defaultdict(list)
         for attempt in evidence.attempts:
@@ -99,7 +122,8 @@ class Judge:
         found = [violation for job in evidence.jobs for violation in self.check_job(job)]
         found += self.check_purchases()
         found += [Violation("leak", name, state) for name, state in evidence.leftovers.items()]
-        found += [Violation("slurmctld died", "", line.text, line.at) for line in deaths(evidence.log)][:1]
+        died = [*deaths(evidence.log), *self.deaths]
+        found += [Violation("slurmctld died", "", line.text, line.at) for line in died][:1]
         found += [Violation("operation failed", "", error) for error in evidence.errors]
         if not self.tally["ended well"]:
             found.append(Violation("nothing ran", "", "no job ended well, so the run shows nothing"))
@@ -118,7 +142,8 @@ class Judge:
         if job.name in self.evidence.queued:
             yield Violation("stuck job", job.name, f"{job.kind} job is {self.evidence.queued[job.name]}")
         elif not self.met_crash(job):
-            starts = Counter(run.task for run in self.evidence.runs if run.job == job.name)
+            runs = [run for run in self.evidence.runs if run.job == job.name]
+            starts = Counter(run.task for run in runs if not self.was_forgotten(run))
             records = Counter(attempt.task for attempt in attempts)
             if starts - records:
                 yield Violation("lost job", job.name, "its script started more often than Slurm recorded")
@@ -138,10 +163,10 @@ class Judge:
 
     def start_was_forgotten(self, attempt: Attempt) -> bool:
         """After such a crash the job waits for its nodes again, as one that has not started."""
-        return all(
-            any(crash.saved <= run.start <= crash.killed + 1 for crash in self.evidence.crashes)
-            for run in self.runs_of(attempt)
-        )
+        return all(map(self.was_forgotten, self.runs_of(attempt)))
+
+    def was_forgotten(self, run: Run) -> bool:
+        return any(crash.saved <= run.start <= crash.killed + 1 for crash in self.evidence.crashes)
 
     def started(self, attempt: Attempt) -> bool:
         return bool(self.ends_of_runs(attempt))
@@ -184,10 +209,7 @@ class Judge:
             for crash, ids in self.forgotten:
                 # Slurm may go on for minutes with a job whose end it has forgotten.
                 had_ended = any(end and end <= crash.killed for end in self.ends_of_runs(part))
-                had_ended |= self.started(part) and any(
-                    cause.rule == "cancel" and cause.job == job.name and part.start <= cause.since <= crash.killed
-                    for cause in self.causes
-                )
+                had_ended |= self.started(part) and part.id in self.changed_before(crash, ENDING)
                 until = math.inf if had_ended else crash.back + DISCOVERY_S
                 if part.id in ids and crash.saved - 2 <= part.end <= until:
                     return "state lost in a crash"
@@ -329,10 +351,10 @@ class Judge:
         )
         return missed and prompted and bool(others - ready)
 
-    def changed_before(self, crash: Crash) -> set[int]:
+    def changed_before(self, crash: Crash, change: re.Pattern[str] = CHANGE) -> set[int]:
         """The jobs that changed after slurmctld last saved them. Saving takes up to a second."""
         lines = [line.text for line in self.evidence.log if crash.saved - 1 <= line.at <= crash.killed]
-        return {id for text in lines if CHANGE.search(text) for id in ids_in(text)}
+        return {id for text in lines if change.search(text) for id in ids_in(text)}
 
     def forgotten_power_downs(self, crash: Crash) -> Cause:
         """Slurm gives jobs to these nodes, whose VMs have gone, until the service tells it."""

@@ -211,10 +211,22 @@ class Jobs(Case):
     def test_a_crash_that_forgets_a_cancellation_explains_the_time_limit(self) -> None:
         self.lose("TIMEOUT")
         self.evidence.attempts[-1].end = 370
-        self.evidence.log = [Line(133, "REQUEST_KILL_JOB JobId=2 uid 0")]
+        self.evidence.log = [Line(133, "_slurm_rpc_suspend(suspend) for JobId=2")]
         self.evidence.crashes = [Crash(saved=132, killed=134, back=135)]
         self.finds("lost job")
-        self.given(Cause("cancel", 133, 143, job="j2"))
+        self.evidence.log = [Line(133, "REQUEST_KILL_JOB JobId=2 uid 0")]
+        self.finds()
+
+    def test_a_slurmctld_that_starts_unasked_has_died_unless_its_own_preemption_did_that(self) -> None:
+        first, second = (Line(at, "slurmctld version 22.05.8 started") for at in (10, 135))
+        self.evidence.log = [first, second]
+        self.finds("slurmctld died")
+        self.evidence.log = [first, Line(130, "Terminate signal (SIGINT or SIGTERM) received"), second]
+        self.finds()
+        self.evidence.log = [first, Line(130, "preempted JobId=9 has been requeued"), second]
+        self.finds()
+        self.evidence.log[1].at = 90
+        self.finds("slurmctld died")
 
     def test_a_start_counts_unless_a_crash_made_slurm_forget_it(self) -> None:
         self.lose()
