@@ -364,6 +364,13 @@ async fn restart_note(plan: &Plan<'_>, target: &Target<'_>, new: &str) -> anyhow
             "The nodes have changed, and `scontrol reconfigure` would kill Slurm {version}. No node that changes has a \
              job, and none takes one until slurmctld restarts."
         )
+    } else if version < Version(23, 11) && target.census.lacks_change_of(plan.site) {
+        let why = format!(
+            "The site's own nodes have changed, and `scontrol reconfigure` would kill Slurm {version}."
+        );
+        return Ok(
+            caution.or(Some(format!("{why} Restart slurmctld when that is safe for their jobs: {how}")))
+        );
     } else if version < Version(23, 11) && target.census.has_suspended_job {
         format!(
             "A job is suspended, and after `scontrol reconfigure` Slurm {version} would never power its nodes down."

@@ -5,6 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::declared::{Change, Declared, NodeLine, NodeLines};
+use super::site::Site;
 use super::{Base, Survey, Version, hostlist};
 use crate::names::split_node;
 use crate::policy::Policy;
@@ -190,6 +191,21 @@ impl<'a> Census<'a> {
             .filter(|(name, (used, cpus))| *used == Use::Busy && differs(name, *cpus))
             .map(|(name, _)| name)
             .collect()
+    }
+
+    /// Whether the site has added or removed nodes of its own since the controller started.
+    pub fn lacks_change_of(&self, site: &Site) -> bool {
+        let mut declared = BTreeSet::new();
+        for (list, settings) in site.nodes.iter().zip(&site.node_settings) {
+            // Slurm does not list these.
+            let is_future = |(key, value): &(String, String)| {
+                key.eq_ignore_ascii_case("State") && value.eq_ignore_ascii_case("FUTURE")
+            };
+            if !settings.iter().any(is_future) {
+                let _ = hostlist::for_each(list, |name| _ = declared.insert(name.to_owned()));
+            }
+        }
+        !declared.iter().filter(|name| self.place_of(name).is_none()).eq(self.foreign())
     }
 
     /// Whether going from the `old` file to the `new` takes a restart of slurmctld.

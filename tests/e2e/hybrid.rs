@@ -89,3 +89,16 @@ fn doctor_finds_a_missing_cgroup_conf_and_nodes_outside_the_topology() {
         assert!(doctor().contains("proctrack/cgroup can start no job"));
     });
 }
+
+#[test]
+fn slurmctld_outlives_an_apply_after_the_site_has_added_nodes() {
+    with_site("", "NodeName=cellar1 NodeAddr=127.0.9.1 State=CLOUD", || {
+        assert_eq!(apply()["restart_needed"], false);
+        run(
+            "sed -i 's/^NodeName=cellar1.*/&\\nNodeName=cellar2 NodeAddr=127.0.9.2 State=CLOUD/' $SLURM_CONF",
+        );
+        apply();
+        until("Slurm has the node", || try_run("scontrol show node cellar2").status.success());
+        assert!(!run("cat $EBBTIDE_SANDBOX/slurmctld.log").contains("fatal"));
+    });
+}
