@@ -6,7 +6,7 @@ use crate::engine::Engine;
 use crate::engine::action::Command;
 use crate::engine::event::{Detail, InstanceFact, NodeAddress, Power};
 use crate::engine::fleet::NodeId;
-use crate::engine::nodes::{Fresh, Stage};
+use crate::engine::nodes::{BOOT_TIME_ERROR, Fresh, Stage};
 use crate::engine::record::StopReason;
 use crate::provider::VmStatus;
 use crate::time::Time;
@@ -88,7 +88,7 @@ impl Engine {
         }
     }
 
-    /// Only Slurm's address and boot time together rule a rival out. Our own guess may have set the address.
+    /// Slurm's address alone rules no rival out, since our own guess may have set it. A start after Slurm's boot time does.
     fn may_be_in_use(&self, rival: InstanceKey, detail: Detail) -> bool {
         let (instance, id) = (&self.instances[rival], self.instances[rival].fact.node);
         let Some(bound) = self.instance(id).map(|bound| &bound.fact) else { return true };
@@ -96,10 +96,9 @@ impl Engine {
         match instance.fact.status {
             VmStatus::Stopped => detail.booted_at > Some(instance.observed_at),
             VmStatus::Running => {
-                !is_addressed
-                    || detail.booted_at.is_none()
-                    || self.nodes[id].view.stopping
-                    || fits_boot_better(&instance.fact, bound, detail)
+                let starts = instance.fact.started_at.zip(detail.booted_at);
+                let is_later = starts.is_some_and(|(start, boot)| start > boot + BOOT_TIME_ERROR);
+                !(is_addressed && is_later)
             }
             _ => false,
         }

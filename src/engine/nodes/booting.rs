@@ -112,6 +112,10 @@ impl Engine {
         if self.instances[key].stop_reason == Some(StopReason::Failed) && !self.reading_is_fresh {
             return self.await_reading(id);
         }
+        // A reading from before the instance ran shows the node up on an earlier one.
+        if self.read_at < since {
+            return self.await_reading(id);
+        }
         if view.down || (view.stopping && view.unresponsive) {
             return;
         }

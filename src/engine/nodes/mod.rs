@@ -19,7 +19,7 @@ mod stragglers;
 
 pub(super) use commands::{ASK_AGAIN_AFTER, Fresh};
 pub(super) use in_maintenance::{MaintenanceProgress, Step as MaintenanceStep};
-pub(super) use observe::FRESH_FOR;
+pub(super) use observe::{BOOT_TIME_ERROR, FRESH_FOR};
 pub(super) use ready::STUCK_REASON;
 pub(super) use stage::{Loss, Stage, Stop};
 pub use stragglers::BOOTS_REMEMBERED;

@@ -14,7 +14,7 @@ use crate::time::{Span, Time};
 /// A reading that took longer than this informs, but nothing is done on the strength of it.
 pub(in crate::engine) const FRESH_FOR: Span = Span::from_secs(20);
 /// Slurm works a boot time out from the node's uptime, which is off by about this much.
-pub(super) const BOOT_TIME_ERROR: Span = Span::from_secs(5);
+pub(in crate::engine) const BOOT_TIME_ERROR: Span = Span::from_secs(5);
 
 impl Engine {
     pub(in crate::engine) fn observe_slurm(&mut self, reading: &Reading<'_>) {
@@ -73,7 +73,8 @@ impl Engine {
             node.commands.pending = None;
         }
         // A slurmd has answered, so a job may be running, and what was known against the node is out of date.
-        if view.power == Power::On && !view.down && (old.power != Power::On || old.down) && !first {
+        let was_out = old.power != Power::On || old.down || (old.stopping && !view.stopping);
+        if view.power == Power::On && !view.down && was_out && !first {
             node.commands.failure = None;
         }
         if view.power != old.power || view.renewing {

@@ -157,7 +157,11 @@ impl Engine {
             () if node.held_until.is_some() && self.condition(id) == Some(Condition::Kept) => KEPT_REASON,
             () if node.held_until.is_some() => "held by an operator; `ebbtide release` ends that",
             () if node.view.line != LineFit::Fits => OLD_LINE_REASON,
-            () if node.blocked => return self.closure(node.pool),
+            () if node.blocked
+                && let Some(closure) = self.closure(node.pool) =>
+            {
+                return Some(closure);
+            }
             () if is_releasing && node.stage.may_boot() => "its last VM is being deleted",
             () => return None,
         };

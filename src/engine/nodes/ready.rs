@@ -117,8 +117,9 @@ impl Engine {
     fn fail_if_faulty(&mut self, id: NodeId) {
         let node = &self.nodes[id];
         let (view, stage) = (node.view, node.stage);
-        let may_be_another = (stage.loss() == Some(Loss::FoundStopped) && view.busy)
-            || (matches!(stage, Stage::Deleting { .. }) && self.has_unread_provider());
+        let was_found_stopped = stage.loss() == Some(Loss::FoundStopped);
+        let is_powerless = was_found_stopped || matches!(stage, Stage::Deleting { .. });
+        let may_be_another = (was_found_stopped && view.busy) || (is_powerless && self.has_unread_provider());
         let runs_elsewhere = may_be_another && !view.unresponsive;
         if node.commands.failure.is_some() || (view.down && view.stopping) || runs_elsewhere {
             return;

@@ -180,3 +180,19 @@ fn slurm_has_its_time_to_suspend_a_retired_node_from_when_that_comes_up() {
     bench.take_effects();
     bench.show(N0, "on ours stopping").pass("80s").expect(&[]).pass("20s").expect(&["Fail"]);
 }
+
+#[test]
+fn a_reading_from_before_a_vm_ran_is_not_its_registration() {
+    let mut bench = Bench::new(DYNAMIC);
+    bench.start(&[]).allocate(&[job(1, &[N0])]).pass("1s");
+    let (create, as_of) = (bench.creates()[0].clone(), bench.now + span("1s"));
+    bench.now += span("3s");
+    let fact = InstanceFact { started_at: Some(bench.now), ..bench.instance(N0, 1, Capacity::OnDemand) };
+    let created =
+        Event::Created { request: create.request.id, instances: &[fact], failure: None, taken: &[] };
+    bench.engine.step(bench.now, created, &mut bench.actions);
+    let reading = Reading { as_of, nodes: &[(N0, view("on busy"))], jobs: &[], details: &[] };
+    bench.engine.step(bench.now, Event::Slurm(reading), &mut bench.actions);
+    assert_eq!(bench.records("registered"), 0);
+    assert_eq!(bench.show(N0, "on busy").records("registered"), 1);
+}

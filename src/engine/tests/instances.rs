@@ -9,7 +9,8 @@ fn stopped(fact: InstanceFact) -> InstanceFact {
 /// The first node is up, and Slurm has the address of the first of its two instances.
 fn with_two_instances(first: impl FnOnce(&mut Bench)) -> (Bench, [InstanceFact; 2]) {
     let mut bench = Bench::new(STATIC);
-    let facts = [1, 2].map(|id| bench.instance(N0, id, Capacity::OnDemand));
+    let mut facts = [1, 2].map(|id| bench.instance(N0, id, Capacity::OnDemand));
+    facts[1].started_at = Some(START - span("5m"));
     bench.runs_on(&facts[0]).views[0].1 = view("on busy");
     first(&mut bench);
     // The stray is listed first.
@@ -90,7 +91,7 @@ fn a_stray_vm_does_not_hide_the_real_one() {
 }
 
 #[test]
-fn a_node_with_two_vms_is_retired_when_slurm_has_forgotten_its_address() {
+fn no_second_vm_is_deleted_while_slurm_has_forgotten_the_nodes_address() {
     let mut bench = Bench::new(STATIC);
     let real = bench.instance(N0, 1, Capacity::OnDemand);
     let stray =
@@ -99,8 +100,7 @@ fn a_node_with_two_vms_is_retired_when_slurm_has_forgotten_its_address() {
     bench.details[0].1.address = NodeAddress::Placeholder;
     bench.start(&[stray, real]).expect(&["Retire"]);
     assert_eq!(bench.engine.node_status(N0).instance, Some(real.target()));
-    bench.runs_on(&real).show(N0, "on busy ours stopping").pass("1m").expect(&[]);
-    bench.show(N0, "powering-down").expect(&["Delete 2"]);
+    bench.runs_on(&real).show(N0, "on busy ours stopping").expect(&["Delete 2"]);
 }
 
 #[test]
@@ -117,7 +117,8 @@ fn of_two_vms_that_boot_for_one_node_neither_is_deleted_before_a_renewal() {
 #[test]
 fn a_duplicate_is_judged_again_after_a_pause() {
     let (mut bench, [_, second]) = with_two_instances(|bench| _ = bench.operate(Operation::Pause(true)));
-    bench.pass("1m").expect(&[]).runs_on(&second).operate(Operation::Pause(false)).expect(&["Delete 1"]);
+    bench.pass("1m").expect(&[]).runs_on(&second).operate(Operation::Pause(false)).expect(&["Retire"]);
+    assert_eq!(bench.engine.node_status(N0).instance, Some(second.target()));
 }
 
 #[test]

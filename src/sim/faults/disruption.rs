@@ -262,10 +262,11 @@ impl Audit {
                     record.nodes.iter().for_each(|id| self.take_out(now, *id, engine));
                     self.truth.unsent.extend(&record.nodes);
                 }
-                // A node that is still sick, or a dynamic one that has failed or lost its VM, is no longer out by our choice.
+                // A node that is sick still or again, or a dynamic one that has failed or lost its VM, is no longer out by our choice.
                 for id in &record.nodes {
                     let is_over = match record.kind.name() {
                         "maintenance_over" => cluster.node(*id).view().drain_owner == DrainOwner::Unhealthy,
+                        "unhealthy" => !cluster.node(*id).view().stopping,
                         "failed" | "lost" => self.truth.taken.get(id) == Some(&false),
                         _ => false,
                     };
