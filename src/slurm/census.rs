@@ -198,10 +198,7 @@ impl<'a> Census<'a> {
         let mut declared = BTreeSet::new();
         for (list, settings) in site.nodes.iter().zip(&site.node_settings) {
             // Slurm does not list these.
-            let is_future = |(key, value): &(String, String)| {
-                key.eq_ignore_ascii_case("State") && value.eq_ignore_ascii_case("FUTURE")
-            };
-            if !settings.iter().any(is_future) {
+            if !settings.get("State").is_some_and(|state| state.eq_ignore_ascii_case("FUTURE")) {
                 let _ = hostlist::for_each(list, |name| _ = declared.insert(name.to_owned()));
             }
         }

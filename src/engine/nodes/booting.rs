@@ -13,6 +13,8 @@ use crate::time::{Span, Time};
 
 /// By then a running instance's kernel has started, so a renewal makes its boot too old for certain.
 const KERNEL_STARTED_AFTER: Span = Span::from_secs(4);
+/// The same after we have asked for a reset, which may be slow to arrive.
+const RESET_DONE_AFTER: Span = Span::from_mins(1);
 
 impl Engine {
     pub(super) fn watch_boot(&mut self, id: NodeId, instance: InstanceKey, since: Time, was_reset: bool) {
@@ -22,7 +24,7 @@ impl Engine {
         let has_rival = may_replace && self.is_contested(id);
         if replace_for.is_some() || has_rival || self.nodes[id].resume.renewal.bars(since) {
             // The instance may register at any moment. After one more renewal it cannot, so no job can be harmed.
-            if self.poll_time(id, since + KERNEL_STARTED_AFTER)
+            if self.poll_time(id, since + if was_reset { RESET_DONE_AFTER } else { KERNEL_STARTED_AFTER })
                 && self.renew(id, "so that its VM cannot register before it is reset or replaced")
             {
                 self.instances[instance].stop_reason = replace_for;
