@@ -7,21 +7,24 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from .evidence import Attempt, Cause, Crash, Evidence, Job, Line, Run, Vm
+from .controller_log import (
+    CHANGE,
+    ENDING,
+    REGISTERED,
+    SAVING_S,
+    STOPPING,
+    deaths,
+    died_of_preemption,
+    ids_in,
+    unplanned_starts,
+)
+from .evidence import Attempt, Cause, Crash, Evidence, Job, Run, Vm
 from .slurm import REQUEUED
 
 # How long a request that is on its way may outlive its policy.
 WITHDRAWAL_S = 15
 # How long a restarted slurmctld may take to find that its saved state is wrong.
 DISCOVERY_S = 60
-# Lines of slurmctld's log that tell of a change to a job, which a crash can make it forget.
-CHANGE = re.compile(
-    r"_submit_batch|[aA]llocate|Started JobId|Configuration for|_job_complete|[rR]equeue|REQUEST_KILL_JOB|_suspend"
-)
-# A job's comment may speak of a requeue that is yet to come.
-ENDING = re.compile(r"^(?!.*setting comment).*([rR]equeu|Killing|REQUEST_KILL_JOB|_job_complete)")
-STOPPING = re.compile(r"Terminate signal|Reconfigure signal")
-REGISTERED = re.compile(r"Node (\S+) now responding")
 # The longest that a VM may take to boot, and some restarts of slurmctld.
 BOOT_LIMIT_S = 180
 # These make a slurmd register again.
@@ -30,8 +33,6 @@ REREGISTERING = ("resume a node", "reconfigure", "slurmctld is back")
 DROPPED_S = 0.5
 # How long slurmctld may take to reach its prologs as it stops, and the service to repeat the launches that it drops.
 SHUTDOWN_S, RELAUNCH_S = 5, 20
-# The most time between two of Slurm's sweeps of time limits, and between a change and its saving.
-SWEEP_S, SAVING_S = 32, 6
 
 
 @dataclass
@@ -41,11 +42,6 @@ class Violation:
     subject: str
     text: str
     at: float = math.inf
-
-
-def ids_in(text: str) -> set[int]:
-    """Slurm writes `JobId=7`, `JobId=7_2(9)` for an array's task and `JobId=7+1(8)` for a component."""
-    return {int(own or first) for first, own in re.findall(r"JobId=(\d+)(?:[_+]\d+\((\d+)\))?", text)}
 
 
 def task_of(job_id: str) -> int:
@@ -65,36 +61,6 @@ def with_true_end(attempt: Attempt, evidence: Evidence) -> Attempt:
             if line.at >= attempt.end and ENDING.search(line.text) and attempt.id in ids_in(line.text):
                 return replace(attempt, end=math.floor(line.at))
     return attempt
-
-
-def deaths(log: list[Line]) -> Iterator[Line]:
-    """Slurm 22.05 may use a lock that it has destroyed as it exits. That is no death, as it was told to stop."""
-    stopping = False
-    for line in log:
-        if line.text.startswith(("Terminate signal", "slurmctld version")):
-            stopping = line.text.startswith("Terminate signal")
-        elif line.text.startswith("fatal:") and not (
-            stopping and "_write_msg: pthread_mutex_lock" in line.text
-        ):
-            yield line
-
-
-def unplanned_starts(evidence: Evidence) -> Iterator[Line]:
-    """A slurmctld that dies of a signal logs nothing, and the sandbox starts it again."""
-    stopping = True
-    for line in evidence.log:
-        if line.text.startswith("slurmctld version"):
-            if not stopping and not any(c.killed - 1 <= line.at <= c.back + 1 for c in evidence.crashes):
-                yield line
-            stopping = False
-        stopping |= bool(STOPPING.search(line.text))
-
-
-def died_of_preemption(start: Line, log: list[Line]) -> bool:
-    """22.05 follows a null pointer when its sweep of time limits meets a job that is still being preempted."""
-    return "version 22.05" in start.text and any(
-        "preempted JobId=" in line.text and 0 <= start.at - line.at <= SWEEP_S for line in log
-    )
 
 
 class Judge:

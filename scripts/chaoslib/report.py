@@ -10,8 +10,9 @@ from pathlib import Path
 from rig import seconds
 
 from . import ledger, slurm
+from .controller_log import ids_in
 from .evidence import Evidence
-from .judge import Judge, Violation, ids_in, with_true_end
+from .judge import Judge, Violation, with_true_end
 
 TIMELINES = 8
 BEFORE_S, AFTER_S = 45, 5
