@@ -196,7 +196,7 @@ pub enum LineFit {
     Fits,
     /// A new VM would have GPUs that Slurm cannot use, and cannot be told of while the node is up.
     TooFewGpus,
-    /// Slurm would refuse a new VM, and kill the job that waits for it.
+    /// A new VM would lack what the line promises. Slurm would kill the job that waits for it, or give it the wrong GPUs.
     TooLarge,
 }
 

@@ -231,7 +231,14 @@ impl Order {
         let mut outcome = generate(&plan, target)?;
         if !next.surplus.is_empty() {
             let list = hostlist::compress(&next.surplus);
-            outcome.notes.push(format!("Still declared, so that their jobs can finish: {list}. They take no new ones. Apply again when they are off, and the jobs that were requeued from them have started."));
+            outcome.notes.push(format!("Still declared, so that their jobs can finish: {list}. They take no new ones. Apply again when they are off."));
+        }
+        if !next.naming_jobs.is_empty() {
+            let jobs = Vec::from_iter(next.naming_jobs.iter().map(u32::to_string)).join(", ");
+            outcome.notes.push(format!(
+                "Slurm would fail the jobs that name some of them: {jobs}. One that asked for them with --nodelist \
+                 waits until you run `scontrol update jobid=JOB reqnodelist=` or cancel it."
+            ));
         }
         let line_of = |node: &str| {
             let (pool, _) = split_node(&policy.cluster, node)?;

@@ -77,7 +77,7 @@ async fn review(
             Some(false) => {}
             Some(true) if was_missed => drop(service.send(Message::LaunchDropped(script.clone()))),
             answer => {
-                drop(in_doubt.insert(job.id, Suspect { prolog_killed_at, was_missed: answer.is_some() }))
+                in_doubt.insert(job.id, Suspect { prolog_killed_at, was_missed: answer.is_some() });
             }
         }
     }

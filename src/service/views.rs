@@ -122,9 +122,14 @@ pub(super) fn add_job(view: &mut NodeView, job: &JobRow) {
 /// How a node's `line` suits the VMs that its pool makes.
 pub(super) fn line_fit(line: Size, pool: &Pool) -> LineFit {
     let stated = pool.shape();
+    // A type that the policy states itself may be any word.
+    let own_gres = pool.node_conf.get("Gres").unwrap_or_default();
+    let gpu_type = line.gpu_type.map(|model| model.gres_type()).filter(|name| !own_gres.contains(name));
     let is_too_large = |rung: &Rung| {
         let real = pool.shape_on(&rung.machine);
-        line.cpus > real.cpus.max(stated.cpus)
+        let types = gpu_type.as_ref().zip(rung.machine.gpu_model);
+        types.is_some_and(|(named, real)| !named.contains(&real.gres_type()))
+            || line.cpus > real.cpus.max(stated.cpus)
             || line.memory_mib > rung.machine.memory_mib.max(stated.memory_mib)
             || line.gpus > real.gpus.max(stated.gpus)
     };

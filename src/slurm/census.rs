@@ -22,8 +22,8 @@ pub enum Unsafe {
     )]
     PoolInUse(String),
     #[error(
-        "the requeued job {1} still names {0}, whose pool has left the policy, and Slurm would fail it; \
-         put the pool back with counts of 0 until that job has started"
+        "job {1} names {0}, whose pool has left the policy, and Slurm would fail it; \
+         put the pool back with counts of 0 until that job has ended or names other nodes"
     )]
     PoolNamed(String, u32),
 }
@@ -53,6 +53,8 @@ pub struct Transition {
     /// Per pool, how many nodes to declare: its size, or more while surplus nodes are still up.
     pub sizes: Vec<u32>,
     pub surplus: Vec<String>,
+    /// The jobs that name some of those.
+    pub naming_jobs: BTreeSet<u32>,
     /// Nodes that keep their old line, as the new one would harm a job or be untrue of a VM.
     pub kept: NodeLines,
     /// Nodes that change or go, and so must take no job until Slurm has the new file.
@@ -65,7 +67,7 @@ pub struct Census<'a> {
     listed: Option<BTreeMap<String, (Use, u32)>>,
     /// Once it is known, the nodes that can take no job before Slurm has the new file. No other may change.
     guarded: Option<BTreeSet<String>>,
-    /// Nodes that a pending job still names. Slurm fails that job if one of them leaves the configuration.
+    /// Nodes that a job names without holding them. Slurm fails that job if one of them leaves the configuration.
     named_by: BTreeMap<String, u32>,
     pub has_suspended_job: bool,
 }
@@ -97,7 +99,7 @@ impl<'a> Census<'a> {
         let has_suspended_job =
             survey.is_some_and(|survey| survey.jobs.iter().any(|job| job.state == "SUSPENDED"));
         let mut named_by = BTreeMap::new();
-        for (job, nodes) in survey.iter().flat_map(|survey| &survey.leftovers) {
+        for (job, nodes) in survey.iter().flat_map(|survey| &survey.named) {
             let _ = hostlist::for_each(nodes, |name| _ = named_by.insert(name.to_owned(), *job));
         }
         Census { policy, listed, guarded: None, named_by, has_suspended_job }
@@ -164,6 +166,7 @@ impl<'a> Census<'a> {
             if is_surplus && !may_go {
                 next.sizes[pool] = next.sizes[pool].max(index + 1);
                 next.surplus.push(name.clone());
+                next.naming_jobs.extend(self.named_by.get(name));
             }
             let change = line.change_to(&wanted[pool]);
             let is_safe = match (change, used) {

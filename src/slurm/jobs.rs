@@ -96,14 +96,25 @@ impl Client {
         Ok(jobs)
     }
 
-    /// The hostlists that pending jobs still show. A job that is requeued while its prolog runs keeps its last one.
-    pub(super) async fn leftover_nodes(&self) -> Result<Vec<(u32, String)>, Error> {
-        let text = self.run("squeue", &["-a", "-h", "--states=PENDING", "-O", "JobID:|,NodeList:"]).await?;
+    /// The hostlists that jobs name without holding them: those of `--nodelist`, and the last one of a job that was
+    /// requeued while its prolog ran.
+    pub(super) async fn named_nodes(&self) -> Result<Vec<(u32, String)>, Error> {
+        let text = self.run("squeue", &["-a", "-h", "-O", "JobID:|,State:|,NodeList:|,ReqNodes:"]).await?;
         let row = |line: &str| {
-            let (id, nodes) = line.trim().split_once('|').filter(|(_, nodes)| !nodes.is_empty())?;
-            Some((id.parse().ok()?, nodes.to_owned()))
+            let [id, state, last, required] = line.trim().splitn(4, '|').collect::<Vec<_>>()[..] else {
+                return None;
+            };
+            let lists = [if state == "PENDING" { last } else { "" }, required];
+            let id: u32 = id.parse().ok()?;
+            Some(
+                lists
+                    .into_iter()
+                    .filter(|list| !list.is_empty())
+                    .map(|list| (id, list.to_owned()))
+                    .collect::<Vec<_>>(),
+            )
         };
-        Ok(text.lines().filter_map(row).collect())
+        Ok(text.lines().filter_map(row).flatten().collect())
     }
 
     pub(super) async fn jobs_on(&self, hostlist: &str) -> Result<Vec<JobRow>, Error> {

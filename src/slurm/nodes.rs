@@ -7,6 +7,7 @@ use regex_lite::Regex;
 
 use super::client::{Client, Error, field};
 use super::hostlist;
+use crate::machines::GpuModel;
 use crate::time::Time;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +29,8 @@ pub struct Size {
     pub cpus: u32,
     pub memory_mib: u64,
     pub gpus: u32,
+    /// The type of its first GPUs, if they have one.
+    pub(crate) gpu_type: Option<GpuModel>,
 }
 
 /// Nodes with the same size, state and reason.
@@ -61,9 +64,16 @@ impl Size {
         let count =
             |item: &str| item.rsplit(':').next().and_then(|count| count.parse::<u32>().ok()).unwrap_or(1);
         let items = gres.split(',').filter_map(|item| item.split('(').next());
-        let gpus = items.filter(|item| item.split(':').next() == Some("gpu")).map(count);
-        let gpus = gpus.fold(0, u32::saturating_add);
-        Some(Size { cpus: cpus.trim().parse().ok()?, memory_mib: memory.trim().parse().ok()?, gpus })
+        let gpus = items.filter(|item| item.split(':').next() == Some("gpu"));
+        let gpu_type =
+            gpus.clone().find_map(|item| GpuModel::new(&item.split(':').nth(1)?.replace('_', "-")));
+        let gpus = gpus.map(count).fold(0, u32::saturating_add);
+        Some(Size {
+            cpus: cpus.trim().parse().ok()?,
+            memory_mib: memory.trim().parse().ok()?,
+            gpus,
+            gpu_type,
+        })
     }
 }
 

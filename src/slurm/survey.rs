@@ -16,8 +16,8 @@ pub struct Survey {
     pub details: Vec<NodeDetail>,
     /// Every node is in `rows` and in `details`. Otherwise a node that `rows` omits may exist and be busy.
     pub complete: bool,
-    /// Only for a census: each pending job that still names nodes, with their hostlist.
-    pub leftovers: Vec<(u32, String)>,
+    /// Only for a census: each job that names nodes which it does not hold, with their hostlist.
+    pub named: Vec<(u32, String)>,
 }
 
 impl Client {
@@ -33,7 +33,7 @@ impl Client {
     pub(crate) async fn survey_for_census(&self) -> Result<Survey, Error> {
         let mut survey = self.survey().await?;
         survey.jobs.extend(self.completing_jobs().await?);
-        Ok(Survey { leftovers: self.leftover_nodes().await?, ..survey })
+        Ok(Survey { named: self.named_nodes().await?, ..survey })
     }
 
     /// Far cheaper on a large cluster. It has details of the `named` nodes alone.
@@ -46,6 +46,6 @@ impl Client {
         let rows = self.listed_nodes().await?;
         // The jobs come last, so that one which is suspended or resumed meanwhile is still seen.
         let jobs = self.jobs_with_nodes().await?;
-        Ok(Survey { as_of, rows, jobs, details, complete: false, leftovers: Vec::new() })
+        Ok(Survey { as_of, rows, jobs, details, complete: false, named: Vec::new() })
     }
 }

@@ -85,6 +85,33 @@ fn a_node_stays_declared_while_a_requeued_job_still_names_it() {
 }
 
 #[test]
+fn a_node_stays_declared_while_a_pending_job_asks_for_it() {
+    sandbox(policy("", "node_count_dynamic_max = 3"), "", || {
+        let id = sbatch("--hold -w t-a-2", "true");
+        edit_policy("dynamic_max = 3", "dynamic_max = 1");
+        let notes = apply()["notes"].to_string();
+        assert!(notes.contains(&format!("jobs that name some of them: {id}.")), "{notes}");
+        restart_slurmctld();
+        run(&format!("scontrol update jobid={id} reqnodelist=; scontrol release {id}"));
+        until_job(id, "COMPLETED");
+        apply();
+        until("the node has gone", || !try_run("scontrol show node t-a-2").status.success());
+    });
+}
+
+#[test]
+fn a_node_whose_line_names_another_gpu_takes_no_job_until_it_changes() {
+    let pool = "machine_type = \"n1-standard-4\"\ngpus = { model = \"nvidia-tesla-t4\", count = 1 }";
+    sandbox(policy("", pool), "", || {
+        edit_policy("tesla-t4", "tesla-v100");
+        run("ebbtide reload");
+        until("it is closed", || slurm_node("t-a-0", "Reason").contains("old line"));
+        apply();
+        until_job(sbatch("--gres=gpu:v100:1", "true"), "COMPLETED");
+    });
+}
+
+#[test]
 fn the_default_memory_fits_the_lines_that_are_kept_too() {
     sandbox(policy("", "node_count_dynamic_max = 1\nidle_timeout = \"1h\""), "", || {
         let running = hold_job("--exclusive");
