@@ -94,6 +94,24 @@ pub fn nodesets_in(file: &Path) -> Result<(String, Vec<String>), ImportError> {
     Ok((cluster.to_owned(), names.map(str::to_owned).collect()))
 }
 
+/// The variable that `name` is a slip for. An undeclared name may be meant, as it reaches modules' settings by itself.
+fn misspelt<'a>(
+    name: &str,
+    known: &'a Map<String, Value>,
+    blueprint: &Map<String, Value>,
+) -> Option<&'a String> {
+    const MOST_SLIPS: usize = 2;
+    let is_used = || Value::from(blueprint.clone()).to_string().contains(&format!("vars.{name})"));
+    if known.contains_key(name)
+        || ["project_id", "region", "zone", "zones", "labels"].contains(&name)
+        || is_used()
+    {
+        return None;
+    }
+    let slips = |other: &&String| strsim::damerau_levenshtein(name, other);
+    known.keys().min_by_key(slips).filter(|other| slips(other) <= MOST_SLIPS)
+}
+
 /// The command line beats the deployment file, which beats the blueprint.
 fn variables(blueprint: &Map<String, Value>, input: &Input<'_>) -> Result<Map<String, Value>, ImportError> {
     let of = |document: &Map<String, Value>| document.get("vars").and_then(Value::as_object).cloned();
@@ -114,6 +132,9 @@ fn variables(blueprint: &Map<String, Value>, input: &Input<'_>) -> Result<Map<St
         for pair in pairs {
             let refuse = |cause: String| ImportError(vec![format!("--vars {pair:?} {cause}")]);
             let (name, text) = pair.split_once('=').ok_or_else(|| refuse("is not NAME=VALUE".into()))?;
+            if let Some(meant) = misspelt(name, &variables, blueprint) {
+                return Err(refuse(format!("names no variable of the blueprint; did you mean {meant}?")));
+            }
             variables.insert(name.to_owned(), yaml::parse(text).map_err(refuse)?);
         }
     }

@@ -61,6 +61,12 @@ pub(crate) fn nearest<'a>(
     [region, REFERENCE_REGION].into_iter().find_map(|region| in_region(machine_type, machine, region, rate))
 }
 
+/// Whether the region is known to exist.
+pub(crate) fn knows_region(region: &str) -> bool {
+    // All but the newest regions sell this type.
+    PREDEFINED.get::<1>(&["e2-standard-2", region]).is_some()
+}
+
 /// `None` is unknown or not sold, never free.
 pub(crate) fn in_region<'a>(
     machine_type: &str,

@@ -87,7 +87,7 @@ pub(crate) fn series(machine_type: &str) -> &str {
 
 /// The threads on each core of a type that is not in the table.
 pub(crate) fn usual_threads(machine_type: &str, vcpus: u32) -> u32 {
-    let sibling = sibling(machine_type).filter(|_| vcpus % 2 == 0);
+    let sibling = sibling(machine_type).filter(|_| vcpus.is_multiple_of(2));
     sibling.map_or(2 - vcpus % 2, |row| row.machine.threads_per_core)
 }
 

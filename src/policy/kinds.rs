@@ -85,7 +85,8 @@ impl Readable for Count {
             value.expect(as_integer(value), "a whole number", "write a whole number, without quotes")?;
         let count = u32::try_from(number).ok().filter(|count| (least..=most).contains(count));
         if count.is_none() {
-            value.error(format!("cannot be {number}"), format!("use {least} to {most}"));
+            let cure = if least == most { format!("use {least}") } else { format!("use {least} to {most}") };
+            value.error(format!("cannot be {number}"), cure);
         }
         count
     }

@@ -29,7 +29,16 @@ pub(super) fn read(
 ) -> Option<Machine> {
     let built_in = machines::machine(machine_type);
     let machine = match (description, named) {
-        (Some(value), _) => read_description(&value, machine_type, built_in),
+        (Some(value), _) => read_description(&value, machine_type, built_in).inspect(|stated| {
+            let differs = |real: &Machine| stated.vcpus != real.vcpus || stated.memory_mib > real.memory_mib;
+            if let Some(real) = built_in.filter(differs) {
+                let size = format!("{} vCPUs and {} MiB", real.vcpus, real.memory_mib);
+                value.warn(
+                    format!("does not describe {machine_type}, which has {size}"),
+                    "remove it, or correct it",
+                );
+            }
+        }),
         (None, Some(named)) if built_in.is_none() && !machine_type.is_empty() => {
             report_unknown(named, machine_type);
             None

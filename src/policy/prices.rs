@@ -85,7 +85,14 @@ impl Pool {
                     "has no {} list price for {} in {region}, so its costs use that of {}",
                     rung.kind, rung.machine_type, list.region
                 );
-                let finding = (cause, self.how_to_price(rung));
+                let cure = match prices::knows_region(region) {
+                    true => self.how_to_price(rung),
+                    false => format!(
+                        "check the spelling of {region}; if it is a new region, {}",
+                        self.how_to_price(rung)
+                    ),
+                };
+                let finding = (cause, cure);
                 found.extend((!found.contains(&finding)).then_some(finding));
             }
         }

@@ -296,3 +296,11 @@ fn bad_and_oversized_input_is_refused_with_its_cause() {
         assert!(said.contains(cause), "{cause}: {said}");
     }
 }
+
+#[test]
+fn a_misspelt_variable_is_refused() {
+    let with = |name: &str| import(&[BLUEPRINT, "--vars", &format!("project_id=my-project,{name}=2")]);
+    let said = with("node_count_dynamic_mx").unwrap_err();
+    assert!(said.contains("did you mean node_count_dynamic_max?"), "{said}");
+    assert!(with("node_count_static").is_ok());
+}

@@ -251,3 +251,16 @@ fn the_table_agrees_with_googles_listing() {
         assert_eq!(family.live_migrates.to_string(), fields[13], "{name}");
     }
 }
+
+#[test]
+fn a_description_that_contradicts_the_table_and_a_misspelt_region_are_pointed_out() {
+    let described =
+        |size: &str| warnings(&policy("n2-standard-8", &format!("machine = {{ {size} }}"))).concat();
+    assert!(described("vcpus = 80, memory_gib = 32").contains("which has 8 vCPUs"));
+    assert!(described("vcpus = 8, memory_gib = 64").contains("32768 MiB"));
+    assert_eq!(described("vcpus = 8, memory_gib = 32"), "");
+    let misspelt = policy("n2-standard-8", "").replace("us-central1", "us-centrall1");
+    let said = among(&[("p.toml", &misspelt)], "check --policy p.toml");
+    let said = String::from_utf8([said.stdout, said.stderr].concat()).unwrap();
+    assert!(said.contains("check the spelling of us-centrall1"), "{said}");
+}

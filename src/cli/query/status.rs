@@ -96,7 +96,7 @@ fn heading(status: &control::Status) -> String {
 fn file_problems(status: &control::Status) -> Vec<String> {
     let policy = &status.policy;
     let edit = match (&policy.wanted, &policy.error) {
-        (_, Some(error)) => Some(format!("The file has changed, and is refused: {error}")),
+        (_, Some(error)) => Some(format!("The policy file is refused: {error}")),
         (Some(wanted), None) if *wanted != policy.applied => {
             Some(format!("The file is at version {wanted}; `ebbtide reload` applies it."))
         }

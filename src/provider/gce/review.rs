@@ -263,8 +263,10 @@ impl Client {
                 }
                 StockState::Unknown => {
                     nodes = None;
-                    let cause =
-                        format!("cannot read reservation {reference}, so its free count will be unknown");
+                    let cause = format!(
+                        "cannot read reservation {reference}, so its free count will be unknown, and if it is consumed \
+                         automatically no VM can be made in it"
+                    );
                     review.add(
                         false,
                         cause,
