@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from .evidence import Evidence, Line
+from .evidence import Crash, Evidence, Line
 
 # Lines of slurmctld's log that tell of a change to a job, which a crash can make it forget.
 CHANGE = re.compile(
@@ -50,3 +50,14 @@ def died_of_preemption(start: Line, log: list[Line]) -> bool:
     return "version 22.05" in start.text and any(
         "preempted JobId=" in line.text and 0 <= start.at - line.at <= SWEEP_S for line in log
     )
+
+
+def last_saves(log: list[Line]) -> Iterator[Crash]:
+    """A slurmctld that stops may resume nodes for a second after it has saved them, and forgets that as in a crash."""
+    saved = None
+    for line in log:
+        if line.text.startswith("Saving all slurm state"):
+            saved = line.at
+        elif saved and line.text.startswith("slurmctld version"):
+            yield Crash(saved, min(saved + 2, line.at), line.at, saved)
+            saved = None

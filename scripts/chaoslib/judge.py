@@ -16,6 +16,7 @@ from .controller_log import (
     deaths,
     died_of_preemption,
     ids_in,
+    last_saves,
     unplanned_starts,
 )
 from .evidence import Attempt, Cause, Crash, Evidence, Job, Run, Vm
@@ -33,6 +34,8 @@ REREGISTERING = ("resume a node", "reconfigure", "slurmctld is back")
 DROPPED_S = 0.5
 # How long slurmctld may take to reach its prologs as it stops, and the service to repeat the launches that it drops.
 SHUTDOWN_S, RELAUNCH_S = 5, 20
+# How long Slurm tries to send a launch.
+LAUNCH_S = 12
 
 
 @dataclass
@@ -79,7 +82,8 @@ class Judge:
         self.forgotten = [(crash, self.changed_before(crash)) for crash in evidence.crashes]
         self.causes = evidence.causes + [self.forgotten_power_downs(crash) for crash in evidence.crashes]
         self.causes += [cause for crash in evidence.crashes for cause in self.forgotten_registrations(crash)]
-        self.causes += [self.forgotten_power_ups(crash) for crash in evidence.crashes]
+        stops = [*evidence.crashes, *last_saves(evidence.log)]
+        self.causes += [self.forgotten_power_ups(stop) for stop in stops]
         # How many attempts ended well, and how many each rule explained.
         self.tally: Counter[str] = Counter()
 
@@ -179,6 +183,8 @@ class Judge:
                 until = math.inf if had_ended else crash.back + DISCOVERY_S
                 if part.id in ids and crash.saved - 2 <= part.end <= until:
                     return "state lost in a crash"
+        if self.repeats_a_record(attempt):
+            return "recorded twice"
         if job.after_ok and attempt.state == "CANCELLED" and not attempt.nodes:
             parent = self.attempts[job.after_ok]
             if not parent or parent[-1].state != "COMPLETED":
@@ -206,6 +212,14 @@ class Judge:
         if cause.without_vm and any((vm.ended or math.inf) > end + 1 for vm in booted):
             return False
         return not (cause.one_vm and any(vm.created > cause.since for vm in booted))
+
+    def repeats_a_record(self, attempt: Attempt) -> bool:
+        """Slurm gives up an unanswered launch by requeueing its job, even one that is pending again by then."""
+        return (attempt.state, attempt.nodes) == ("NODE_FAIL", []) and any(
+            other.id == attempt.id and other.nodes and 0 <= attempt.end - other.end <= LAUNCH_S
+            for other in self.attempts[attempt.job]
+            if other.state == "NODE_FAIL"
+        )
 
     def was_preempted(self, attempt: Attempt) -> bool:
         return attempt.state == "PREEMPTED" or any(

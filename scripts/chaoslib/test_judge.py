@@ -228,6 +228,24 @@ class Jobs(Case):
         self.evidence.log[1].at = 90
         self.finds("slurmctld died")
 
+    def test_a_stop_explains_an_unexpected_boot_only_if_the_power_up_followed_its_last_save(self) -> None:
+        self.lose(started=False)
+        self.evidence.log = [
+            Line(99.5, "Saving all slurm state"),
+            Line(103, "slurmctld version 22.05.8 started"),
+            Line(140.2, f"validate_node_specs: Node {NODE} unexpectedly rebooted"),
+        ]
+        self.finds()
+        self.evidence.log[0].at = 100.5
+        self.finds("lost job")
+
+    def test_a_second_record_of_one_loss_is_no_second_loss(self) -> None:
+        self.lose(started=False)
+        self.evidence.attempts.append(Attempt("j2", 0, 2, "NODE_FAIL", [], 150, 150))
+        self.finds("lost job")
+        self.evidence.attempts[-1].end = 160
+        self.finds("lost job", "lost job")
+
     def test_a_start_counts_unless_a_crash_made_slurm_forget_it(self) -> None:
         self.lose()
         self.evidence.causes = [Cause("failed boot", 100, 150, [NODE], unstarted=True)]
