@@ -43,8 +43,8 @@ pub(super) struct Truth {
     taken: BTreeMap<NodeId, bool>,
     /// Those among them for which no command has reached Slurm yet. A crash leaves them in service.
     pub unsent: BTreeSet<NodeId>,
-    /// Those among them whose hosts were reported as faulty.
-    reported: BTreeSet<NodeId>,
+    /// Those among them that were taken by a call to their provider.
+    asked: BTreeMap<NodeId, Verb>,
     /// The site's windows: their nodes, and their ends.
     windows: Vec<(Vec<NodeId>, Time)>,
     /// When an admin last resumed each node.
@@ -57,9 +57,12 @@ impl Truth {
     /// The service has lost what it stored.
     pub fn forget(&mut self, views: &[NodeView]) {
         (self.paused, self.holds) = (false, BTreeMap::new());
-        // Of a sick node, only what was stored told that we had asked the provider to take its VM.
-        let is_sick = |id: &NodeId| views[id.0 as usize].drain_owner == DrainOwner::Unhealthy;
-        self.taken.retain(|id, _| !is_sick(id) && !self.reported.contains(id));
+        // Only what was stored told that we had asked the provider for a VM that still answers, or reported its host.
+        self.taken.retain(|id, _| {
+            let view = views[id.0 as usize];
+            let is_untraceable = |verb: &Verb| *verb == Verb::ReportFaulty || !view.unresponsive;
+            view.drain_owner != DrainOwner::Unhealthy && !self.asked.get(id).is_some_and(is_untraceable)
+        });
     }
 
     pub fn drop_unsent(&mut self) {
@@ -256,7 +259,7 @@ impl Audit {
                     self.require(is_closed, 1, now, || format!("{action:?} on a node in service"));
                     if self.truth.sent.insert(target.id) {
                         self.take_out(now, target.node, engine);
-                        self.truth.reported.extend((*verb == Verb::ReportFaulty).then_some(target.node));
+                        self.truth.asked.insert(target.node, *verb);
                     }
                 }
             }
@@ -296,7 +299,7 @@ impl Audit {
         let fleet = engine.fleet();
         let pool = fleet.place_of(id).0;
         let limit = engine.pool(pool).upkeep.max_unavailable.of(fleet.nodes_of(pool).count() as u32, 1);
-        self.truth.reported.remove(&id);
+        self.truth.asked.remove(&id);
         self.truth.taken.insert(id, engine.node_status(id).is_static);
         let counts =
             |other: &&NodeId| fleet.place_of(**other).0 == pool && !engine.node_status(**other).is_surplus;
