@@ -302,5 +302,5 @@ fn a_misspelt_variable_is_refused() {
     let with = |name: &str| import(&[BLUEPRINT, "--vars", &format!("project_id=my-project,{name}=2")]);
     let said = with("node_count_dynamic_mx").unwrap_err();
     assert!(said.contains("did you mean node_count_dynamic_max?"), "{said}");
-    assert!(with("node_count_static").is_ok());
+    assert!(with("bandwidth_tier").is_ok());
 }
