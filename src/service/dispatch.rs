@@ -1,5 +1,6 @@
 //! Hands each message to the part of the service that it concerns.
 
+use super::launches::Sign;
 use super::listener::Call;
 use super::requeues::DROPPED_LAUNCH;
 use super::slurm_worker::Work;
@@ -22,7 +23,12 @@ impl Service {
                     self.slurm.send(Work::Read { details: Vec::new() });
                 }
             }
-            Message::PrologKilled(job) => self.launches.check(Client::new(&self.policy), job),
+            Message::PrologKilled(job) => {
+                self.launches.check(Client::new(&self.policy), Sign::PrologKilled(job))
+            }
+            // The site's own nodes are not ours to look after.
+            Message::LaunchDropped(job)
+                if self.policy.serving.shadow || self.nodes_in(&job.nodes).is_empty() => {}
             Message::LaunchDropped(job) => {
                 self.enter(Entry {
                     at: Time::now(),

@@ -16,15 +16,25 @@ use crate::time::{Span, Time};
 const CHECK_EVERY: Duration = Duration::from_secs(3);
 /// How long slurmctld and the node have to answer.
 const GIVE_UP_AFTER: Span = Span::from_mins(30);
+/// A stopping slurmctld launches jobs in vain for no longer than this.
+const STOP_TAKES: Span = Span::from_secs(2);
 
+/// What suggests that a launch was dropped.
+pub(super) enum Sign {
+    PrologKilled(u32),
+    /// slurmctld has started, or read its configuration again. It may have killed a prolog that had yet to call us.
+    Reloaded,
+}
+
+#[derive(Clone, Copy)]
 struct Suspect {
-    prolog_killed_at: Time,
+    since: Time,
     /// Its node has said once that it does not run the script.
     was_missed: bool,
 }
 
-/// Takes the jobs whose prologs were killed. It has a task of its own, since a node may take long to answer.
-pub(super) struct Handle(mpsc::UnboundedSender<(Client, u32, Time)>);
+/// It has a task of its own, since a node may take long to answer.
+pub(super) struct Handle(mpsc::UnboundedSender<(Client, Sign, Time)>);
 
 impl Handle {
     pub fn start(service: Sender) -> Handle {
@@ -33,56 +43,85 @@ impl Handle {
         Handle(sender)
     }
 
-    pub fn check(&self, client: Client, job: u32) {
-        let _ = self.0.send((client, job, Time::now()));
+    pub fn check(&self, client: Client, sign: Sign) {
+        let _ = self.0.send((client, sign, Time::now()));
     }
 }
 
-async fn watch(mut inbox: mpsc::UnboundedReceiver<(Client, u32, Time)>, service: Sender) {
-    let suspect = |job, at| (job, Suspect { prolog_killed_at: at, was_missed: false });
-    while let Some((client, job, at)) = inbox.recv().await {
-        let mut suspects = BTreeMap::from([suspect(job, at)]);
-        while !suspects.is_empty() {
+#[derive(Default)]
+struct Inquiry {
+    suspects: BTreeMap<u32, Suspect>,
+    /// When we heard of a reload, until its suspects have been found.
+    reload: Option<Time>,
+}
+
+async fn watch(mut inbox: mpsc::UnboundedReceiver<(Client, Sign, Time)>, service: Sender) {
+    let mut inquiry = Inquiry::default();
+    while let Some((client, sign, at)) = inbox.recv().await {
+        inquiry.add(sign, at);
+        while !inquiry.suspects.is_empty() || inquiry.reload.is_some() {
             tokio::time::sleep(CHECK_EVERY).await;
-            suspects
-                .extend(std::iter::from_fn(|| inbox.try_recv().ok()).map(|(_, job, at)| suspect(job, at)));
-            suspects.retain(|_, suspect| Time::now() < suspect.prolog_killed_at + GIVE_UP_AFTER);
-            if let Err(error) = review(&client, &mut suspects, &service).await {
-                tracing::debug!(%error, "jobs whose prologs were killed will be checked again");
+            while let Ok((_, sign, at)) = inbox.try_recv() {
+                inquiry.add(sign, at);
+            }
+            let oldest = Time::now() - GIVE_UP_AFTER;
+            inquiry.suspects.retain(|_, suspect| suspect.since > oldest);
+            inquiry.reload.take_if(|at| *at <= oldest);
+            if let Err(error) = inquiry.review(&client, &service).await {
+                tracing::debug!(%error, "jobs whose launches may have been dropped will be checked again");
             }
         }
     }
 }
 
-/// Reports each suspect that was never launched, and keeps only those that are still in doubt.
-async fn review(
-    client: &Client,
-    suspects: &mut BTreeMap<u32, Suspect>,
-    service: &Sender,
-) -> Result<(), Error> {
-    let queue = client.queue().await?;
-    let runs: Vec<&JobRow> =
-        queue.iter().filter(|job| job.state == "RUNNING" && suspects.contains_key(&job.id)).collect();
-    let loaded_at = match runs.first() {
-        Some(_) => client.settings().await?.loaded_at().parse().ok().map(Time::from_secs),
-        None => None,
-    };
-    let mut in_doubt = BTreeMap::new();
-    for job in runs {
-        let Suspect { prolog_killed_at, was_missed } = suspects[&job.id];
-        // A later job was launched by the controller that runs now.
-        let is_old = job.start <= loaded_at.min(Some(prolog_killed_at));
-        let Some(script) = launched_script(job, &queue).filter(|_| is_old) else { continue };
-        match client.lacks_script(script.id).await? {
-            Some(false) => {}
-            Some(true) if was_missed => drop(service.send(Message::LaunchDropped(script.clone()))),
-            answer => {
-                in_doubt.insert(job.id, Suspect { prolog_killed_at, was_missed: answer.is_some() });
+impl Inquiry {
+    fn add(&mut self, sign: Sign, at: Time) {
+        match sign {
+            Sign::PrologKilled(job) => {
+                _ = self.suspects.insert(job, Suspect { since: at, was_missed: false })
             }
+            Sign::Reloaded => self.reload = Some(at),
         }
     }
-    *suspects = in_doubt;
-    Ok(())
+
+    /// Reports each suspect that was never launched, and keeps only those that are still in doubt.
+    async fn review(&mut self, client: &Client, service: &Sender) -> Result<(), Error> {
+        let queue = client.queue().await?;
+        let loaded_at = client.settings().await?.loaded_at().parse().ok().map(Time::from_secs);
+        // A later job was launched by the controller that runs now.
+        let runs: Vec<&JobRow> =
+            queue.iter().filter(|job| job.state == "RUNNING" && job.start <= loaded_at).collect();
+        if let Some(since) = self.reload.take() {
+            for job in last_launches(&runs) {
+                self.suspects.entry(job).or_insert(Suspect { since, was_missed: false });
+            }
+        }
+        let mut in_doubt = BTreeMap::new();
+        for job in runs {
+            let Some(&suspect) = self.suspects.get(&job.id) else { continue };
+            let Some(script) = launched_script(job, &queue).filter(|_| job.start <= Some(suspect.since))
+            else {
+                continue;
+            };
+            match client.lacks_script(script.id).await? {
+                Some(false) => {}
+                Some(true) if suspect.was_missed => {
+                    drop(service.send(Message::LaunchDropped(script.clone())))
+                }
+                answer => _ = in_doubt.insert(job.id, Suspect { was_missed: answer.is_some(), ..suspect }),
+            }
+        }
+        self.suspects = in_doubt;
+        Ok(())
+    }
+}
+
+/// The jobs that started last. After a crash a script may be missing because it has ended, so a job that must not run
+/// twice is left out. So is one whose node may still be running its `Prolog`.
+fn last_launches(runs: &[&JobRow]) -> Vec<u32> {
+    let since = runs.iter().filter_map(|job| job.start).max().map(|last| last - STOP_TAKES);
+    let is_suspect = |job: &&&JobRow| job.start >= since && job.requeueable && job.reason != "Prolog";
+    runs.iter().filter(is_suspect).map(|job| job.id).collect()
 }
 
 /// The job that has `job`'s script, if Slurm takes that script to be running.

@@ -23,6 +23,8 @@ pub(super) struct SlurmFacts {
     omitted: bool,
     /// The reason with which Slurm last drained or downed each node.
     faults: HashMap<NodeId, DrainReasonId>,
+    /// When slurmctld last started or was reconfigured, in its own words.
+    loaded_at: Option<String>,
 }
 
 impl Service {
@@ -231,6 +233,10 @@ impl Service {
 
     fn take_settings(&mut self, settings: &Settings) {
         let policy = self.policy.clone();
+        let before = self.slurm_facts.loaded_at.replace(settings.loaded_at().to_owned());
+        if before.is_some_and(|before| before != settings.loaded_at()) {
+            self.launches.check(crate::slurm::Client::new(&policy), super::launches::Sign::Reloaded);
+        }
         for pool in &policy.pools {
             let (Some(id), Some(timeout)) = (self.engine.fleet().pool(&pool.name), settings.resume_timeout())
             else {

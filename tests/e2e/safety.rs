@@ -237,6 +237,33 @@ fn a_job_whose_launch_a_stopping_slurmctld_drops_is_started_again() {
 }
 
 #[test]
+fn a_job_without_a_script_after_a_restart_is_requeued_unless_it_forbids_that() {
+    sandbox(
+        policy("", "node_count_static = 1\nnode_count_dynamic_max = 0\nmachine_type = \"n2-standard-4\""),
+        "",
+        || {
+            until_node("t-a-0", "idle");
+            let forbidding = hold_job("--no-requeue --mem=10");
+            let ids = [hold_job("--mem=10"), forbidding];
+            ids.into_iter().for_each(|id| until_job(id, "RUNNING"));
+            // Without its socket slurmd knows nothing of a step, as if the launch had never come.
+            for id in ids {
+                until("the script runs", || {
+                    try_run(&format!("rm $EBBTIDE_SANDBOX/vms/*/spool/*_{id}.*")).status.success()
+                });
+            }
+            run("cd $EBBTIDE_SANDBOX; touch slurmctld.hold; scontrol shutdown slurmctld");
+            until("the service misses Slurm", || !events("--kind unreachable").is_empty());
+            fs::remove_file(dir().join("slurmctld.hold")).unwrap();
+            until("the service acts", || !events("--kind requeued").is_empty());
+            until("Slurm has requeued it", || restarts(ids[0]) == 1);
+            assert_eq!(events("--kind requeued")[0]["jobs"], json!([ids[0]]));
+            assert_eq!(events("--kind requeued").len(), 1);
+        },
+    );
+}
+
+#[test]
 fn an_srun_that_waits_outlives_a_crash_of_slurmctld() {
     sandbox(policy("", ""), "timing.boot = \"6s\"", || {
         run("(srun hostname; echo $?) >said 2>&1 &");
