@@ -54,14 +54,17 @@ def task_of(job_id: str) -> int:
 
 def with_true_end(attempt: Attempt, evidence: Evidence) -> Attempt:
     """Slurm says that a job which ends while suspended ended when it was suspended. Its log knows better."""
-    suspensions = [
-        op.at
+    names = [
+        op.detail
         for op in evidence.operations
         if op.name == "suspend" and attempt.job in op.subjects and task_of(op.detail) == attempt.task
+        if 0 <= op.at - attempt.end <= 5
     ]
-    if any(0 <= at - attempt.end <= 5 for at in suspensions):
+    if names:
         for line in evidence.log:
-            if line.at >= attempt.end and ENDING.search(line.text) and attempt.id in ids_in(line.text):
+            # scancel's line names an array's task by its index alone.
+            is_its = attempt.id in ids_in(line.text) or any(f"JobId={name} " in line.text for name in names)
+            if line.at >= attempt.end and ENDING.search(line.text) and is_its:
                 return replace(attempt, end=math.floor(line.at))
     return attempt
 
@@ -183,7 +186,7 @@ class Judge:
                 until = math.inf if had_ended else crash.back + DISCOVERY_S
                 if part.id in ids and crash.saved - 2 <= part.end <= until:
                     return "state lost in a crash"
-        if self.repeats_a_record(attempt):
+        if not attempt.nodes and any(map(self.repeats_a_record, self.components(attempt))):
             return "recorded twice"
         if job.after_ok and attempt.state == "CANCELLED" and not attempt.nodes:
             parent = self.attempts[job.after_ok]
@@ -194,7 +197,8 @@ class Judge:
     def applies(self, cause: Cause, attempt: Attempt) -> bool:
         if not math.floor(cause.since) <= attempt.end <= cause.until:
             return False
-        if (cause.states and attempt.state not in cause.states) or len(attempt.nodes) < cause.min_nodes:
+        nodes = sum(len(part.nodes) for part in self.components(attempt))
+        if (cause.states and attempt.state not in cause.states) or nodes < cause.min_nodes:
             return False
         if cause.unstarted and self.started(attempt) and not self.start_was_forgotten(attempt):
             return False
