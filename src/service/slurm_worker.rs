@@ -243,7 +243,7 @@ impl Worker {
             self.reservations_due = true;
             Guard::default()
         });
-        let result = match self.client.holders().await {
+        let result = match self.client.holders_behind(&guard).await {
             Ok(holders) => {
                 let (safe, taken): (Vec<_>, Vec<_>) = nodes.iter().partition(|(name, premise)| {
                     let jobs = holders.get(name).into_iter().flatten();

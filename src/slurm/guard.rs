@@ -47,6 +47,18 @@ impl Client {
         Ok(guard)
     }
 
+    /// Like [`Self::holders`], and fails if the guard has gone meanwhile, as it does in a crash of slurmctld.
+    pub(crate) async fn holders_behind(&self, guard: &Guard) -> Result<Holders, Error> {
+        let holders = self.holders().await?;
+        let held = self.reservations("").await?;
+        match guard.0.iter().find(|name| held.iter().all(|(other, _)| other != *name)) {
+            Some(name) => {
+                Err(Error::Failed { program: "scontrol".into(), message: format!("Slurm has lost {name}") })
+            }
+            None => Ok(holders),
+        }
+    }
+
     pub(crate) async fn lift(&self, guard: Guard) -> Result<(), Error> {
         let mut result = Ok(());
         for name in guard.0 {

@@ -11,10 +11,15 @@ const FLEX: &str = "machine_type = \"g2-standard-4\"\nnode_count_dynamic_max = 1
 
 /// Has the service run `script` once, just before its first `scontrol` call that matches `pattern`.
 fn just_before(pattern: &str, script: &str) {
+    intercept(pattern, script, "");
+}
+
+/// As [`just_before`], with a shell command to run `then`, in the wrapper itself.
+fn intercept(pattern: &str, script: &str, then: &str) {
     let here = run("cp $(which scontrol) scontrol; pwd");
     let wrapper = format!(
         "#!/bin/bash\nif [[ $* == {pattern} ]] && mkdir {here}/raced 2>/dev/null; then\n\
-         (cd {here}; {script}; touch raced/over) >/dev/null\nfi\nexec {here}/scontrol \"$@\"\n"
+         (cd {here}; {script}; touch raced/over) >/dev/null\n{then}\nfi\nexec {here}/scontrol \"$@\"\n"
     );
     fs::write("wrapper", wrapper).unwrap();
     // The mount is the sandbox's own.
@@ -76,6 +81,19 @@ fn a_node_that_a_job_has_just_taken_is_not_drained() {
         let id = late_job();
         until_job(id, "COMPLETED");
         assert_eq!(restarts(id), 0);
+    });
+}
+
+#[test]
+fn no_command_is_sent_behind_a_guard_that_slurm_has_lost() {
+    sandbox(policy("", ""), "", || {
+        // Slurm seems to take the first guard, and does not have it, as after a crash.
+        intercept("create*_guard_*", "true", "exit 0");
+        run("ebbtide pause");
+        until("the nodes are closed", || slurm_node("t-a-0", "Reason").contains("paused"));
+        let log = run("cat $EBBTIDE_SANDBOX/slurmctld.log");
+        let (guarded, drained) = (log.find("Created reservation=ebbtide_t_guard"), log.find("reason set to"));
+        assert!(guarded.is_some() && guarded < drained, "{log}");
     });
 }
 
