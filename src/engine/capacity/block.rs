@@ -100,6 +100,22 @@ impl Engine {
         }
     }
 
+    /// How many of the pool's powered-down nodes stay open.
+    pub(super) fn allowance(&self, pool: PoolId) -> u32 {
+        let state = &self.pools[pool];
+        let allowance = match &state.block {
+            _ if state.breaker.open.is_some() || self.paused_since.is_some() => 0,
+            Block { reason: None, .. } => u32::MAX,
+            Block { backoff, spares_stock: true, .. } => (backoff.size - 1).max(self.free_slots(pool)),
+            Block { backoff, .. } => backoff.size - 1,
+        };
+        // Nobody can count what a sunk offering without a stock has left, so a cap closes no node of its pool.
+        if state.cap().is_some() && state.offerings().all(|one| one.is_paid || self.is_countable(one)) {
+            return allowance.min(self.free_slots(pool));
+        }
+        allowance
+    }
+
     pub(in crate::engine) fn reconcile_pool(&mut self, pool: PoolId) {
         let state = &mut self.pools[pool];
         state.dirty = false;
@@ -110,18 +126,8 @@ impl Engine {
         if self.pools[pool].disruptions.active {
             self.mark_disruptions_dirty(pool);
         }
-        let state = &self.pools[pool];
-        let mut allowance = match &state.block {
-            _ if state.breaker.open.is_some() || self.paused_since.is_some() => 0,
-            Block { reason: None, .. } => u32::MAX,
-            Block { backoff, spares_stock: true, .. } => (backoff.size - 1).max(self.free_slots(pool)),
-            Block { backoff, .. } => backoff.size - 1,
-        };
-        // Nobody can count what a sunk offering without a stock has left, so a cap closes no node of its pool.
-        if state.cap().is_some() && state.offerings().all(|one| one.is_paid || self.is_countable(one)) {
-            allowance = allowance.min(self.free_slots(pool));
-        }
-        let trial = state.breaker.unstarted_trial();
+        let mut allowance = self.allowance(pool);
+        let trial = self.pools[pool].breaker.unstarted_trial();
         // Those that are open already stay so, which spares Slurm a round of commands.
         let mut nodes: Vec<NodeId> = self.fleet.nodes_of(pool).collect();
         nodes.sort_by_key(|id| (self.nodes[*id].blocked, self.nodes[*id].view.power != Power::Off));

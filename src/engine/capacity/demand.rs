@@ -311,8 +311,8 @@ impl Engine {
             });
             let failures = first.map_or(1, |job| self.jobs.recent_requeues(job) as u32);
             let delay = delayed.then(|| self.now + self.policy.retry_after(failures));
-            // A static or spare node has no job to delay, and would be started again at once.
-            if job.is_none() && !self.is_closed(demand.pool) {
+            // A static or spare node has no job to delay, and would be started again at once if any node is open.
+            if job.is_none() && self.allowance(demand.pool) > 0 {
                 self.nodes[id].rest_until = Some(self.now + self.policy.retry_after(1));
             }
             let (reason, not_before) = (reason.clone(), not_before.max(delay));

@@ -130,29 +130,19 @@ impl Engine {
         reason: impl Into<Arc<str>>,
         not_before: Option<Time>,
     ) {
+        let reason = reason.into();
         self.plan_failure(
             id,
-            Command::Fail {
-                reason: reason.into(),
-                not_before,
-                rescue: false,
-                unwanted: false,
-                for_job: false,
-            },
+            Command::Fail { reason, not_before, rescue: false, unwanted: false, for_job: false },
         );
     }
 
     /// An edit of the policy has left the node unable to get an instance, which should cost its job only time.
     pub(super) fn fail_for_edit(&mut self, id: NodeId, reason: &str) {
+        let reason = reason.into();
         self.plan_failure(
             id,
-            Command::Fail {
-                reason: reason.into(),
-                not_before: None,
-                rescue: true,
-                unwanted: false,
-                for_job: false,
-            },
+            Command::Fail { reason, not_before: None, rescue: true, unwanted: false, for_job: false },
         );
     }
 
