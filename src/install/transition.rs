@@ -1,5 +1,7 @@
 //! Keeps jobs safe while Slurm's nodes and partitions change: what `slurm-conf --apply` checks, and what it says.
 
+use std::collections::BTreeSet;
+
 use std::collections::HashSet;
 use std::time::Duration;
 
@@ -136,14 +138,14 @@ pub(super) fn kept_advice<'a>(
     answered: bool,
     wanted: impl Fn(&str) -> Option<&'a NodeLine>,
 ) -> Vec<Conflict> {
-    let list = |change| {
-        let nodes = next
-            .kept
-            .iter()
-            .filter(|(name, old)| wanted(name).is_some_and(|new| old.change_to(new) == change));
-        let mut names: Vec<&String> = nodes.map(|(name, _)| name).collect();
+    let compress = |mut names: Vec<&String>| {
         names.sort_by_key(|name| (name.rsplit_once('-').map(|(pool, _)| pool), name.len()));
         Some(hostlist::compress(names)).filter(|list| !list.is_empty())
+    };
+    let list = |change| {
+        let in_use = next.kept.iter().filter(|(name, _)| !next.kept_for.contains_key(*name));
+        let nodes = in_use.filter(|(name, old)| wanted(name).is_some_and(|new| old.change_to(new) == change));
+        compress(nodes.map(|(name, _)| name).collect())
     };
     let advise = |list: String, why: &str, fix: &str| match answered {
         true => Conflict::warning(format!("The old line stays for {list}, {why}"), fix),
@@ -161,5 +163,13 @@ pub(super) fn kept_advice<'a>(
                    `scontrol update nodename=NODE state=power_down`; resume it once you have applied.";
         advise(list, "as a running slurmd cannot take on the new one", fix)
     });
-    counted.into_iter().chain(at_boot).collect()
+    let requeued = compress(next.kept_for.keys().collect()).map(|list| {
+        let jobs: BTreeSet<u32> = next.kept_for.values().copied().collect();
+        let jobs = Vec::from_iter(jobs.iter().map(u32::to_string)).join(", ");
+        let why = format!("as Slurm would lose the requeued jobs that still list them: {jobs}");
+        let fix = "Apply again when those jobs have started. If one cannot start without these nodes, cancel it, \
+                   apply, and submit it again.";
+        advise(list, &why, fix)
+    });
+    counted.into_iter().chain(at_boot).chain(requeued).collect()
 }

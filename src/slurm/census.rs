@@ -5,6 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::declared::{Change, Declared, NodeLine, NodeLines};
+use super::jobs::Naming;
 use super::site::Site;
 use super::{Base, Survey, Version, hostlist};
 use crate::names::split_node;
@@ -57,6 +58,8 @@ pub struct Transition {
     pub naming_jobs: BTreeSet<u32>,
     /// Nodes that keep their old line, as the new one would harm a job or be untrue of a VM.
     pub kept: NodeLines,
+    /// Those of them that are kept only for a requeued job, and that job.
+    pub kept_for: BTreeMap<String, u32>,
     /// Nodes that change or go, and so must take no job until Slurm has the new file.
     pub exposed: Vec<String>,
 }
@@ -69,6 +72,8 @@ pub struct Census<'a> {
     guarded: Option<BTreeSet<String>>,
     /// Nodes that a job names without holding them. Slurm fails that job if one of them leaves the configuration.
     named_by: BTreeMap<String, u32>,
+    /// Those of them that a requeued job last had. Slurm never finishes with that job if their cores change.
+    left_by: BTreeMap<String, u32>,
     pub has_suspended_job: bool,
 }
 
@@ -98,11 +103,13 @@ impl<'a> Census<'a> {
         });
         let has_suspended_job =
             survey.is_some_and(|survey| survey.jobs.iter().any(|job| job.state == "SUSPENDED"));
-        let mut named_by = BTreeMap::new();
-        for (job, nodes) in survey.iter().flat_map(|survey| &survey.named) {
-            let _ = hostlist::for_each(nodes, |name| _ = named_by.insert(name.to_owned(), *job));
+        let (mut named_by, mut left_by) = (BTreeMap::new(), BTreeMap::new());
+        for Naming { job, required, former } in survey.iter().flat_map(|survey| &survey.named) {
+            let _ = hostlist::for_each(required, |name| _ = named_by.insert(name.to_owned(), *job));
+            let _ = hostlist::for_each(former, |name| _ = left_by.insert(name.to_owned(), *job));
         }
-        Census { policy, listed, guarded: None, named_by, has_suspended_job }
+        named_by.extend(left_by.clone());
+        Census { policy, listed, guarded: None, named_by, left_by, has_suspended_job }
     }
 
     pub fn has_answered(&self) -> bool {
@@ -174,7 +181,9 @@ impl<'a> Census<'a> {
                 (Change::NeedsNoJob, Use::Idle) => vms.current.contains(name),
                 (Change::NeedsNoVm, Use::Idle) | (_, Use::Busy) => false,
             };
-            if !is_safe {
+            let requeued = self.left_by.get(name).filter(|_| is_safe && !line.has_cores_of(&wanted[pool]));
+            next.kept_for.extend(requeued.map(|job| (name.clone(), *job)));
+            if !is_safe || requeued.is_some() {
                 next.kept.insert(name.clone(), line.clone());
             } else if known && (change != Change::Harmless || (is_surplus && may_go)) {
                 next.exposed.push(name.clone());

@@ -49,6 +49,11 @@ impl NodeLine {
         }
     }
 
+    pub fn has_cores_of(&self, other: &NodeLine) -> bool {
+        self.boards_and_sockets() == other.boards_and_sockets()
+            && self.get("CoresPerSocket") == other.get("CoresPerSocket")
+    }
+
     /// Whether the lines differ in nothing but their features, which any reconfiguration picks up.
     pub fn is_same_hardware(&self, other: &NodeLine) -> bool {
         let is_kept = |word: &&str| !word.split_once('=').is_some_and(|(key, _)| is_features_key(key));

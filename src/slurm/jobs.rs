@@ -61,6 +61,15 @@ pub(super) fn holds_back(reason: &str) -> bool {
     HELD_BACK.iter().any(|start| reason.starts_with(start))
 }
 
+/// The hostlists that a job names without holding them. Either may be empty.
+pub struct Naming {
+    pub job: u32,
+    /// From `--nodelist`.
+    pub required: String,
+    /// Its last allocation, which Slurm keeps if it was requeued while its prolog ran.
+    pub former: String,
+}
+
 impl Client {
     async fn jobs(&self, selection: &str) -> Result<Vec<JobRow>, Error> {
         Ok(parse(&self.run("squeue", &["-a", "-h", selection, "-O", FORMAT]).await?))
@@ -100,25 +109,16 @@ impl Client {
         Ok(jobs)
     }
 
-    /// The hostlists that jobs name without holding them: those of `--nodelist`, and the last one of a job that was
-    /// requeued while its prolog ran.
-    pub(super) async fn named_nodes(&self) -> Result<Vec<(u32, String)>, Error> {
+    pub(super) async fn named_nodes(&self) -> Result<Vec<Naming>, Error> {
         let text = self.run("squeue", &["-a", "-h", "-O", "JobID:|,State:|,NodeList:|,ReqNodes:"]).await?;
         let row = |line: &str| {
             let [id, state, last, required] = line.trim().splitn(4, '|').collect::<Vec<_>>()[..] else {
                 return None;
             };
-            let lists = [if state == "PENDING" { last } else { "" }, required];
-            let id: u32 = id.parse().ok()?;
-            Some(
-                lists
-                    .into_iter()
-                    .filter(|list| !list.is_empty())
-                    .map(|list| (id, list.to_owned()))
-                    .collect::<Vec<_>>(),
-            )
+            let former = if state == "PENDING" { last } else { "" };
+            Some(Naming { job: id.parse().ok()?, required: required.to_owned(), former: former.to_owned() })
         };
-        Ok(text.lines().filter_map(row).flatten().collect())
+        Ok(text.lines().filter_map(row).collect())
     }
 
     pub(super) async fn jobs_on(&self, hostlist: &str) -> Result<Vec<JobRow>, Error> {

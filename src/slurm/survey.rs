@@ -4,6 +4,7 @@
 //! with a suspended job idle.
 
 use super::client::{Client, Error};
+use super::jobs::Naming;
 use super::nodes::add_unlisted;
 use super::{JobRow, NodeDetail, NodeRow};
 use crate::time::Time;
@@ -16,8 +17,8 @@ pub struct Survey {
     pub details: Vec<NodeDetail>,
     /// Every node is in `rows` and in `details`. Otherwise a node that `rows` omits may exist and be busy.
     pub complete: bool,
-    /// Only for a census: each job that names nodes which it does not hold, with their hostlist.
-    pub named: Vec<(u32, String)>,
+    /// Only for a census.
+    pub named: Vec<Naming>,
 }
 
 impl Client {

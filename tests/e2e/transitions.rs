@@ -85,6 +85,29 @@ fn a_node_stays_declared_while_a_requeued_job_still_names_it() {
 }
 
 #[test]
+fn a_node_keeps_its_cores_while_a_requeued_job_still_lists_it() {
+    sandbox(policy("", "node_count_dynamic_max = 2"), "timing.boot = \"8s\"", || {
+        let id = sbatch("-N2", "true");
+        until_node("t-a-1", "booting");
+        run(&format!("scontrol requeuehold {id}"));
+        until("Slurm has both off", || run("sinfo -h -O statecomplete:") == "idle+cloud+powered_down");
+        // Slurm 22.05 keeps the list, as the job's prolog was running.
+        let is_listed = !job(id, "NodeList").is_empty();
+        edit_policy("n2-standard-2", "n2-standard-8");
+        let notes = apply()["notes"].to_string();
+        assert_eq!(notes.contains(&format!("that still list them: {id}")), is_listed, "{notes}");
+        restart_slurmctld();
+        run(&format!("scontrol update jobid={id} starttime=now; scontrol release {id}"));
+        until_job(id, "COMPLETED");
+        assert_eq!(restarts(id), 1);
+        until("the nodes have their new line", || {
+            apply();
+            cpus("t-a-0") == "8" && cpus("t-a-1") == "8"
+        });
+    });
+}
+
+#[test]
 fn a_node_stays_declared_while_a_pending_job_asks_for_it() {
     sandbox(policy("", "node_count_dynamic_max = 3"), "", || {
         let id = sbatch("--hold -w t-a-2", "true");
