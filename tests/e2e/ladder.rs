@@ -229,6 +229,29 @@ fn a_provider_that_hangs_at_the_services_start_holds_up_no_job() {
 }
 
 #[test]
+fn a_vm_that_goes_during_its_providers_outage_and_a_restart_is_billed_until_it_was_last_seen() {
+    sandbox(mixed("idle_timeout = '1h'"), "", || {
+        let began = now();
+        finish(start("").0);
+        set_fault("crash");
+        until_readable(false);
+        let lost = now();
+        let example = format!("{ROOT}/packaging/example-provider");
+        run(&format!("echo '{}' | {example} delete", site_vms()[0]));
+        assert!(site_vms().is_empty());
+        until("the cloud has been listed for a while", || now() > lost + 12.0);
+        kill_service();
+        set_fault("");
+        revive_service();
+        let cost = || ebbtide("cost --since 1h");
+        until("its bill has ended", || cost()["notes"].to_string().contains("until it last saw them"));
+        let parts = cost()["node_s"].clone();
+        let billed: f64 = ["booting", "busy", "idle"].iter().filter_map(|part| parts[part].as_f64()).sum();
+        assert!(billed > 0.0 && billed <= lost - began, "{billed} of {}", lost - began);
+    });
+}
+
+#[test]
 fn a_spent_budget_caps_only_the_cloud_and_a_missing_program_buys_nothing() {
     sandbox(mixed("budget.monthly = 0"), "", || {
         until("the budget is spent", || run("ebbtide why t-a-5").contains("budget"));
