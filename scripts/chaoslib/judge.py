@@ -90,8 +90,6 @@ class Judge(SlurmFaults):
                 return "partition preemption"
             if self.kept_its_preemption(part):
                 return "preemption never cleared"
-            if self.kept_its_allocation(part):
-                return "allocation never cleared"
             if self.missed_its_resumption(part):
                 return "resumption dropped by slurmctld"
             if self.met_shutdown(part):

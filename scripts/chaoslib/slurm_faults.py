@@ -7,6 +7,7 @@ from .controller_log import (
     RELOADING,
     STOPPING,
     ids_in,
+    is_stopping,
     nodes_set_down,
 )
 from .evidence import Attempt
@@ -139,22 +140,11 @@ class SlurmFaults(History):
 
     def missed_its_resumption(self, attempt: Attempt) -> bool:
         return attempt.state == "TIMEOUT" and any(
-            attempt.start <= op.at <= attempt.end and self.meets_reload(op.at)
+            attempt.start <= op.at <= attempt.end
+            and (self.meets_reload(op.at) or is_stopping(self.evidence.log, op.at))
             for op in self.evidence.operations
             if op.name == "resume a job" and attempt.job in op.subjects
         )
-
-    def kept_its_allocation(self, attempt: Attempt) -> bool:
-        """A job that 22.05 never reset keeps its cores. It is requeued again, while pending, once its old node differs."""
-        aborted = any(
-            "change in socket/core configuration" in line.text and attempt.id in ids_in(line.text)
-            for line in self.evidence.log
-            if -1 <= line.at - attempt.end <= 2
-        )
-        if not aborted or attempt.start < attempt.end - 1 or self.started(attempt):
-            return False
-        earlier = [other for other in self.attempts[attempt.job] if other.id == attempt.id]
-        return any(other.end < attempt.start and self.completed_by_failure(other) for other in earlier)
 
     def met_its_forgotten_launch(self, attempt: Attempt) -> bool:
         """A node refuses a job that it has launched before, however long ago slurmctld forgot that launch."""

@@ -467,18 +467,12 @@ class Jobs(Case):
             self.evidence.operations = [Operation(135, "resume a job", "2", ["j2"])]
             self.finds(*found)
 
-    def test_a_changed_node_may_requeue_only_a_pending_job_that_slurm_never_reset(self) -> None:
-        self.lose(started=False)
-        self.evidence.causes = [Cause("VM lost", 139, 141, [NODE])]
-        self.evidence.attempts.append(Attempt("j2", 0, 2, "NODE_FAIL", [NODE], 160, 160))
-        down = Line(140.5, f"update_node: node {NODE} state set to DOWN")
-        aborted = Line(160.5, "error: Aborting JobId=2 due to change in socket/core configuration")
-        self.evidence.log = [down, Line(141, "Requeuing JobId=2"), aborted]
-        self.finds("lost job")
-        self.evidence.log = [down, aborted]
-        self.finds()
-        self.evidence.attempts[-1].start = 150
-        self.finds("lost job")
+    def test_a_resumption_may_be_dropped_until_a_slow_stop_is_over(self) -> None:
+        self.lose("TIMEOUT")
+        self.evidence.operations = [Operation(135, "resume a job", "2", ["j2"])]
+        for back, found in ((134, ["lost job"]), (138, [])):
+            self.evidence.log = [Line(131, "Reconfigure signal"), Line(back, "slurmctld version 26.05")]
+            self.finds(*found)
 
     def test_a_node_may_refuse_a_job_as_a_duplicate_only_after_a_forgotten_launch(self) -> None:
         self.lose("CANCELLED", started=False)

@@ -29,6 +29,7 @@ CUT_OFF = re.compile(
     r"|Transport endpoint is not connected|Unexpected missing socket error)"
 )
 REFUSED_STEP = re.compile(r"Unable to create step for job \d+: Job/step already completing or completed")
+STEP_LAUNCH_S = 3
 LAUNCH_FAILED = "launch failed requeued held"
 numbers = itertools.count(1)
 # The names of jobs whose srun or salloc has exited, and when.
@@ -207,8 +208,19 @@ def hold_job(session: Session, rng: random.Random) -> None:
         slurm.call("scontrol", "release", job.id)
 
 
+def may_be_launching_a_step(job: slurm.Queued) -> bool:
+    """A suspension then stops srun before the step has connected to it, and the node's slurmd waits for minutes."""
+    starts = [run.start for run in runs() if run.job == job.name and not run.end]
+    return len(slurm.names_in(job.hostlist)) > 1 and not (
+        starts and time.time() > max(starts) + STEP_LAUNCH_S
+    )
+
+
 def suspend(session: Session, rng: random.Random) -> None:
     job = job_in(session, rng, "RUNNING")
+    while may_be_launching_a_step(job):
+        session.wait(1)
+        job = job_in(session, rng, "RUNNING")
     if slurm.call("scontrol", "suspend", job.id).ok:
         session.note("suspend", job.id, job.name)
         session.wait(rng.uniform(5, 25))
@@ -230,7 +242,7 @@ def longer_limit(session: Session, rng: random.Random) -> None:
 
 
 def outlives_its_script(session: Session, job: slurm.Queued) -> bool:
-    """Slurm runs a job to its time limit if a crash has made it forget that the job ended."""
+    """Slurm runs a job to its time limit if a crash has made it forget that the job's script ended."""
     crashes = [crash for crash in session.evidence.crashes if time.time() > crash.back + 45]
     # A requeue resets the time of submission. The new attempt has a script of its own to run.
     crashes = [crash for crash in crashes if slurm.moment(job.submitted) <= crash.killed]
@@ -238,9 +250,13 @@ def outlives_its_script(session: Session, job: slurm.Queued) -> bool:
         return False
     task = task_of(job.id)
     own = sorted((run.start, run.end or 0) for run in runs() if (run.job, run.task) == (job.name, task))
-    return bool(own) and any(
-        crash.saved - 1 <= own[-1][1] <= crash.killed and own[-1][1] for crash in crashes
-    )
+    if not own:
+        return False
+    start, end = own[-1]
+    requeues = [op.at for op in session.evidence.operations if (op.name, op.detail) == ("requeue", job.id)]
+    # The job's time of submission shows whether Slurm remembers a requeue that killed the script.
+    ends = [end] if end else [at for at in requeues if max(start, slurm.moment(job.submitted) + 2) < at]
+    return any(crash.saved - 1 <= at <= crash.killed for at in ends for crash in crashes)
 
 
 def is_requeued_alone(session: Session, job: slurm.Queued, queue: list[slurm.Queued]) -> bool:
