@@ -90,6 +90,7 @@ fn a_node_keeps_its_cores_while_a_requeued_job_still_lists_it() {
         let id = sbatch("-N2", "true");
         until_node("t-a-1", "booting");
         run(&format!("scontrol requeuehold {id}"));
+        until_job(id, "PENDING");
         until("Slurm has both off", || run("sinfo -h -O statecomplete:") == "idle+cloud+powered_down");
         // Slurm 22.05 keeps the list, as the job's prolog was running.
         let is_listed = !job(id, "NodeList").is_empty();

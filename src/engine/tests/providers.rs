@@ -136,15 +136,19 @@ fn a_hosts_window_and_a_delete_that_keeps_failing_are_in_the_outlook() {
 }
 
 #[test]
-fn a_static_node_that_nothing_suits_rests_though_its_pool_is_closed_to_large_requests() {
+fn a_failed_static_node_rests_though_its_pool_is_closed_to_large_requests() {
     let mut bench = Bench::new(
-        "node_count_static = 1\nnode_count_dynamic_max = 4\ncapacity = [{ provider = 'lab' }, { kind = 'spot' }]\n\
+        "node_count_static = 1\nnode_count_dynamic_max = 4\ncapacity = [{ provider = 'lab' }, { kind = 'on-demand' }]\n\
          [provider.lab]\nkind = 'command'\nprogram = '/vms'",
     );
     bench.tell(Event::Inventory { provider: LAB, instances: &[], open: &[] }).start(&[]);
     bench.engine.block(POOL, 5, "stockout: none left".into(), false);
     bench.tell(Event::Unreachable(LAB));
-    assert!(bench.show(N0, "powering-up").pass("2s").did("Fail"));
+    let request = bench.show(N0, "powering-up").creates()[0].request.id;
+    let failure = Some(Failure::new(FailureClass::Config, "no such subnet"));
+    assert!(
+        bench.tell(Event::Created { request, instances: &[], failure, taken: &[] }).pass("2s").did("Fail")
+    );
     bench.show(N0, "off").expect(&["Drain"]);
     bench.show(N0, "off ours").pass("1m");
     assert!(bench.did("Reopen"));
