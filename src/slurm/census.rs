@@ -58,7 +58,7 @@ pub struct Transition {
     pub naming_jobs: BTreeSet<u32>,
     /// Nodes that keep their old line, as the new one would harm a job or be untrue of a VM.
     pub kept: NodeLines,
-    /// Those of them that are kept only for a requeued job, and that job.
+    /// Those of them that are kept for a requeued job, and that job.
     pub kept_for: BTreeMap<String, u32>,
     /// Nodes that change or go, and so must take no job until Slurm has the new file.
     pub exposed: Vec<String>,
@@ -181,7 +181,7 @@ impl<'a> Census<'a> {
                 (Change::NeedsNoJob, Use::Idle) => vms.current.contains(name),
                 (Change::NeedsNoVm, Use::Idle) | (_, Use::Busy) => false,
             };
-            let requeued = self.left_by.get(name).filter(|_| is_safe && !line.has_cores_of(&wanted[pool]));
+            let requeued = self.left_by.get(name).filter(|_| !line.has_cores_of(&wanted[pool]));
             next.kept_for.extend(requeued.map(|job| (name.clone(), *job)));
             if !is_safe || requeued.is_some() {
                 next.kept.insert(name.clone(), line.clone());
