@@ -64,7 +64,7 @@ def tidy(session: Session, nodes: list[slurm.Node]) -> None:
     reboot_guests(session)
     resume_nodes(session, nodes)
     if any("restart slurmctld" in node.reason and node.state & {"DOWN", "DRAIN"} for node in nodes):
-        restarts = [outage.until for outage in session.evidence.outages if outage.part == "slurm"]
+        restarts = [op.at for op in session.evidence.operations if op.name == "slurmctld is back"]
         if time.time() > max(restarts, default=0) + 20:
             daemons.restart_slurmctld(session, signal.SIGTERM)
     for name in slurm.reservations():

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from itertools import pairwise
 
 from .evidence import Crash, Evidence, Line
 from .slurm import names_in
@@ -53,15 +52,6 @@ def unplanned_starts(evidence: Evidence) -> Iterator[Line]:
                 yield line
             stopping = False
         stopping |= bool(STOPPING.search(line.text))
-
-
-def is_stopping(log: list[Line], moment: float) -> bool:
-    """slurmctld answers calls for some seconds after a signal to stop, but no longer tells the nodes."""
-    marks = [line for line in log if STOPPING.search(line.text) or line.text.startswith("slurmctld version")]
-    return any(
-        stop.at <= moment <= start.at and STOPPING.search(stop.text) and not STOPPING.search(start.text)
-        for stop, start in pairwise(marks)
-    )
 
 
 def died_of_preemption(start: Line, log: list[Line]) -> bool:

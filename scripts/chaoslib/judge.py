@@ -90,8 +90,6 @@ class Judge(SlurmFaults):
                 return "partition preemption"
             if self.kept_its_preemption(part):
                 return "preemption never cleared"
-            if self.missed_its_resumption(part):
-                return "resumption dropped by slurmctld"
             if self.met_shutdown(part):
                 return "launch dropped by slurmctld"
             if self.was_relaunched(part):
@@ -100,8 +98,6 @@ class Judge(SlurmFaults):
                 return "end not heard by slurmctld"
             if self.met_its_forgotten_launch(part):
                 return "launch lost in a crash"
-            if self.stayed_stopped(part):
-                return "suspension lost in a crash"
             if self.met_reconfiguration(part):
                 return "message cut off by a reconfiguration"
             if self.start_was_undone(part):

@@ -7,11 +7,10 @@ from .controller_log import (
     RELOADING,
     STOPPING,
     ids_in,
-    is_stopping,
     nodes_set_down,
 )
 from .evidence import Attempt
-from .history import History, task_of
+from .history import History
 from .slurm import REQUEUED
 
 # These make a slurmd register again.
@@ -138,14 +137,6 @@ class SlurmFaults(History):
             RELOADING.search(line.text) and abs(line.at - moment) <= DROPPED_S for line in self.evidence.log
         )
 
-    def missed_its_resumption(self, attempt: Attempt) -> bool:
-        return attempt.state == "TIMEOUT" and any(
-            attempt.start <= op.at <= attempt.end
-            and (self.meets_reload(op.at) or is_stopping(self.evidence.log, op.at))
-            for op in self.evidence.operations
-            if op.name == "resume a job" and attempt.job in op.subjects
-        )
-
     def met_its_forgotten_launch(self, attempt: Attempt) -> bool:
         """A node refuses a job that it has launched before, however long ago slurmctld forgot that launch."""
         runs = [run for run in self.evidence.runs if (run.job, run.task) == (attempt.job, attempt.task)]
@@ -155,15 +146,6 @@ class SlurmFaults(History):
             return False
         refusals = {f"error: Duplicate jobid on nodes {node}, set to state DRAIN" for node in attempt.nodes}
         return any(line.text in refusals and abs(line.at - attempt.end) <= 2 for line in self.evidence.log)
-
-    def stayed_stopped(self, attempt: Attempt) -> bool:
-        """Slurm refuses to resume a job whose suspension it has forgotten, so its processes never go on."""
-        return attempt.state == "TIMEOUT" and any(
-            max(crash.saved, attempt.start) <= op.at <= crash.killed <= attempt.end
-            for op in self.evidence.operations
-            if op.name == "suspend" and attempt.job in op.subjects and task_of(op.detail) == attempt.task
-            for crash in self.evidence.crashes
-        )
 
     def met_reconfiguration(self, attempt: Attempt) -> bool:
         """Slurm 22.05 cannot send while it reads its configuration. `slurm-conf` must avoid that moment."""

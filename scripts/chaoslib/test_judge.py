@@ -387,14 +387,6 @@ class Jobs(Case):
         self.evidence.crashes[0].nodes_saved = 101
         self.finds("lost job")
 
-    def test_a_crash_explains_a_timeout_only_if_the_suspension_was_not_saved(self) -> None:
-        self.lose("TIMEOUT")
-        self.evidence.operations = [Operation(132, "suspend", "2", ["j2"])]
-        self.evidence.crashes = [Crash(saved=133, killed=134, back=135)]
-        self.finds("lost job")
-        self.evidence.crashes[0].saved = 131
-        self.finds()
-
     def test_a_forgotten_registration_explains_only_a_pod_on_a_node_that_was_removed(self) -> None:
         self.lose(started=False)
         self.evidence.attempts.append(Attempt("j2", 0, 2, "COMPLETED", [OTHER], 150, 160))
@@ -454,7 +446,7 @@ class Jobs(Case):
         self.assertTrue(any(map(operator.lt, p4, t4)) and any(map(operator.lt, size(plain), t4)))
         self.assertFalse(any(map(operator.lt, t4, size(plain))))
 
-    def test_a_reload_explains_only_an_end_or_a_resumption_that_met_it(self) -> None:
+    def test_a_reload_explains_only_an_end_that_met_it(self) -> None:
         for at, found in ((135.1, []), (137, ["lost job"])):
             self.setUp()
             self.lose("CANCELLED", kind="srun")
@@ -464,15 +456,6 @@ class Jobs(Case):
             self.finds(*found)
             self.evidence.runs[1].end, self.evidence.attempts[1].state = None, "TIMEOUT"
             self.finds("lost job")
-            self.evidence.operations = [Operation(135, "resume a job", "2", ["j2"])]
-            self.finds(*found)
-
-    def test_a_resumption_may_be_dropped_until_a_slow_stop_is_over(self) -> None:
-        self.lose("TIMEOUT")
-        self.evidence.operations = [Operation(135, "resume a job", "2", ["j2"])]
-        for back, found in ((134, ["lost job"]), (138, [])):
-            self.evidence.log = [Line(131, "Reconfigure signal"), Line(back, "slurmctld version 26.05")]
-            self.finds(*found)
 
     def test_a_node_may_refuse_a_job_as_a_duplicate_only_after_a_forgotten_launch(self) -> None:
         self.lose("CANCELLED", started=False)

@@ -23,6 +23,7 @@ ${3:+srun} sleep "$2" && echo "$EPOCHREALTIME" >"$run"
 """
 POOLS = ["res", "flex", "spot", "od"]
 LIMIT = "--time=4"
+SLEEPS_S = [1, 2, 4, 6, 10, 20]
 CUT_OFF = re.compile(
     r"error: Unable to (create step|confirm allocation|allocate resources).*"
     r"(Connection reset by peer|Zero Bytes were transmitted|Broken pipe|Unable to contact slurm controller"
@@ -47,6 +48,11 @@ def runs() -> Iterator[Run]:
     for path in Path("runs").iterdir():
         job, task, start = path.name.split(".", 2)
         yield Run(job, int(task), float(start), float(path.read_text() or 0) or None)
+
+
+def runs_of(job: slurm.Queued) -> list[Run]:
+    own = (run for run in runs() if (run.job, run.task) == (job.name, task_of(job.id)))
+    return sorted(own, key=lambda run: run.start)
 
 
 def jobs_that_say(pattern: re.Pattern[str]) -> list[str]:
@@ -84,7 +90,7 @@ def shape(rng: random.Random, partition: str = "") -> list[str]:
 
 
 def script(name: str, rng: random.Random, step: bool) -> list[str]:
-    return ["./job", name, str(rng.choice([1, 2, 4, 6, 10, 20])), *["step"] * step]
+    return ["./job", name, str(rng.choice(SLEEPS_S)), *["step"] * step]
 
 
 def sbatch(
@@ -210,7 +216,7 @@ def hold_job(session: Session, rng: random.Random) -> None:
 
 def may_be_launching_a_step(job: slurm.Queued) -> bool:
     """A suspension then stops srun before the step has connected to it, and the node's slurmd waits for minutes."""
-    starts = [run.start for run in runs() if run.job == job.name and not run.end]
+    starts = [run.start for run in runs_of(job) if not run.end]
     return len(slurm.names_in(job.hostlist)) > 1 and not (
         starts and time.time() > max(starts) + STEP_LAUNCH_S
     )
@@ -248,15 +254,22 @@ def outlives_its_script(session: Session, job: slurm.Queued) -> bool:
     crashes = [crash for crash in crashes if slurm.moment(job.submitted) <= crash.killed]
     if job.state != "RUNNING" or not crashes:
         return False
-    task = task_of(job.id)
-    own = sorted((run.start, run.end or 0) for run in runs() if (run.job, run.task) == (job.name, task))
-    if not own:
+    if not (own := runs_of(job)):
         return False
-    start, end = own[-1]
+    start, end = own[-1].start, own[-1].end
     requeues = [op.at for op in session.evidence.operations if (op.name, op.detail) == ("requeue", job.id)]
     # The job's time of submission shows whether Slurm remembers a requeue that killed the script.
     ends = [end] if end else [at for at in requeues if max(start, slurm.moment(job.submitted) + 2) < at]
     return any(crash.saved - 1 <= at <= crash.killed for at in ends for crash in crashes)
+
+
+def missed_its_resumption(session: Session, job: slurm.Queued) -> bool:
+    """slurmctld may forget a suspension in a crash, or drop a resumption as it stops. The processes then stay stopped."""
+    asked = [op.at for op in session.evidence.operations if (op.name, op.detail) == ("resume a job", job.id)]
+    if job.state != "RUNNING" or not asked or time.time() < asked[-1] + max(SLEEPS_S) + 15:
+        return False
+    own = runs_of(job)
+    return bool(own) and not own[-1].end and own[-1].start < asked[-1]
 
 
 def is_requeued_alone(session: Session, job: slurm.Queued, queue: list[slurm.Queued]) -> bool:
@@ -282,6 +295,13 @@ def tidy(session: Session, queue: list[slurm.Queued]) -> None:
             session.note("cancel a job that has ended", job.id, job.name)
             # The components of a heterogeneous job share the script, so they go together.
             slurm.call("scancel", job.id.partition("+")[0])
+        elif missed_its_resumption(session, job):
+            slurm.call("scontrol", "suspend", job.id)
+            session.note("suspend", job.id, job.name)
+            # The node must get the two messages in order.
+            time.sleep(1)
+            slurm.call("scontrol", "resume", job.id)
+            session.note("resume a job", job.id, job.name)
         elif is_requeued_alone(session, job, queue):
             reply = slurm.call("scontrol", "requeue", job.id.partition("+")[0])
             session.note("requeue the rest of a job", job.id, job.name)
