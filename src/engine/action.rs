@@ -151,6 +151,6 @@ pub enum ReservationPurpose {
     Maintenance,
     /// The site's window of this number.
     Site(u32),
-    /// The policy can no longer give these nodes an instance.
+    /// These nodes are rebooting, or the policy can no longer give them an instance.
     Withdrawn,
 }

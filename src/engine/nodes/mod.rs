@@ -146,11 +146,13 @@ impl Node {
         self.kept_drain.is_some() || self.held_until.is_some()
     }
 
-    /// Slurm still has it, but the policy could not give it an instance that suits its line.
+    /// Slurm may offer it, but the policy could not give it an instance that suits its line, or it is rebooting.
     pub fn is_withdrawn(&self) -> bool {
         match self.view.power {
             Power::Unknown => false,
             _ if self.role == Role::Surplus => true,
+            // Slurm forgets that a rebooting node is unavailable when it next reads its configuration.
+            Power::On if self.view.rebooting => true,
             Power::On if !self.view.stopping => false,
             _ => self.view.line == LineFit::TooLarge,
         }
