@@ -1,8 +1,6 @@
 //! Keeps jobs safe while Slurm's nodes and partitions change: what `slurm-conf --apply` checks, and what it says.
 
-use std::collections::BTreeSet;
-
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::time::Duration;
 
 use anyhow::bail;

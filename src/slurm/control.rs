@@ -1,5 +1,6 @@
 //! Changing Slurm's state. Each call is safe to repeat.
 
+use std::collections::HashSet;
 use std::net::Ipv4Addr;
 
 use super::client::{Client, Error, field, one_line};
@@ -147,6 +148,21 @@ impl Client {
 
     /// Makes the reservations whose names begin with `prefix` exactly `wanted`. No others are touched.
     pub async fn keep_reservations(&self, prefix: &str, wanted: &[Reservation]) -> Result<(), Error> {
+        match self.set_reservations(prefix, wanted).await {
+            // One node that Slurm has just dropped would leave all the others of its reservation open to jobs.
+            Err(error) if error.to_string().contains("Invalid node name") => {
+                let details = self.all_node_details().await?;
+                let known: HashSet<&String> = details.iter().map(|node| &node.name).collect();
+                let mut wanted = wanted.to_vec();
+                wanted.iter_mut().for_each(|one| one.nodes.retain(|node| known.contains(node)));
+                wanted.retain(|one| !one.nodes.is_empty());
+                self.set_reservations(prefix, &wanted).await
+            }
+            result => result,
+        }
+    }
+
+    async fn set_reservations(&self, prefix: &str, wanted: &[Reservation]) -> Result<(), Error> {
         let held = self.reservations(prefix).await?;
         let mut result = Ok(());
         for (name, _) in held.iter().filter(|(name, _)| wanted.iter().all(|other| other.name != *name)) {

@@ -144,9 +144,9 @@ fn scontrol_reboot_keeps_jobs_off_the_node_through_a_reconfiguration() {
     sandbox(policy("", "node_count_static = 1"), "", || {
         // A real machine's slurmd also outlives the order to reboot for a while.
         let wait = "until [ -e $0.go ]; do sleep 0.2; done; exec $0.now";
-        run("cp -p reboot reboot.now");
+        fs::copy(dir().join("reboot"), dir().join("reboot.now")).unwrap();
         let slow = format!("#!/bin/sh\nsetsid -f sh -c '{wait}' $0 >/dev/null 2>&1\n");
-        std::fs::write(dir().join("reboot"), slow).unwrap();
+        fs::write(dir().join("reboot"), slow).unwrap();
         until_node("t-a-0", "idle");
         run("scontrol reboot t-a-0");
         let is_reserved = || run("scontrol show reservations").contains("ebbtide_t_withdrawn");
@@ -154,7 +154,7 @@ fn scontrol_reboot_keeps_jobs_off_the_node_through_a_reconfiguration() {
         run("scontrol reconfigure");
         assert!(!try_run("srun --immediate=2 -w t-a-0 true").status.success());
         let id = sbatch("-w t-a-0", "true");
-        run("touch reboot.go");
+        fs::write(dir().join("reboot.go"), "").unwrap();
         until_job(id, "COMPLETED");
         assert_eq!((restarts(id), lifetimes().len(), is_reserved()), (0, 1, false));
     });
