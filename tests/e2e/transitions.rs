@@ -124,6 +124,17 @@ fn a_node_stays_declared_while_a_pending_job_asks_for_it() {
 }
 
 #[test]
+fn a_node_that_slurm_lacks_does_not_cost_the_others_their_reservation() {
+    sandbox(policy("", "node_count_dynamic_max = 2"), "", || {
+        edit_policy("dynamic_max = 2", "dynamic_max = 3");
+        run("ebbtide reload; ebbtide maintenance schedule 't-a-[1-2]' --at 1h --for 1h");
+        until("the node that Slurm has is reserved", || {
+            run("scontrol -o show reservations").contains("Nodes=t-a-1 ")
+        });
+    });
+}
+
+#[test]
 fn a_node_whose_line_names_another_gpu_takes_no_job_until_it_changes() {
     let pool = "machine_type = \"n1-standard-4\"\ngpus = { model = \"nvidia-tesla-t4\", count = 1 }";
     sandbox(policy("", pool), "", || {
