@@ -148,6 +148,9 @@ fn scontrol_reboot_keeps_jobs_off_the_node_through_a_reconfiguration() {
         let slow = format!("#!/bin/sh\nsetsid -f sh -c '{wait}' $0 >/dev/null 2>&1\n");
         fs::write(dir().join("reboot"), slow).unwrap();
         until_node("t-a-0", "idle");
+        // Slurm rounds boot times, and would take a boot just before the order for the reboot.
+        let up = now();
+        until("the boot is well past", || now() > up + 4.0);
         run("scontrol reboot t-a-0");
         let is_reserved = || run("scontrol show reservations").contains("ebbtide_t_withdrawn");
         until("the node is reserved", is_reserved);
