@@ -77,11 +77,15 @@ impl<'a> Target<'a> {
             self.census.trust_only(nodes);
             return Ok(Guard::default());
         }
-        let failed = "cannot keep jobs off the nodes that change, so nothing was written";
+        let failed = "cannot keep jobs off the nodes that change, so nothing was written; apply again";
         let settings = self.slurm.settings().await.context(failed)?;
         let guard =
             self.slurm.guard_until_restart(&policy.cluster, &settings, nodes).await.context(failed)?;
-        match self.slurm.survey_for_census().await {
+        let surveyed = async {
+            let survey = self.slurm.survey_for_census().await?;
+            self.slurm.check_guard(&guard).await.map(|()| survey)
+        };
+        match surveyed.await {
             Ok(survey) => self.census = Census::new(policy, Some(&survey)),
             Err(error) => {
                 let _ = self.slurm.lift(guard).await;

@@ -48,15 +48,20 @@ impl Client {
         Ok(guard)
     }
 
-    /// Like [`Self::holders`], and fails if the guard has gone meanwhile, as it does in a crash of slurmctld.
+    /// Like [`Self::holders`], and fails if the guard has gone meanwhile.
     pub(crate) async fn holders_behind(&self, guard: &Guard) -> Result<Holders, Error> {
         let holders = self.holders().await?;
+        self.check_guard(guard).await.map(|()| holders)
+    }
+
+    /// Fails if the guard has gone, as it does in a crash of slurmctld.
+    pub(crate) async fn check_guard(&self, guard: &Guard) -> Result<(), Error> {
         let held = self.reservations("").await?;
         match guard.0.iter().find(|name| held.iter().all(|(other, _)| other != *name)) {
             Some(name) => {
                 Err(Error::Failed { program: "scontrol".into(), message: format!("Slurm has lost {name}") })
             }
-            None => Ok(holders),
+            None => Ok(()),
         }
     }
 

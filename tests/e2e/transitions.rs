@@ -135,6 +135,26 @@ fn a_node_that_slurm_lacks_does_not_cost_the_others_their_reservation() {
 }
 
 #[test]
+fn nothing_is_written_if_slurm_loses_the_guard_on_the_nodes_that_change() {
+    sandbox(policy("", ""), "", || {
+        // Slurm forgets a reservation if it crashes before its next save.
+        let forgetful = format!(
+            "#!/bin/sh\n{real} \"$@\" || exit\n[ $1 != create ] || {real} delete $3\n",
+            real = run("command -v scontrol")
+        );
+        std::fs::create_dir("forgetful").unwrap();
+        std::fs::write("forgetful/scontrol", forgetful).unwrap();
+        let include = || std::fs::read_to_string(dir().join("ebbtide.conf")).unwrap();
+        let before = include();
+        edit_policy("n2-standard-2", "n2-standard-8");
+        let (said, _) = refused("chmod +x forgetful/*; PATH=$PWD/forgetful:$PATH ebbtide slurm-conf --apply");
+        assert!(said.contains("Slurm has lost") && include() == before, "{said}");
+        apply();
+        assert_ne!(include(), before);
+    });
+}
+
+#[test]
 fn a_node_whose_line_names_another_gpu_takes_no_job_until_it_changes() {
     let pool = "machine_type = \"n1-standard-4\"\ngpus = { model = \"nvidia-tesla-t4\", count = 1 }";
     sandbox(policy("", pool), "", || {

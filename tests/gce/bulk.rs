@@ -204,6 +204,21 @@ async fn creates_share_a_placement_policy_which_goes_after_its_vms() {
 }
 
 #[tokio::test]
+async fn vms_do_not_join_a_placement_policy_whose_distance_has_been_edited() {
+    let rig = Rig::start(&format!("{CPU}placement = {{ scope = 'pool', max_distance = 2 }}"), "").await;
+    let mut vms = rig.made(Create { placement: Some(1), ..rig.request(1, 0..1) }).await;
+    for (serial, nodes) in [(2, 1..2), (3, 2..3)] {
+        let mut request = Create { placement: Some(1), ..rig.request(serial, nodes) };
+        request.pool.placement = Some(ebbtide::policy::Placement { per_pool: true, max_distance: None });
+        vms.extend(rig.made(request).await);
+    }
+    assert_eq!((vms.len(), rig.live("policies").await), (3, 2));
+    rig.delete_all(&vms).await;
+    assert_eq!((rig.client.sweep(100, &[]).await, rig.live("policies").await), (Ok(true), 0));
+    rig.validate().await;
+}
+
+#[tokio::test]
 async fn many_deletes_share_their_polling() {
     let rig = Rig::start(CPU, "").await;
     let vms = rig.made(rig.request(1, 0..1000)).await;

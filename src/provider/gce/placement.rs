@@ -17,6 +17,13 @@ struct Existing {
     description: String,
     status: String,
     workload_policy: Option<IgnoredAny>,
+    group_placement_policy: Compact,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Compact {
+    max_distance: Option<u8>,
 }
 
 impl Client {
@@ -24,8 +31,8 @@ impl Client {
         self.project_path(format_args!("regions/{}/resourcePolicies", region_of(zone)))
     }
 
-    /// Makes sure that the policy exists, and returns its name. Groups and other VMs cannot share
-    /// one, so a serial that serves both has two.
+    /// Makes sure that the policy exists, and returns its name. A serial has two if it serves both groups and other
+    /// VMs, which cannot share one, or if `max_distance` has been edited since its first VMs were made.
     pub(super) async fn ensure_placement(
         &self,
         request: &Create,
@@ -64,8 +71,12 @@ impl Client {
                 Err(error) if error.kind == Kind::Exists => {}
                 result => return result.map(|()| name),
             }
-            let existing = self.ready_policy(format!("{collection}/{name}")).await?;
-            if existing.description == description && existing.workload_policy.is_some() == for_group {
+            let existing = self.ready_policy(format!("{collection}/{name}"), !for_group).await?;
+            let has_other_distance = !for_group && existing.group_placement_policy.max_distance != distance;
+            let is_ours =
+                existing.description == description && existing.workload_policy.is_some() == for_group;
+            // Google refuses VMs that do not suit the distance, so the second name is tried while there is one.
+            if is_ours && !(has_other_distance && name == plain) {
                 return Ok(name);
             }
         }
@@ -76,8 +87,8 @@ impl Client {
     }
 
     /// Another create may be making it at this moment.
-    async fn ready_policy(&self, path: String) -> Result<Existing, ApiError> {
-        let call = Call::get(path.clone()).urgent();
+    async fn ready_policy(&self, path: String, beta: bool) -> Result<Existing, ApiError> {
+        let call = Call::get(path.clone()).beta(beta).urgent();
         let mut retry = Retry::new(self.shared.options.retry_throttled_for);
         loop {
             match self.fetch::<Existing>(&call).await? {
