@@ -54,8 +54,8 @@ impl Service {
         self.await_hits();
         self.store();
         actions.into_iter().for_each(|action| self.perform(action));
-        let hurry =
-            self.boots.under_way().chain(self.prologs.nodes()).any(|node| self.engine.is_booting(node));
+        let hurry = self.prologs.holds_a_ready_job()
+            || self.boots.under_way().chain(self.prologs.nodes()).any(|node| self.engine.is_booting(node));
         if std::mem::replace(&mut self.prologs.hurried, hurry) != hurry {
             self.slurm.send(Work::Hurry(hurry));
         }

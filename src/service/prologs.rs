@@ -1,5 +1,6 @@
 //! Holds each job's `ebbtide-prolog` until there is nothing more for it to wait for.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,6 +20,10 @@ const HOLD_UNREAD: Span = Span::from_secs(15);
 /// How long they are held while `slurm-conf` reconfigures Slurm.
 const HOLD_FOR_RECONFIGURATION: Span = Span::from_secs(4);
 
+/// Slurm offers the kill of a requeued job to a booting node every second, for ten seconds. It would end the next run.
+const KILL_OFFERED_FOR: Span = Span::from_secs(12);
+const KILL_TAKEN_WITHIN: Span = Span::from_secs(2);
+
 /// Dropping `release` ends the prolog.
 pub(super) struct Waiter {
     pub job: u32,
@@ -32,6 +37,8 @@ struct Waiting {
     job: u32,
     nodes: Vec<NodeId>,
     since: Time,
+    /// When a reading first showed that none of the job's nodes was still coming.
+    up_since: Option<Time>,
     release: oneshot::Sender<()>,
 }
 
@@ -89,6 +96,11 @@ async fn hold(mut stream: UnixStream, service: Sender) -> Option<()> {
     }
 }
 
+/// Whether a launch could still be followed by the kill of the job's last run, if its nodes came up at `up`.
+fn may_meet_old_kill(job: &JobRow, up: Time, now: Time) -> bool {
+    job.was_requeued && now < up + KILL_TAKEN_WITHIN && job.start > Some(now - KILL_OFFERED_FOR)
+}
+
 impl Waiting {
     fn may_stay(&self, timeout: Option<Span>, now: Time) -> bool {
         timeout.is_none_or(|timeout| now < self.since + timeout) && !self.release.is_closed()
@@ -109,6 +121,7 @@ impl Prologs {
                 job: waiter.job,
                 nodes,
                 since: Time::now(),
+                up_since: None,
                 release: waiter.release,
             });
         }
@@ -121,16 +134,18 @@ impl Prologs {
     /// expect its script, which it launches only with the last component.
     pub fn review(&mut self, as_of: Time, views: Vec<NodeView>, configuring: &[JobRow], parts: &[Arc<Job>]) {
         (self.views, self.unread_since) = (views, None);
-        let mut jobs: Vec<u32> = configuring.iter().map(|job| job.id).collect();
-        jobs.sort_unstable();
+        let jobs: BTreeMap<u32, &JobRow> = configuring.iter().map(|job| (job.id, job)).collect();
         let components: Vec<_> = parts.iter().filter(|part| part.leader.is_some()).collect();
         let mut waiting = std::mem::take(&mut self.waiting);
-        waiting.retain(|waiter| {
+        waiting.retain_mut(|waiter| {
             let coming =
                 |node: &NodeId| matches!(self.view(*node).power, Power::Requested | Power::PoweringUp);
             let led = components.iter().filter(|part| part.leader == Some(JobId(waiter.job)));
             let mut nodes = waiter.nodes.iter().chain(led.flat_map(|part| &part.nodes));
-            let waits = jobs.binary_search(&waiter.job).is_ok() && nodes.any(coming);
+            waiter.up_since = (!nodes.any(coming)).then(|| waiter.up_since.unwrap_or(as_of));
+            let waits = jobs
+                .get(&waiter.job)
+                .is_some_and(|job| waiter.up_since.is_none_or(|up| may_meet_old_kill(job, up, as_of)));
             (as_of <= waiter.since.max(self.held_until) || waits) && waiter.may_stay(self.timeout, as_of)
         });
         self.waiting = waiting;
@@ -156,6 +171,11 @@ impl Prologs {
         self.waiting.clear();
     }
 
+    /// Whether a job is held although its nodes are up, so that only a reading can let it go.
+    pub fn holds_a_ready_job(&self) -> bool {
+        self.waiting.iter().any(|waiter| waiter.up_since.is_some())
+    }
+
     pub fn nodes(&self) -> impl Iterator<Item = NodeId> + '_ {
         self.waiting.iter().flat_map(|waiter| &waiter.nodes).copied()
     }
@@ -169,7 +189,7 @@ mod tests {
     fn a_hold_keeps_a_prolog_whose_nodes_are_up() {
         let (mut prologs, since) = (Prologs::default(), Time::from_secs(1_800_000_000));
         let (release, _released) = oneshot::channel();
-        prologs.waiting.push(Waiting { job: 1, nodes: vec![NodeId(0)], since, release });
+        prologs.waiting.push(Waiting { job: 1, nodes: vec![NodeId(0)], since, up_since: None, release });
         prologs.hold(since);
         for (seconds, held) in [(4, 1), (5, 0)] {
             prologs.review(since + Span::from_secs(seconds), Vec::new(), &[], &[]);
@@ -183,7 +203,7 @@ mod tests {
             let mut prologs = Prologs { timeout, ..Prologs::default() };
             let (release, _released) = oneshot::channel();
             let since = Time::from_secs(1_800_000_000);
-            prologs.waiting.push(Waiting { job: 1, nodes: vec![NodeId(0)], since, release });
+            prologs.waiting.push(Waiting { job: 1, nodes: vec![NodeId(0)], since, up_since: None, release });
             for (seconds, held) in [(0, 1), (held_for, 1), (held_for + 1, 0)] {
                 prologs.review_unread(since + Span::from_secs(seconds));
                 assert_eq!(prologs.nodes().count(), held);

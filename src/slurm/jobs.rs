@@ -20,12 +20,12 @@ pub struct JobRow {
     pub(crate) leader: Option<u32>,
     /// When it started, or was given the nodes that it waits for.
     pub(crate) start: Option<Time>,
+    pub(crate) was_requeued: bool,
 }
 
 /// Slurm gives a job without a limit a year, which a change of clocks may shorten.
 pub(super) const UNLIMITED: Span = Span::from_hours(364 * 24);
-const FORMAT: &str =
-    "JobID:@,HetJobID:@,StartTime:|,State:|,Partition:|,NodeList:|,TimeLimit:|,Requeue:|,BatchFlag:|,Reason:";
+const FORMAT: &str = "JobID:@,HetJobID:@,RestartCnt:@,StartTime:|,State:|,Partition:|,NodeList:|,TimeLimit:|,Requeue:|,BatchFlag:|,Reason:";
 
 /// How the reasons begin for which a job pends whatever nodes there are.
 const HELD_BACK: [&str; 10] = [
@@ -184,13 +184,15 @@ fn parse(text: &str) -> Vec<JobRow> {
             return None;
         };
         let mut numbers = id.split('@').map(|number| number.parse::<u32>().ok());
-        let (id, leader, start) = (numbers.next()??, numbers.next().flatten(), numbers.next().flatten());
+        let id = numbers.next()??;
+        let [leader, restarts, start] = std::array::from_fn(|_| numbers.next().flatten());
         // From 25.11, a job that was submitted with `--requeue=expedite` pends under another name.
         let state = if state == "EXPEDITING" { "PENDING" } else { state };
         Some(JobRow {
             id,
             leader: leader.filter(|leader| *leader != 0),
             start: start.filter(|_| state != "PENDING").map(|secs| Time::from_secs(secs.into())),
+            was_requeued: restarts > Some(0),
             state: state.to_owned(),
             partition: partition.to_owned(),
             // A requeued component of a heterogeneous job may still show the nodes that it has lost.

@@ -55,6 +55,27 @@ fn a_job_whose_node_fails_is_requeued_without_slurms_wait() {
 }
 
 #[test]
+fn a_job_requeued_just_before_its_node_is_up_is_not_killed_in_its_next_run() {
+    // Slurm offers the first run's kill to the node for ten seconds, so the boot ends within them.
+    sandbox(policy("", ""), "[timing]\nboot = \"8s\"", || {
+        let nodes = ["t-a-0", "t-a-1", "t-a-2"];
+        let jobs = nodes.map(|node| sbatch(&format!("-w {node}"), "sleep 3"));
+        nodes.iter().for_each(|node| until_node(node, "booting"));
+        // Slurm sends no kill for a job whose prolog still runs, and the prologs end with the service.
+        kill_service();
+        revive_service();
+        for id in jobs {
+            // Slurm refuses the second command if it has given the job its node again already.
+            run(&format!("scontrol requeue {id} && (scontrol update jobid={id} starttime=now || true)"));
+        }
+        for id in jobs {
+            until("the job has ended", || ["COMPLETED", "FAILED"].contains(&job(id, "State").as_str()));
+            assert_eq!((job(id, "State").as_str(), restarts(id)), ("COMPLETED", 1));
+        }
+    });
+}
+
+#[test]
 fn a_lost_or_stopped_static_node_is_replaced() {
     sandbox(policy("", "node_count_static = 2"), "", || {
         until_node("t-a-0", "idle");
