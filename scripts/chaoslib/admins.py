@@ -10,7 +10,7 @@ import rig
 
 from . import daemons, slurm
 from .evidence import Cause
-from .session import Act, Session
+from .session import Act, NoTarget, Session
 
 REASON = "admin at work"
 # slurmd runs this on the node. `reboot_guests` then does what a real reboot would.
@@ -141,9 +141,14 @@ def close_partition(session: Session, rng: random.Random) -> None:
 
 def reconfigure(session: Session, _rng: random.Random) -> None:
     # Slurm 22.05 dies if it is reconfigured between a change of nodes and the restart that follows it.
-    with session.lock("slurm.conf"), session.lock("slurmctld"), session.outage("slurm"):
-        session.note("reconfigure")
-        slurm.call("scontrol", "reconfigure")
+    with session.lock("slurm.conf"):
+        # `slurm-conf --apply` may have put that restart off, and said so.
+        advice = Path("apply-again")
+        if advice.exists() and "does not have the new configuration yet" in advice.read_text():
+            raise NoTarget
+        with session.lock("slurmctld"), session.outage("slurm"):
+            session.note("reconfigure")
+            slurm.call("scontrol", "reconfigure")
 
 
 def restart_slurmctld(session: Session, rng: random.Random) -> None:
