@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use rusqlite::config::DbConfig;
-use rusqlite::{Connection, ErrorCode, OpenFlags, params};
+use rusqlite::{Connection, ErrorCode, OpenFlags, TransactionBehavior, params};
 
 use super::FileId;
 use super::journal::{CANNOT_OPEN, ERA_BITS, Journal};
@@ -74,15 +74,18 @@ fn check(connection: Connection, path: &Path) -> anyhow::Result<(Connection, u32
 
 /// Opens it for writing, or creates it.
 pub(super) fn open(path: &Path) -> anyhow::Result<Connection> {
-    let (connection, version) = connect(path, OpenFlags::default())?;
+    let (mut connection, version) = connect(path, OpenFlags::default())?;
+    // Even a reader holds the write lock for a moment, and a transaction that has begun by reading cannot wait for it.
+    connection.set_transaction_behavior(TransactionBehavior::Immediate);
     // A commit survives the death of the process at once. After a power cut, the cloud is asked anyway.
     connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")?;
     if version == 0 {
         let schema = [super::journal::SCHEMA, super::records::SCHEMA].concat();
-        connection.execute_batch(&format!("BEGIN; {schema} PRAGMA user_version = {VERSION}; COMMIT;"))?;
+        connection
+            .execute_batch(&format!("BEGIN IMMEDIATE; {schema} PRAGMA user_version = {VERSION}; COMMIT;"))?;
     }
     if !connection.table_exists(None, "event_hooks")? {
-        connection.execute_batch(&format!("BEGIN; {} COMMIT;", super::journal::ADD_HOOKS))?;
+        connection.execute_batch(&format!("BEGIN IMMEDIATE; {} COMMIT;", super::journal::ADD_HOOKS))?;
     }
     connection.execute_batch(super::jobs::ADD_PARENTS)?;
     connection.query_row("SELECT count(*) FROM intents", [], |_| Ok(()))?;

@@ -4,6 +4,7 @@ use std::fs;
 use std::os::unix::fs::FileExt;
 
 use super::database::path;
+use super::jobs::Hit;
 use super::journal::{Batch, Intent, Journal, Query};
 use super::spool::Hook;
 use crate::report::Entry;
@@ -115,6 +116,22 @@ fn a_hook_is_stored_apart_from_its_words_and_the_first_releases_are_migrated() {
     let found = journal.events_with_hooks(&Query { limit: 9, ..Query::default() }).unwrap();
     let hooks: Vec<_> = found.into_iter().map(|(_, hook)| hook).collect();
     assert_eq!(hooks, [Some(Hook::Resume), Some(Hook::Suspend), None, Some(Hook::Suspend)]);
+}
+
+#[test]
+fn a_write_that_begins_by_reading_waits_for_a_lock_that_is_held_briefly() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut journal = Journal::open(dir.path()).unwrap();
+    journal.write(batch([entry(1, "c-a-1", 7)])).unwrap();
+    let other = rusqlite::Connection::open(path(dir.path())).unwrap();
+    other.execute_batch("BEGIN IMMEDIATE").unwrap();
+    std::thread::spawn(move || {
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        drop(other);
+    });
+    let hit = Hit { at: Time::from_secs(1), kind: "failed".into(), nodes: "c-a-1".into(), jobs: [8].into() };
+    journal.write(Batch { hits: vec![hit], ..Batch::default() }).unwrap();
+    assert_eq!(times(&journal, Query { job: Some(8), ..Query::default() }), [1]);
 }
 
 #[test]
