@@ -9,7 +9,7 @@ use super::node::Node;
 use super::process;
 use crate::slurm::Author;
 
-const SLURM_TIMEOUT: Duration = Duration::from_secs(20);
+pub(super) const SLURM_TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_REASON_CHARS: usize = 200;
 /// Any other drain of the agent's may take its place.
 pub const DATASET_MISSING: &str = "a dataset is missing";

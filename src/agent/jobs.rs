@@ -6,36 +6,47 @@
 use std::fs;
 use std::os::unix::fs::{lchown, symlink};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
 
 use super::fault::{At, Cause, Result};
 use super::files;
 use super::node::Node;
 use crate::policy::metadata::Config;
 
-/// Slurm 22.05 may start the tasks of an `srun` that has waited for a boot before the node's Prolog has ended.
-const PROLOG_TAKES: Duration = Duration::from_secs(20);
-
 impl Node {
     fn job_dir(&self, config: &Config, job: u32) -> PathBuf {
         self.home(config).join(format!("jobs/{job}"))
     }
 
+    /// Jobs share a fixed number of lock files, which would otherwise pile up.
+    pub(super) fn lock_job(&self, job: u32) -> Result<fs::File> {
+        self.journal.lock(&format!("job-{}.lock", job % 256))
+    }
+
+    pub(super) fn is_prepared(&self, config: &Config, job: u32) -> bool {
+        let data = self.job_dir(config, job).join("data");
+        data.is_dir() && config.datasets.iter().all(|set| data.join(&set.name).is_symlink())
+    }
+
     /// Fails if a dataset is missing. Slurm then drains the node and requeues the job.
     pub fn prolog(&self, job: u32, user: u32) -> Result<()> {
         let Some(config) = self.journal.read().config else { return Ok(()) };
-        let directory = self.job_dir(&config, job);
+        let _lock = self.lock_job(job)?;
+        self.prepare_job(&config, &std::env::var("SLURMD_NODENAME").unwrap_or_default(), job, user)
+    }
+
+    pub(super) fn prepare_job(&self, config: &Config, node: &str, job: u32, user: u32) -> Result<()> {
+        let directory = self.job_dir(config, job);
         // A requeued job may have had no epilog.
         remove_job_dir(&directory)?;
         let missing = |name: &str| {
             Cause::MissingSource.because(format!("dataset {name} is not staged; run `ebbtide-agent refresh`"))
         };
-        let pin = |name: &str| self.store(&config, name)?.pin(&job.to_string())?.ok_or_else(|| missing(name));
+        let pin = |name: &str| self.store(config, name)?.pin(&job.to_string())?.ok_or_else(|| missing(name));
         let trees = config.datasets.iter().map(|dataset| pin(&dataset.name)).collect::<Result<Vec<_>>>()?;
         files::make_dir(&directory, 0o755)?;
         if config.settings.tmpdisk_gib.is_some() {
             files::make_dir(&directory.join("tmp"), 0o700)?;
-            self.limit_job(&config, job, &directory.join("tmp"));
+            self.limit_job(config, node, job, &directory.join("tmp"));
             lchown(directory.join("tmp"), Some(user), None).at(&directory)?;
         }
         // These come last, as tasks wait for them.
@@ -50,13 +61,7 @@ impl Node {
     pub fn job_environment(&self, job: u32) -> Vec<(&'static str, PathBuf)> {
         let Some(config) = self.journal.read().config else { return Vec::new() };
         let directory = self.job_dir(&config, job);
-        let (data, deadline) = (directory.join("data"), Instant::now() + PROLOG_TAKES);
-        let is_needed = !config.datasets.is_empty() || config.settings.tmpdisk_gib.is_some();
-        let is_ready =
-            || data.is_dir() && config.datasets.iter().all(|set| data.join(&set.name).is_symlink());
-        while is_needed && !is_ready() && Instant::now() < deadline {
-            std::thread::sleep(Duration::from_millis(50));
-        }
+        self.await_prolog(&config, job);
         let wanted = [("EBBTIDE_DATA", "data"), ("EBBTIDE_TMPDISK", "tmp"), ("TMPDIR", "tmp")];
         wanted
             .map(|(name, part)| (name, directory.join(part)))
@@ -74,6 +79,7 @@ impl Node {
     }
 
     fn clear_up(&self, config: &Config, job: u32) -> Result<()> {
+        let _lock = self.lock_job(job)?;
         for dataset in &config.datasets {
             let store = self.store(config, &dataset.name)?;
             store.unpin(&job.to_string())?;

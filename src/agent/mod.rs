@@ -20,6 +20,7 @@ mod process;
 mod quota;
 pub mod report;
 mod shutdown;
+mod skipped_prolog;
 mod ssd;
 pub mod stage;
 mod steps;

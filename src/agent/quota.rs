@@ -55,13 +55,13 @@ impl Node {
     }
 
     /// `directory` is new and empty. A failure here must not fail the job.
-    pub(super) fn limit_job(&self, config: &Config, job: u32, directory: &Path) {
+    pub(super) fn limit_job(&self, config: &Config, node: &str, job: u32, directory: &Path) {
         let (Some(Ok(quotas)), Some(offered_gib)) = (self.journal.read().quotas, config.settings.tmpdisk_gib)
         else {
             return;
         };
         // If Slurm does not say, the job may have been given all that the node offers.
-        let bytes = match warn_of(self.allocation(job)) {
+        let bytes = match warn_of(self.allocation(node, job)) {
             Some(Allocation { tmpdisk_bytes: None, cpus }) => quotas.unasked_share(cpus, cpu_count()),
             allocation => {
                 allocation.and_then(|found| found.tmpdisk_bytes).unwrap_or(u64::MAX).min(offered_gib << 30)
@@ -79,10 +79,9 @@ impl Node {
     }
 
     /// Slurm's prolog has no variable for a job's generic resources.
-    fn allocation(&self, job: u32) -> Result<Allocation> {
-        let node = std::env::var("SLURMD_NODENAME").unwrap_or_default();
+    fn allocation(&self, node: &str, job: u32) -> Result<Allocation> {
         let shown = self.slurm("scontrol", &["--details", "show", "job", &job.to_string()])?;
-        parse_allocation(&shown, job, &node).ok_or_else(|| {
+        parse_allocation(&shown, job, node).ok_or_else(|| {
             Cause::Other.because(format!("Slurm does not show what job {job} has on {node:?}"))
         })
     }

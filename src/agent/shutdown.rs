@@ -112,7 +112,7 @@ impl Node {
     }
 
     /// The fields of each of the node's jobs in those states, or no job if Slurm does not answer.
-    fn queue(&self, limit: Duration, name: &str, states: &str, format: &str) -> Vec<Vec<String>> {
+    pub(super) fn queue(&self, limit: Duration, name: &str, states: &str, format: &str) -> Vec<Vec<String>> {
         let (states, nodes) = (format!("--states={states}"), format!("--nodelist={name}"));
         let listed = self.slurm_within(limit, "squeue", &["--noheader", "--all", &states, &nodes, format]);
         let listed = warn_of(listed).unwrap_or_default();

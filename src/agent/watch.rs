@@ -48,6 +48,9 @@ impl Node {
         spawn(Box::new(move |node, metadata, name| node.heed(metadata, name, &warnings)));
         spawn(Box::new(move |node, metadata, name| node.keep_fresh(metadata, name, &orders)));
         spawn(Box::new(|node, _, name| node.keep_healthy(&node.await_boot(), name)));
+        spawn(Box::new(|node, _, name| {
+            warn_of(node.make_up_prologs(&node.await_boot(), name));
+        }));
         spawn(match in_pod {
             true => Box::new(move |_, metadata, _| report_termination(metadata, &on_shutdown)),
             // A Pod's log has slurmd's errors already.

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::net::UnixDatagram;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 
@@ -263,15 +264,25 @@ fn a_preemption_notice_signals_the_nodes_jobs_even_during_a_transfer() {
 }
 
 #[test]
-fn a_task_that_overtakes_its_jobs_prolog_waits_for_its_data() {
-    let (lab, _) = node_with(DATASET);
+fn a_skipped_prolog_is_made_up_only_for_a_job_that_runs_here_and_has_had_none() {
+    let (lab, files) = node_with(&format!("{DATASET}\nagent.tmpdisk = '1G'"));
+    fake_slurm(&lab);
+    let user = geteuid().as_raw();
+    fs::write(lab.path("slurm/squeue"), format!("#!/bin/sh\necho 6 {user}; echo 7 {user}")).unwrap();
+    fs::set_permissions(lab.path("slurm/squeue"), PermissionsExt::from_mode(0o755)).unwrap();
     lab.agent(&["boot"]);
-    let mut command = lab.ebbtide(&["agent", "task-prolog", "--job", "7"]);
-    let task = command.stdout(std::process::Stdio::piped()).spawn().unwrap();
-    until("the task waits", || {
-        std::fs::read_to_string(format!("/proc/{}/stat", task.id())).unwrap().contains(") S ")
-    });
-    lab.agent(&["prolog", "--job", "7", "--uid", &geteuid().as_raw().to_string()]);
-    let exports = String::from_utf8(task.wait_with_output().unwrap().stdout).unwrap();
-    assert!(exports.contains("export EBBTIDE_DATA="), "{exports}");
+    let work = start_job(&lab, "6", user).1.unwrap().join("work");
+    fs::write(&work, "").unwrap();
+    let _watch = start_watch(&lab);
+    let socket = UnixDatagram::unbound().unwrap();
+    for job in [6u32, 8] {
+        until("the agent listens", || {
+            socket.send_to(&job.to_be_bytes(), lab.path("run/prolog.sock")).is_ok()
+        });
+    }
+
+    let exports = succeed(&mut lab.ebbtide(&["agent", "task-prolog", "--job", "7"]));
+    assert!(exports.contains("export EBBTIDE_DATA=") && exports.contains("export TMPDIR="), "{exports}");
+    assert_holds(&lab.path("ssd/ebbtide/jobs/7/data/set"), &files);
+    assert!(work.exists() && !lab.path("ssd/ebbtide/jobs/8").exists());
 }

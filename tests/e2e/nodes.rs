@@ -139,6 +139,22 @@ fn a_refresh_leaves_a_running_job_its_version_and_tmpdisk_is_private() {
 }
 
 #[test]
+fn a_job_whose_prolog_slurm_skips_still_gets_its_data_and_directory() {
+    sandbox(policy("", &format!("{STAGE}\n[pool.a.agent]\ntmpdisk = \"1G\"")), "", || {
+        let expected = upload_dataset();
+        // Slurm 22.05 skips it only in a race.
+        run(
+            "sed -i '1a [ $SLURM_SCRIPT_CONTEXT != prolog_slurmd ] || exit 0' $EBBTIDE_SANDBOX/ebbtide-agent-job",
+        );
+        assert_eq!(srun(READ), expected);
+        assert_eq!(run("srun sh -c 'stat -c %a $EBBTIDE_TMPDISK'"), "700");
+        until("no job's directory is left", || {
+            run("ls $EBBTIDE_SANDBOX/vms/t-a-0/ssd/ebbtide/jobs").is_empty()
+        });
+    });
+}
+
+#[test]
 fn a_spare_is_kept_warm_and_made_up_when_a_job_takes_it() {
     sandbox(policy("", "min_idle = 1"), "", || {
         until_node("t-a-0", "idle");
